@@ -1,0 +1,1 @@
+"""Read the host and return frozen facts. Nothing here writes, and only the worker loads a library."""

@@ -1,0 +1,161 @@
+"""Everything that one look at the host found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from probes.cdi import PinnedMajor
+from probes.driver_files import DriverFile
+from probes.installers import FoundRoot
+from probes.kernel import Kernel
+from probes.module_tree import ModprobeConfig
+from probes.nodes import DeviceNode
+from probes.pci import PciAddress, PciFunction
+from probes.pcie import Route
+from probes.platform import Platform
+from probes.profile import Profile, Role, matches
+from probes.rdma import RdmaPort
+from probes.vendors.reader import DriverInfo, Identity
+from probes.versions import Library, OnDisk
+
+_PASSTHROUGH_DRIVERS = ("vfio[-_]pci", "*[-_]vfio[-_]pci", "pci-stub", "pciback")
+
+
+def is_reserved(function: PciFunction) -> bool:
+    """Set aside for a virtual machine, or about to be."""
+    return matches(function.driver or function.driver_override or "", _PASSTHROUGH_DRIVERS)
+
+
+@dataclass(frozen=True)
+class Device:
+    function: PciFunction
+    vendor: str
+    role: Role
+    model: str | None
+    identity: Identity
+    rdma_devices: tuple[str, ...]
+    ports: tuple[RdmaPort, ...]
+    nodes: tuple[DeviceNode, ...]
+    excluded: bool
+    interfaces: tuple[str, ...] = ()
+    partitions: Mapping[str, tuple[DeviceNode, ...]] = field(default_factory=dict, hash=False)
+
+    @property
+    def link_types(self) -> set[str]:
+        """As netlink names them."""
+        layers = {"Ethernet": "ether", "InfiniBand": "infiniband"}
+        return {layers[port.link_layer] for port in self.ports if port.link_layer in layers}
+
+    @property
+    def address(self) -> PciAddress:
+        return self.function.address
+
+    @cached_property
+    def reserved(self) -> bool:
+        return is_reserved(self.function)
+
+    @property
+    def managed(self) -> bool:
+        """Ours to load a driver for and to verify."""
+        return not (self.reserved or self.excluded or self.function.physical_function)
+
+
+@dataclass(frozen=True)
+class ModuleFile:
+    """An installed module."""
+
+    root: str  # the driver root whose modprobe can load it
+    path: str
+    needs: tuple[str, ...]
+    stamp: str  # changes with its file or that of a dependency
+
+
+@dataclass(frozen=True)
+class ModuleFacts:
+    name: str
+    loaded: bool | None  # built-ins count
+    changing: bool  # the kernel is loading or unloading it
+    installed: bool | None
+    file: ModuleFile | None
+    version: str | None  # of the loaded module
+    on_disk: OnDisk = field(default_factory=OnDisk)
+    source_version: str | None = None
+
+    @property
+    def outdated(self) -> bool:
+        """Its file is another build than the loaded one."""
+        pairs = (self.version, self.on_disk.version), (self.source_version, self.on_disk.source_version)
+        return bool(self.loaded) and any(ours and theirs and ours != theirs for ours, theirs in pairs)
+
+
+@dataclass(frozen=True)
+class VendorFacts:
+    profile: Profile
+    devices: tuple[Device, ...]
+    # The driver's chain. Each link lists its candidates; none where a modalias resolves to nothing.
+    chain: tuple[tuple[ModuleFacts, ...], ...]
+    aliases_known: bool
+    peer_modules: tuple[ModuleFacts, ...]
+    driver: DriverInfo
+    root: FoundRoot | None
+    paused: str | None
+    shared_nodes: tuple[DeviceNode, ...]
+    mounts: tuple[tuple[str, str], ...]  # host path, container path
+    has_firmware_tool: bool
+    library_version: str | None
+    library: Library | None  # for readings
+    needs_fabric: bool
+    fabric_runs: bool | None
+    files: tuple[DriverFile, ...] = ()
+    has_runtime: bool = False  # the vendor's container runtime is installed
+    host_driver: bool = False  # installed on the host, so that no driver container is needed
+
+    @property
+    def name(self) -> str:
+        return self.profile.name
+
+    @property
+    def loaded(self) -> bool:
+        return all(any(module.loaded for module in link) for link in self.chain)
+
+    @property
+    def modules(self) -> list[ModuleFacts]:
+        return [module for link in self.chain for module in link]
+
+    @property
+    def nodes(self) -> list[DeviceNode]:
+        partitions = (nodes for card in self.cards for nodes in card.partitions.values())
+        groups = self.shared_nodes, *(card.nodes for card in self.cards), *partitions
+        return list(dict.fromkeys(node for group in groups for node in group))
+
+    @cached_property
+    def cards(self) -> tuple[Device, ...]:
+        """The devices that pods may get."""
+        return tuple(d for d in self.devices if d.managed and d.role in ("accelerator", "nic"))
+
+
+@dataclass(frozen=True)
+class HostFacts:
+    live: bool
+    kernel: Kernel
+    bus_readable: bool
+    unreadable: tuple[str, ...]  # entries of the PCI bus
+    vendors: tuple[VendorFacts, ...]  # those with hardware here, RDMA first
+    modprobe: ModprobeConfig
+    peer_api: bool | None  # the RDMA stack exports the peer-memory API; None also where nothing needs it
+    pinned_majors: tuple[PinnedMajor, ...]
+    peer_clients: tuple[str, ...]  # as the RDMA core shows them in sysfs, if it does
+    rdma_exclusive: bool | None
+    routes: Mapping[PciAddress, Route]  # of every card
+    platform: Platform
+    found_files: frozenset[str] = frozenset()  # of those that the observer was asked to look for
+
+    @property
+    def devices(self) -> list[Device]:
+        return sorted((d for vendor in self.vendors for d in vendor.devices), key=lambda d: d.address)
+
+    @property
+    def rdma_vendors(self) -> list[VendorFacts]:
+        return [vendor for vendor in self.vendors if any(card.role == "nic" for card in vendor.cards)]

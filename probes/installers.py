@@ -1,0 +1,57 @@
+"""Drivers that another program installs: where they are, and whether that program is at work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from probes.profile import Driver, DriverRoot, matches
+from probes.root import HostRoot
+
+
+@dataclass(frozen=True)
+class FoundRoot:
+    root: DriverRoot
+    unready: str | None  # the evidence, if its installer has not finished
+
+
+def find_root(host: HostRoot, driver: Driver, configured: str | None) -> FoundRoot | None:
+    """The first driver root in use, or the configured one. None: the driver is the host's own."""
+    if configured is not None:
+        path = configured.rstrip("/")
+        if not path:
+            return None
+        root = next((root for root in driver.roots if root.path == path), DriverRoot(path))
+        return FoundRoot(root, _unready(host, root) if host.names(path) else f"{path} is missing or empty")
+    for root in driver.roots:
+        # Operators leave empty directories there, and the container toolkit its own files.
+        if any(map(host.exists, root.signs)) if root.signs else host.names(root.path):
+            return FoundRoot(root, _unready(host, root))
+    return None
+
+
+def _unready(host: HostRoot, root: DriverRoot) -> str | None:
+    if root.ready_file and not host.exists(root.ready_file):
+        return f"{root.path} is in use and {root.ready_file} does not exist"
+    status = host.text(root.status_file) if root.status_file else None
+    if status is not None and status != "Ready":
+        return f"{root.status_file} does not read Ready"
+    return None
+
+
+def paused_by_file(host: HostRoot, driver: Driver) -> str | None:
+    for pause in driver.pauses:
+        if pause.file and host.exists(pause.file):
+            return f"{pause.installer} is replacing the driver ({pause.file} exists)"
+    return None
+
+
+def pausing_labels(driver: Driver, labels: Mapping[str, str]) -> dict[str, str]:
+    """The Node labels that say an installer is at work, each with a sentence that says so."""
+    return {
+        key: f"{pause.installer} is replacing the driver (the Node has {key}={value})"
+        for pause in driver.pauses
+        for key, value in sorted(labels.items())
+        if pause.label and fnmatchcase(key, pause.label) and matches(value, pause.values)
+    }

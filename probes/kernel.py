@@ -1,0 +1,93 @@
+"""The running kernel: its release, its loaded modules and its device numbers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from probes.root import HostRoot
+
+_SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+RDMA_MODULES = ("ib_", "rdma_", "mlx")
+
+
+def module_name(name: str) -> str:
+    """The kernel's spelling. Files and modprobe take `-` for `_`."""
+    return name.replace("-", "_")
+
+
+@dataclass(frozen=True)
+class LoadedModule:
+    size: str
+    users: tuple[str, ...]
+    live: bool  # False while it is loading or unloading
+    address: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    release: str | None
+    boot_id: str | None
+    modules: Mapping[str, LoadedModule] | None
+    majors: Mapping[str, int]
+    lockdown: str | None  # why it refuses unsigned modules
+    uptime: float | None
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        found = re.match(r"([0-9]{1,9})\.([0-9]{1,9})(?:\.([0-9]{1,9}))?", self.release or "")
+        return tuple(int(part) for part in found.groups() if part) if found else ()
+
+    @property
+    def rdma_stack(self) -> str:
+        """Changes when a module of the RDMA stack is loaded, removed or replaced."""
+        modules = sorted((self.modules or {}).items())
+        return " ".join(
+            f"{name}:{m.size}:{m.address}" for name, m in modules if name.startswith(RDMA_MODULES)
+        )
+
+
+def read_kernel(host: HostRoot) -> Kernel:
+    modules = host.text("/proc/modules")
+    release = host.text("/proc/sys/kernel/osrelease")
+    uptime = re.match(r"[0-9]{1,12}(\.[0-9]+)?", host.text("/proc/uptime") or "")
+    return Kernel(
+        release=release if release and re.fullmatch(r"\w[-\w.+~]*", release) else None,
+        boot_id=read_boot_id(host),
+        modules=None if modules is None else parse_modules(modules),
+        majors=parse_majors(host.text("/proc/devices") or ""),
+        lockdown=_lockdown(host),
+        uptime=float(uptime[0]) if uptime else None,
+    )
+
+
+def _lockdown(host: HostRoot) -> str | None:
+    mode = re.search(r"\[(integrity|confidentiality)\]", host.text("/sys/kernel/security/lockdown") or "")
+    if not mode and host.text("/sys/module/module/parameters/sig_enforce") != "Y":
+        return None
+    # Secure Boot enforces nothing by itself. Distributions turn these on when they see it.
+    secure_boot = (host.read(_SECURE_BOOT) or b"").endswith(b"\1")
+    return (f"lockdown={mode[1]}" if mode else "module.sig_enforce") + (
+        ", under Secure Boot" if secure_boot else ""
+    )
+
+
+def read_boot_id(host: HostRoot) -> str | None:
+    return host.text("/proc/sys/kernel/random/boot_id") or None
+
+
+def parse_modules(text: str) -> dict[str, LoadedModule]:
+    """/proc/modules: name, size, use count, users, state, address, and perhaps taints."""
+    modules = {}
+    for name, size, _, users, state, *rest in (
+        row for row in map(str.split, text.splitlines()) if len(row) > 4
+    ):
+        holders = tuple(user for user in users.split(",") if user not in ("", "-", "[permanent]"))
+        modules[module_name(name)] = LoadedModule(size, holders, state == "Live", rest[0] if rest else "")
+    return modules
+
+
+def parse_majors(text: str) -> dict[str, int]:
+    characters = text.partition("Block devices:")[0]
+    return {name: int(major) for major, name in re.findall(r"(?m)^ *([0-9]{1,4}) +(\S+)", characters)}

@@ -1,0 +1,116 @@
+"""What lies between a card and its CPU: bridges, their links, their ACS settings, and the IOMMU."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from probes.pci import PciAddress, PciFunction
+from probes.root import HostRoot
+
+CONFIG_BYTES = 4096
+_ACS = 0x000D
+_ACS_REDIRECT = 0b1100  # of requests and of completions
+
+Iommu = Literal["off", "passthrough", "translating"]
+
+
+@dataclass(frozen=True)
+class Rate:
+    speed: float  # GT/s
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.speed:g} GT/s x{self.width}"
+
+
+@dataclass(frozen=True)
+class Port:
+    """A bridge or a card. None is unknown."""
+
+    address: str
+    current: Rate | None
+    best: Rate | None
+    redirects: bool | None = None  # ACS sends peer-to-peer traffic up to the root complex
+
+
+@dataclass(frozen=True)
+class Route:
+    """From the root complex to a card. Bridges alternate: root port, upstream, downstream, upstream..."""
+
+    root: str
+    bridges: tuple[Port, ...]
+    card: Port
+    iommu: Iommu | None
+
+    def links(self) -> Iterator[tuple[Port, Port]]:
+        """The two ends of each physical link. Inside a switch there is none."""
+        ports = (*self.bridges, self.card)
+        return zip(ports[::2], ports[1::2], strict=False)
+
+
+def read_routes(host: HostRoot, functions: list[PciFunction]) -> dict[PciAddress, Route]:
+    bridges: dict[str, Port] = {}
+    routes = {}
+    for function in functions:
+        parts = function.path.split("/")
+        paths = [
+            "/".join(parts[: index + 1]) for index, part in enumerate(parts[:-1]) if PciAddress.parse(part)
+        ]
+        for path in paths:
+            if path not in bridges:
+                entry = host.at(path)
+                bridges[path] = _port(entry, redirects(entry.read("config", CONFIG_BYTES)))
+        entry, address = host.at(function.path), function.address
+        roots = (part for part in parts if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]{2}", part))
+        routes[address] = Route(
+            root=next(roots, f"pci{address.domain:04x}:{address.bus:02x}"),
+            bridges=tuple(bridges[path] for path in paths),
+            card=_port(entry, None),
+            iommu=_iommu(entry),
+        )
+    return routes
+
+
+def _port(entry: HostRoot, redirecting: bool | None) -> Port:
+    return Port(os.path.basename(entry.path), _rate(entry, "current"), _rate(entry, "max"), redirecting)
+
+
+def _rate(entry: HostRoot, kind: str) -> Rate | None:
+    speed = re.match(r"[0-9]{1,3}(\.[0-9])?(?= GT/s)", entry.text(f"{kind}_link_speed") or "")
+    width = entry.integer(f"{kind}_link_width")
+    # A port with no link says 0, and one that does not answer 63 or 255.
+    return Rate(float(speed[0]), width) if speed and width and 0 < width <= 32 else None
+
+
+def extended_capabilities(config: bytes) -> Iterator[tuple[int, int]]:
+    """Each one's id and offset."""
+    offset, seen = 0x100, set()
+    while 0x100 <= offset <= len(config) - 8 and offset not in seen:
+        seen.add(offset)
+        header = int.from_bytes(config[offset : offset + 4], "little")
+        yield header & 0xFFFF, offset
+        offset = header >> 20 & 0xFFC
+
+
+def redirects(config: bytes | None) -> bool | None:
+    # Without root the kernel gives the first 64 bytes. A function that has fallen off reads all ones.
+    if config is None or len(config) <= 256 or config[:2] == b"\xff\xff":
+        return None
+    for capability, offset in extended_capabilities(config):
+        if capability == _ACS:
+            return bool(config[offset + 6] & _ACS_REDIRECT)
+    return False if len(config) == CONFIG_BYTES else None
+
+
+def _iommu(entry: HostRoot) -> Iommu | None:
+    if entry.link("iommu_group") is None:
+        return "off" if entry.names("/sys/kernel/iommu_groups") == [] else None
+    kind = entry.text("iommu_group/type")
+    if kind is None:  # before Linux 5.3
+        asked = {"iommu=pt", "iommu.passthrough=1"} & set((entry.text("/proc/cmdline") or "").split())
+        return "passthrough" if asked else None
+    return "passthrough" if kind == "identity" else "translating"

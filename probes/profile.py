@@ -1,0 +1,299 @@
+"""What a vendor profile can say. docs/vendors.md is the reference for those who write one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from probes.document import Section, shaped
+
+Role = Literal["accelerator", "nic", "switch", "fabric-management"]
+LabelFamily = Literal["nfd", "gpuFeatureDiscovery", "networkOperator", "vendor"]
+
+Operand = Literal["all", "driver", "peermem", "container-toolkit", "device-plugin", "metrics"]
+FaultSeverity = Literal["fatal", "transient", "observe", "count"]
+
+# From the vendor's library.
+LABELLED_TRAITS = (
+    "memory",
+    "family",
+    "computeMajor",
+    "computeMinor",
+    "runtimeVersion",
+    "runtimeMajor",
+    "runtimeMinor",
+)
+LABEL_VARIABLES = (
+    *("count", "model", "product", "machine", "mode", "replicas", "sharing", "wait", "loaded"),
+    "migStrategy",
+    *("driverVersion", "driverMajor", "driverMinor", "driverRevision"),
+    *LABELLED_TRAITS,
+)
+
+
+def _template(literal: str, *variables: str) -> str:
+    return rf"(?:{literal}|\{{(?:{'|'.join(variables)})\}})+"
+
+
+_NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+_DOMAIN = r"(?=[^/]{1,244}/)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+_NO_DOT_DOT = r"(?a)(?!.*/\.\.(/|$))"
+
+VendorName = Annotated[
+    str,
+    shaped(
+        r"(?!all$)[a-z]([-a-z0-9]{0,30}[a-z0-9])?",
+        "a vendor name (up to 32 letters, digits and dashes; not 'all')",
+        lower=True,
+    ),
+]
+HexId = Annotated[str, shaped(r"[0-9a-f]{4}", "four hex digits, such as 10de", lower=True)]
+IdPattern = Annotated[str, shaped(r"[0-9a-f?]{4}", "four hex digits, with ? for any digit", lower=True)]
+ClassPrefix = Annotated[str, shaped(r"([0-9a-f]{2}){1,3}", "2, 4 or 6 hex digits of a PCI class", lower=True)]
+ModuleName = Annotated[str, shaped(r"(?a)\w[-\w]{0,54}", "a kernel module name")]
+LibraryName = Annotated[str, shaped(r"(?a)\w[-\w.+]*", "a library's file name")]
+FileGlob = Annotated[
+    str,
+    shaped(
+        r"(?a)(?!/|(.*/)?\.\.(/|$))" + _template(r"[-\w./+*?]", "version"),
+        "a relative path, in which *, ? and {version} may stand",
+    ),
+]
+UnitName = Annotated[str, shaped(r"(?a)\w[-\w.@]*", "a systemd service's name")]
+FaultCode = Annotated[
+    str, shaped(r"[-a-z0-9*?]{1,40}", "a fault's code, such as xid-79 or xid-*", lower=True)
+]
+HostPath = Annotated[str, shaped(_NO_DOT_DOT + r"/[-\w./:+@]*", "an absolute path without '..' or spaces")]
+NodePath = Annotated[
+    str,
+    shaped(
+        _NO_DOT_DOT + "/dev/" + _template(r"[-\w./:+@]", "minor", "name"),
+        "a path under /dev, in which {minor} and {name} may stand",
+    ),
+]
+LabelKey = Annotated[str, shaped(rf"(?a)({_DOMAIN}/)?{_NAME}", "a Kubernetes label or taint key")]
+LabelValue = Annotated[
+    str,
+    shaped(
+        "(?a)" + _template(r"[-\w.]", *LABEL_VARIABLES),
+        "a label value, in which these may stand in braces: " + ", ".join(LABEL_VARIABLES),
+    ),
+]
+_RESOURCE = rf"(?a)(?!requests\.)(?!([^/]*\.)?kubernetes\.io/){_DOMAIN}/{_NAME}"
+ResourceName = Annotated[str, shaped(_RESOURCE, "an extended resource name, such as example.com/card")]
+EnvName = Annotated[str, shaped(r"(?a)[A-Za-z_]\w*", "an environment variable's name")]
+EnvValue = Annotated[
+    str,
+    shaped(
+        _template(r"[^{}]", "uuid", "address", "minor"), "text in which {uuid}, {address} or {minor} stand"
+    ),
+]
+Argument = Annotated[str, shaped(_template(r"[^{}\0]", "index", "address"), "text with {index} or {address}")]
+Replicas = Annotated[int, Meta(ge=1, le=1000)]
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_resource_name(text: str) -> bool:
+    return re.fullmatch(_RESOURCE, text) is not None
+
+
+def _compile(key: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{key!r} is not a regular expression: {error}") from None
+
+
+class DeviceFilter(Section, frozen=True, kw_only=True):
+    devices: tuple[IdPattern, ...] = ("????",)
+    except_devices: tuple[IdPattern, ...] = ()
+
+    def covers(self, device_id: str | None) -> bool:
+        if device_id is None:
+            return "????" in self.devices
+        return matches(device_id, self.devices) and not matches(device_id, self.except_devices)
+
+
+class Match(DeviceFilter, frozen=True, kw_only=True):
+    role: Role
+    classes: tuple[ClassPrefix, ...]
+
+
+class Pci(Section, frozen=True):
+    vendor: HexId
+    match: tuple[Match, ...]
+    # Text in the vital product data that marks a NIC's whole slot as fabric management.
+    fabric_management_vpd: str | None = None
+
+
+class Module(DeviceFilter, frozen=True, kw_only=True):
+    """One link of a driver's chain: the first of `names` that is there, or what the modalias resolves to."""
+
+    names: tuple[ModuleName, ...] = ()
+    modalias: bool = False
+
+    def __post_init__(self) -> None:
+        if bool(self.names) == self.modalias:
+            raise ValueError("give either 'names' or 'modalias: true'")
+
+
+class DriverRoot(Section, frozen=True):
+    """A directory where an installer puts the driver, instead of the host's module tree."""
+
+    path: HostPath
+    installer: str = "its installer"
+    signs: tuple[HostPath, ...] = ()  # one of them shows that it is in use; without any, any content does
+    ready_file: HostPath | None = None
+    status_file: HostPath | None = None  # if it exists it must read "Ready"
+    overrides_host: bool = False
+    mount_at: HostPath | None = None
+
+
+class Pause(Section, frozen=True):
+    """A sign that another program is replacing the driver: a file, or a Node label's value."""
+
+    installer: str
+    file: HostPath | None = None
+    label: str | None = None
+    values: tuple[str, ...] = ("*",)
+
+
+class FirmwareCheck(Section, frozen=True):
+    program: HostPath
+    arguments: tuple[Argument, ...]
+    ready: str
+    service: str
+
+    def __post_init__(self) -> None:
+        _compile("ready", self.ready)
+
+
+class FabricService(Section, frozen=True):
+    """A daemon without which accelerators behind the vendor's switches cannot be used."""
+
+    name: str
+    process: str
+    unit: str
+
+
+class Driver(Section, frozen=True):
+    modules: tuple[Module, ...] = (Module(modalias=True),)
+    binds: tuple[str, ...] = ("*",)
+    conflicts: tuple[str, ...] = ()
+    loaded_by: str | None = None  # a service that loads the driver where the module tree lacks it
+    log_tags: tuple[str, ...] = ()
+    roots: tuple[DriverRoot, ...] = ()
+    pauses: tuple[Pause, ...] = ()
+    firmware: FirmwareCheck | None = None
+    fabric: FabricService | None = None
+    services: tuple[UnitName, ...] = ()  # they keep the driver in use, so a reload stops them
+    library: LibraryName | None = None  # it leads to a file named for the driver version that it needs
+
+
+class PeerModule(Section, frozen=True):
+    name: ModuleName
+    below_driver: int | None = None
+
+
+class PeerMemory(Section, frozen=True):
+    modules: tuple[PeerModule, ...] = ()
+    builtin: bool = False
+    clients: tuple[str, ...] = ()  # its names under /sys/kernel/mm/memory_peers
+
+
+class Node(Section, frozen=True):
+    path: NodePath
+    required: bool = True
+    sysfs: str | None = None  # a glob below the PCI function; each match gives {name}
+    majors: tuple[str, ...] = ()  # its names in /proc/devices; with them the agent may create the node
+    minor: int | None = None
+
+
+class Nodes(Section, frozen=True):
+    shared: tuple[Node, ...] = ()
+    per_device: tuple[Node, ...] = ()  # none: take what sysfs shows below the function
+    per_partition: tuple[Node, ...] = ()  # for each minor that the driver gives a partition
+
+
+class VendorRuntime(Section, frozen=True):
+    """The vendor's own wrapper of runc."""
+
+    name: Annotated[str, shaped(r"[a-z0-9][-a-z0-9]*", "a runtime handler's name")]
+    programs: tuple[HostPath, ...]  # where it may be installed
+    env: dict[EnvName, EnvValue] = {}  # asks it for devices
+    idle_env: dict[EnvName, EnvValue] = {}  # tells it to add nothing
+
+
+class Container(Section, frozen=True):
+    """The driver's files that a container needs. Globs, in which {version} is the driver's."""
+
+    libraries: tuple[FileGlob, ...] = ()
+    programs: tuple[FileGlob, ...] = ()
+    firmware: tuple[FileGlob, ...] = ()  # below a firmware directory
+    sockets: tuple[HostPath, ...] = ()
+    runtime: VendorRuntime | None = None
+
+
+class Resource(Section, frozen=True):
+    name: ResourceName
+    pooled: bool = False  # every request gets every device
+    replicas: Replicas = 1
+    env: dict[EnvName, EnvValue] = {}
+    mounts: tuple[HostPath, ...] = ()
+    aliases: tuple[str, ...] = ()  # other resources that stand for the same cards
+    rival_sockets: tuple[str, ...] = ()
+
+
+class Telemetry(Section, frozen=True):
+    source: Literal["nvml", "cndev", "hwmon", "mx-smi"] | None = None
+    library: LibraryName | None = None
+    directories: tuple[HostPath, ...] = ()  # searched after the system's
+    program: HostPath | None = None
+
+
+class LogEvent(Section, frozen=True):
+    """How a kernel line that reports an error starts. The group `number` is added to the code."""
+
+    code: FaultCode
+    pattern: str
+
+    def __post_init__(self) -> None:
+        if "address" not in _compile("pattern", self.pattern).groupindex:
+            raise ValueError("'pattern' needs a group (?P<address>...)")
+
+
+class HealthRules(Section, frozen=True):
+    events: tuple[LogEvent, ...] = ()
+    severities: dict[FaultCode, FaultSeverity] = {}
+
+
+class Profile(Section, frozen=True):
+    name: VendorName
+    pci: Pci
+    models: dict[HexId, str] = {}
+    driver: Driver = Driver()
+    peermem: PeerMemory = PeerMemory()
+    nodes: Nodes = Nodes()
+    resource: Resource | None = None
+    container: Container = Container()
+    telemetry: Telemetry = Telemetry()
+    health: HealthRules = HealthRules()
+    labels: dict[LabelFamily, dict[LabelKey, LabelValue]] = {}
+    opt_outs: dict[LabelKey, Operand] = {}  # the labels of the vendor's own operator
+
+    @property
+    def provides_rdma(self) -> bool:
+        return any(match.role == "nic" for match in self.pci.match)
+
+    def role_of(self, class_code: str, device_id: str | None) -> Role | None:
+        for match in self.pci.match:
+            if class_code.startswith(match.classes) and match.covers(device_id):
+                return match.role
+        return None

@@ -1,0 +1,53 @@
+"""RDMA ports and the RDMA core's namespace mode."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from probes.root import HostRoot
+
+
+@dataclass(frozen=True)
+class RdmaPort:
+    device: str
+    number: str
+    state: str | None  # ACTIVE, INIT, DOWN...
+    physical_state: str | None  # LinkUp, Polling, Disabled...
+    link_layer: str | None
+    rate: str | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}/{self.number}"
+
+    @property
+    def up(self) -> bool | None:
+        return None if self.state is None else self.state.startswith("ACTIVE")
+
+
+def read_ports(directory: HostRoot) -> tuple[RdmaPort, ...]:
+    """`directory` holds RDMA devices: a function's `infiniband`, or /sys/class/infiniband."""
+    ports = []
+    for path in directory.glob("*/ports/*"):
+        (device, _, number), port = path.split("/"), directory.at(path)
+        # "4: ACTIVE"
+        state, physical = (
+            (port.text(name) or "").rpartition(": ")[2] or None for name in ("state", "phys_state")
+        )
+        ports.append(RdmaPort(device, number, state, physical, port.text("link_layer"), port.text("rate")))
+    return tuple(ports)
+
+
+def read_partition_identity(port: HostRoot) -> tuple[str | None, list[str]]:
+    """An InfiniBand port's GUID and PKeys, as a subnet manager names them. The table has 128 files."""
+    gid = (port.text("gids/0") or "").replace(":", "")
+    guid = f"0x{gid[16:]}" if re.fullmatch(r"[0-9a-f]{32}", gid) and int(gid[16:], 16) else None
+    indexes = sorted(port.names("pkeys") or (), key=lambda name: (len(name), name))
+    keys = (port.integer(f"pkeys/{index}", 16) or 0 for index in indexes)
+    return guid, [f"0x{key:04x}" for key in keys if key & 0x7FFF]  # the top bit is only the membership
+
+
+def namespaces_exclusive(host: HostRoot) -> bool | None:
+    """In exclusive mode a pod sees only the RDMA devices that were moved into its network namespace."""
+    return {"Y": False, "N": True}.get(host.text("/sys/module/ib_core/parameters/netns_mode") or "")

@@ -1,0 +1,21 @@
+"""Readings of one device, from each kind of source, under neutral names and in base units.
+
+A reading that cannot be had is left out. The library readers run in a worker process, which is why
+this package imports little.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+MIB = 1 << 20
+WHOLE = "whole"  # the trait `partitions` of a card that has none; otherwise it lists `name,shape,uuid`
+
+
+@dataclass
+class Readings:
+    values: dict[str, float] = field(default_factory=dict)  # agent/metrics/readings.py names them
+    traits: dict[str, str] = field(default_factory=dict)  # what does not change: product, serial...
+    faults: dict[str, str] = field(default_factory=dict)  # the vendor's own check: code -> what it said
+    ports: dict[str, dict[str, float]] = field(default_factory=dict)  # RDMA counters, by port
+    errors: int = 0  # files that were there and could not be read

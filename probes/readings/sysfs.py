@@ -1,0 +1,82 @@
+"""Readings that sysfs has: AER for every card, RDMA counters, and the hwmon layout of Hygon's driver."""
+
+from __future__ import annotations
+
+import re
+
+from probes.readings import Readings
+from probes.root import HostRoot
+
+_AER = {
+    "aer_correctable": ("aer_dev_correctable", "TOTAL_ERR_COR"),
+    "aer_nonfatal": ("aer_dev_nonfatal", "TOTAL_ERR_NONFATAL"),
+    "aer_fatal": ("aer_dev_fatal", "TOTAL_ERR_FATAL"),
+}
+# Name -> file, and what it is divided by.
+_HWMON = {
+    "utilization": ("gpu_busy_percent", 100),
+    "memory_utilization": ("mem_busy_percent", 100),
+    "memory_total": ("mem_info_vram_total", 1),
+    "memory_used": ("mem_info_vram_used", 1),
+    "temperature": ("hwmon/hwmon*/temp1_input", 1000),
+    "junction_temperature": ("hwmon/hwmon*/temp2_input", 1000),
+    "memory_temperature": ("hwmon/hwmon*/temp3_input", 1000),
+    "power": ("hwmon/hwmon*/power1_average", 10**6),
+    "power_limit": ("hwmon/hwmon*/power1_cap", 10**6),
+    "clock": ("hwmon/hwmon*/freq1_input", 1),
+    "memory_clock": ("hwmon/hwmon*/freq2_input", 1),
+}
+RDMA_TRAFFIC = ("port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets")
+RDMA_ERRORS = (
+    *("symbol_error", "link_downed", "link_error_recovery", "local_link_integrity_errors", "VL15_dropped"),
+    *(
+        "port_rcv_errors",
+        "port_rcv_remote_physical_errors",
+        "port_xmit_discards",
+        "excessive_buffer_overrun_errors",
+    ),
+    *("out_of_buffer", "out_of_sequence", "packet_seq_err", "local_ack_timeout_err", "rnr_nak_retry_err"),
+)
+
+
+def _number(entry: HostRoot, path: str, readings: Readings) -> int | None:
+    """One file that fails, as with EINVAL or "N/A (no PMA)", costs that one sample."""
+    text = entry.text(path) or ""
+    if re.fullmatch(r"-?[0-9]{1,20}", text):
+        return int(text)
+    readings.errors += 1
+    return None
+
+
+def add_aer(entry: HostRoot, readings: Readings) -> None:
+    for name, (file, key) in _AER.items():
+        if re.fullmatch(r"[0-9]{1,20}", total := entry.fields(file, " ").get(key, "")):
+            readings.values[name] = int(total)
+
+
+def add_hwmon(entry: HostRoot, readings: Readings) -> None:
+    for name, (pattern, divisor) in _HWMON.items():
+        paths = entry.glob(pattern)
+        if paths and (value := _number(entry, paths[0], readings)) is not None:
+            readings.values[name] = value / divisor
+    if "memory_total" in readings.values:
+        readings.traits["memory"] = str(int(readings.values["memory_total"]) >> 20)
+    if serial := entry.text("serial_number"):
+        readings.traits["serial"] = serial
+
+
+def add_rdma_counters(devices: HostRoot, readings: Readings) -> None:
+    for path in devices.glob("*/ports/*"):
+        folders = map(devices.at(path).at, ("hw_counters", "counters"))
+        homes = {name: folder for folder in folders for name in folder.names() or ()}
+        counts = {
+            name: _number(homes[name], name, readings)
+            for name in (*RDMA_TRAFFIC, *RDMA_ERRORS)
+            if name in homes
+        }
+        # The two data counters are in units of four bytes.
+        readings.ports[path.replace("/ports/", "/")] = {
+            name: count * 4 if name.endswith("_data") else count
+            for name, count in counts.items()
+            if count is not None
+        }

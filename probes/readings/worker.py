@@ -1,0 +1,42 @@
+"""A process that holds one vendor library, so that a hang or a crash there is not the agent's.
+
+Usage: worker SOURCE ROOT LIBRARY. A line of addresses in gives a line of JSON out.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import json
+import os
+import sys
+from contextlib import suppress
+
+# Ours, before the root changes: the host's copies may be of another glibc than the one we run on.
+_GLIBC_PARTS = ("libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1")
+
+
+def main(source: str, root: str, path: str) -> None:
+    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
+        os.dup2(2, 1)  # whatever the library prints is no answer
+        reader = importlib.import_module(f"probes.readings.{source}")
+        try:
+            if root != "/":
+                for name in _GLIBC_PARTS:
+                    with suppress(OSError):
+                        ctypes.CDLL(name, ctypes.RTLD_GLOBAL)
+                os.chroot(root)
+                os.chdir("/")
+            library = reader.Library(path)
+        except Exception as error:
+            print(json.dumps({"error": f"{path}: {error}"}), file=answers)
+            return
+        for line in sys.stdin:
+            print(
+                json.dumps({"devices": {each: vars(library.read(each)) for each in line.split()}}),
+                file=answers,
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

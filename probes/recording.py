@@ -1,0 +1,48 @@
+"""A record of all that was read through a host root, which is enough to answer the same reads again."""
+
+from __future__ import annotations
+
+import os
+import stat
+from dataclasses import dataclass, field
+
+NOT_A_DEVICE = "not a device"
+
+
+@dataclass(frozen=True)
+class Link:
+    target: str  # relative, so that it means the same wherever the record is unpacked
+
+
+Entry = bytes | Link | None  # a file's content, a symlink, or a directory
+
+
+@dataclass
+class Recording:
+    top: str
+    entries: dict[str, Entry] = field(default_factory=dict)  # by path below `top`
+
+    def saw(self, root: str, local: str) -> None:
+        """Something exists at `local`. `root` is where its absolute symlinks start."""
+        name = os.path.relpath(local, self.top)
+        if name in self.entries or name == ".":
+            return
+        try:
+            found = os.lstat(local)
+            target = os.readlink(local) if stat.S_ISLNK(found.st_mode) else None
+        except OSError:
+            return
+        if target is not None:
+            here = os.path.join("/", os.path.relpath(os.path.dirname(local), root))
+            self.entries[name] = Link(os.path.relpath(os.path.normpath(os.path.join(here, target)), here))
+        elif stat.S_ISDIR(found.st_mode):
+            self.entries[name] = None
+        elif stat.S_ISCHR(found.st_mode):
+            self.entries[name] = f"{os.major(found.st_rdev)}:{os.minor(found.st_rdev)}\n".encode()
+        else:
+            self.entries[name] = NOT_A_DEVICE.encode() if name.startswith("dev/") else b""
+
+    def read(self, local: str, data: bytes | None) -> None:
+        # A directory in a file's place exists and cannot be read, for root as for anyone.
+        if data is not None or os.path.lexists(local):
+            self.entries[os.path.relpath(local, self.top)] = data

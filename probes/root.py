@@ -1,0 +1,254 @@
+"""The one way to read a host, whether it is `/`, a mount of `/` in a container, or a snapshot.
+
+Every read returns None when it cannot be done. None means unknown, which is not absent or zero.
+"""
+
+from __future__ import annotations
+
+import errno
+import fnmatch
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from probes.recording import Recording
+
+MAX_LINKS = 40  # the kernel's own limit
+MAX_FILE_BYTES = 32 << 20  # twenty times the largest modules.alias of a distribution kernel
+_PIECE_BYTES = 16 << 10
+_NOWHERE = ("x" * 256,)  # longer than any file name, so every read below it fails
+
+
+@dataclass(frozen=True)
+class HostRoot:
+    """A host's file tree and a working directory in it. Symlinks and `..` never lead out."""
+
+    directory: str
+    live: bool
+    cwd: tuple[str, ...] = ()
+    recording: Recording | None = field(default=None, compare=False)
+
+    @classmethod
+    def open(cls, directory: Path | str) -> HostRoot:
+        root = cls(os.path.realpath(directory), live=False)
+        sys = root.stat("/sys")
+        return replace(root, live=sys is not None and _is_sysfs(sys.st_dev))
+
+    @property
+    def path(self) -> str:
+        """The working directory as the host names it, with no symlink in it."""
+        return "/" + "/".join(self.cwd)
+
+    def at(self, path: str) -> HostRoot:
+        """Like `cd`: relative reads from the result skip the walk down to it."""
+        try:
+            return HostRoot(self.directory, self.live, self._walk(path), self.recording)
+        except OSError:
+            return replace(self, cwd=_NOWHERE)
+
+    def nested(self, path: str) -> HostRoot:
+        """A root inside this one, such as a driver container's."""
+        return HostRoot(str(self.at(path).locate(".")), self.live, (), self.recording)
+
+    def locate(self, path: str, *, follow: bool = True) -> Path:
+        """Where this process finds the host's `path`. It need not exist."""
+        return Path(self._local(self._walk(path, follow=follow)))
+
+    def stat(self, path: str, *, follow: bool = True) -> os.stat_result | None:
+        try:
+            local, found = self._find(path, follow=follow)
+        except OSError:
+            return None
+        if self.recording:
+            self.recording.saw(self.directory, local)
+        return found
+
+    def exists(self, path: str) -> bool:
+        return self.stat(path) is not None
+
+    def stamp(self, path: str) -> str | None:
+        """Changes whenever the file is rewritten or replaced."""
+        found = self.stat(path)
+        return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}" if found else None
+
+    def link(self, path: str) -> str | None:
+        """A symlink's own text, whether or not its target exists."""
+        try:
+            return os.readlink(self._visit(path, follow=False))
+        except OSError:
+            return None
+
+    def link_name(self, path: str) -> str | None:
+        target = self.link(path)
+        return os.path.basename(target.rstrip("/")) if target else None
+
+    def names(self, path: str = ".", *patterns: str) -> list[str] | None:
+        try:
+            every = os.listdir(self._visit(path))
+        except OSError:
+            return None
+        names = sorted(
+            {name for each in patterns for name in fnmatch.filter(every, each)} if patterns else every
+        )
+        for name in names if self.recording else ():
+            self.stat(f"{path}/{name}", follow=False)
+        return names
+
+    def inodes(self) -> dict[str, int] | None:
+        """Of the working directory's entries, for the price of listing it."""
+        try:
+            with os.scandir(self._visit(".")) as entries:
+                return {entry.name: entry.inode() for entry in entries}
+        except OSError:
+            return None
+
+    def glob(self, pattern: str) -> list[str]:
+        """Existing paths that match, relative or absolute as the pattern is."""
+        paths = ["/" if pattern.startswith("/") else ""]
+        for part in _names(pattern):
+            if set(part) & set("*?["):
+                paths = [
+                    os.path.join(path, name) for path in paths for name in self.names(path or ".", part) or ()
+                ]
+            else:
+                paths = [child for path in paths if self.exists(child := os.path.join(path, part))]
+        return paths
+
+    def excerpt(self, path: str, reduce: Callable[[BinaryIO], bytes]) -> bytes | None:
+        """What matters in a file. A recording keeps only that, so `reduce` must not change its own result."""
+        try:
+            local, found = self._find(path)
+        except OSError:
+            return None
+        data = None
+        # Opening a device node can have effects and a FIFO never ends, so look first.
+        if stat.S_ISREG(found.st_mode):
+            with suppress(OSError), open(local, "rb", buffering=0) as file:
+                data = reduce(file)
+        if self.recording:
+            self.recording.read(local, data)
+        return data
+
+    def read(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
+        return self.excerpt(path, partial(read_up_to, limit=limit))
+
+    def text(self, path: str) -> str | None:
+        data = self.read(path)
+        return None if data is None else data.decode(errors="replace").removeprefix("\ufeff").strip()
+
+    def integer(self, path: str, base: int = 10) -> int | None:
+        try:
+            return int(self.text(path) or "", base)
+        except ValueError:
+            return None
+
+    def fields(self, path: str, separator: str) -> dict[str, str]:
+        """A file of `key<separator>value` lines, split at the first separator."""
+        lines = (line.partition(separator) for line in (self.text(path) or "").splitlines())
+        return {key.strip(): value.strip() for key, found, value in lines if found}
+
+    def search(self, path: str, word: bytes) -> bool | None:
+        """Whether a file too large to hold has `word` as one of its words. An empty file is unknown."""
+
+        def reduce(file: BinaryIO) -> bytes:
+            found = b""
+            for block in _whole_lines(file):
+                if word in block and word in block.split():
+                    return word + b"\n"
+                found = b"...\n"
+            return found
+
+        found = self.excerpt(path, reduce)
+        return word in found if found else None
+
+    def runs(self, command: str) -> bool | None:
+        """Whether a process has this name, as far as the kernel keeps it."""
+        if self.text("/proc/1/comm") is None:
+            return None
+        processes = replace(self, recording=None).at("/proc")  # the others are none of a snapshot's business
+        for pid in processes.names(".", "[0-9]*") or ():
+            if processes.text(f"{pid}/comm") == command[:15]:
+                return self.text(f"/proc/{pid}/comm") is not None
+        return False
+
+    def _visit(self, path: str, *, follow: bool = True) -> str:
+        local = self._local(self._walk(path, follow=follow))
+        if self.recording:
+            self.recording.saw(self.directory, local)
+        return local
+
+    def _find(self, path: str, *, follow: bool = True) -> tuple[str, os.stat_result]:
+        """Few paths end in a symlink, and lstat tells which."""
+        local = self._local(self._walk(path, follow=False))
+        found = os.lstat(local)
+        if follow and stat.S_ISLNK(found.st_mode):
+            local = self._local(self._walk(path))
+            found = os.lstat(local)
+        return local, found
+
+    def _local(self, parts: tuple[str, ...] | list[str]) -> str:
+        return f"{self.directory.rstrip('/')}/{'/'.join(parts)}"
+
+    def _walk(self, path: str, *, follow: bool = True) -> tuple[str, ...]:
+        if "\0" in path:
+            raise OSError(errno.EINVAL, "NUL in a path")
+        if not follow and "/" not in path and path.strip("."):  # as most are: a name, here
+            return (*self.cwd, path)
+        done = [] if path.startswith("/") else list(self.cwd)
+        ahead = _names(path)[::-1]
+        links = 0
+        while ahead:
+            name = ahead.pop()
+            if name == "..":
+                del done[-1:]
+                continue
+            done.append(name)
+            if not ahead and not follow:
+                break
+            try:
+                target = os.readlink(self._local(done))
+            except OSError:
+                continue
+            if self.recording:
+                self.recording.saw(self.directory, self._local(done))
+            links += 1
+            if links > MAX_LINKS:
+                raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
+            done = [] if target.startswith("/") else done[:-1]
+            ahead += _names(target)[::-1]
+        return tuple(done)
+
+
+def _names(path: str) -> list[str]:
+    return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def read_up_to(file: BinaryIO, limit: int) -> bytes:
+    data = bytearray()
+    # In pieces: /proc/sys allocates the size that is asked for, and fails on a large one.
+    while len(data) < limit and (piece := file.read(min(_PIECE_BYTES, limit - len(data)))):
+        data += piece
+    return bytes(data)
+
+
+def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
+    rest = b""
+    while piece := file.read(1 << 18):
+        block, _, rest = (rest[-_PIECE_BYTES:] + piece).rpartition(b"\n")
+        yield block
+    if rest:
+        yield rest
+
+
+def _is_sysfs(device: int) -> bool:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    try:
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+    except OSError:
+        return False
+    return any(line.split()[2] == number and " - sysfs " in line for line in mounts)

@@ -1,0 +1,65 @@
+"""NVIDIA's procfs."""
+
+from __future__ import annotations
+
+import re
+
+from probes.kernel import Kernel
+from probes.pci import PciAddress
+from probes.root import HostRoot
+from probes.vendors.reader import DriverInfo, Identity, NodeOwner, VendorReader, small_number
+
+_UUID = re.compile(r"GPU-[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_VERSION = re.compile(r"(?<!\S)[0-9]+\.[0-9]+(\.[0-9]+)?(?!\S)")
+_DMABUF_KERNEL = (5, 12)
+
+
+class Reader(VendorReader):
+    def identity(self, host: HostRoot, address: PciAddress) -> Identity:
+        fields = host.fields(f"/proc/driver/nvidia/gpus/{address}/information", ":")
+        # Until something has opened the GPU, the UUID can be absent or all question marks.
+        uuid = _UUID.fullmatch(fields.get("GPU UUID", ""))
+        product = fields.get("Model", "Unknown")
+        return Identity(
+            uuid=uuid[0] if uuid else None,
+            minor=small_number(fields.get("Device Minor")),
+            product=None if product == "Unknown" else product,
+            refusal="NVreg_ExcludedGpus lists it" if fields.get("GPU Excluded") == "Yes" else None,
+            final=uuid is not None and product != "Unknown",
+        )
+
+    def driver(self, host: HostRoot, kernel: Kernel, cards: list[Identity]) -> DriverInfo:
+        banner = (host.text("/proc/driver/nvidia/version") or "").partition("\n")[0]
+        version = _VERSION.search(banner)
+        # The open module implies the other two needs of DMA-BUF: Turing and a CUDA 11.7 driver.
+        dmabuf = (
+            "Open Kernel Module" in banner
+            and kernel.version >= _DMABUF_KERNEL
+            and not any("GeForce" in (card.product or "") for card in cards)
+        )
+        return DriverInfo(version[0] if version else None, dmabuf, _node_owner(host))
+
+    def partitions(self, host: HostRoot, card: Identity) -> dict[str, tuple[int, ...]]:
+        """A MIG device is a compute instance inside a GPU instance, and needs the capability of both."""
+        mig = host.at(f"/proc/driver/nvidia/capabilities/gpu{card.minor}/mig")
+        partitions: dict[str, tuple[int, ...]] = {}
+        for path in mig.glob("gi*/ci*"):
+            files = (mig.fields(f"{each}/access", ":") for each in (path.partition("/")[0], path))
+            outer, inner = (small_number(file.get("DeviceFileMinor")) for file in files)
+            if outer is not None and inner is not None:
+                partitions[path] = outer, inner
+        return partitions
+
+
+def _node_owner(host: HostRoot) -> NodeOwner | None:
+    params = {
+        key: small_number(value) for key, value in host.fields("/proc/driver/nvidia/params", ":").items()
+    }
+    if params.get("ModifyDeviceFiles") == 0:
+        return None
+    mode = params.get("DeviceFileMode")  # printed in decimal
+    return NodeOwner(
+        uid=params.get("DeviceFileUID") or 0,
+        gid=params.get("DeviceFileGID") or 0,
+        mode=0o666 if mode is None else mode & 0o777,
+    )

@@ -1,0 +1,164 @@
+name: nvidia
+
+pci:
+  vendor: "10de"
+  match:
+    - {role: accelerator, classes: ["0300", "0302"]}
+    - {role: switch, classes: ["0680"]}
+
+# Used until the driver names the card itself.
+models:
+  "15f8": Tesla P100-PCIE-16GB
+  "1db1": Tesla V100-SXM2-16GB
+  "1db4": Tesla V100-PCIE-16GB
+  "1db5": Tesla V100-SXM2-32GB
+  "1db6": Tesla V100-PCIE-32GB
+  "1eb8": Tesla T4
+  "20b0": NVIDIA A100-SXM4-40GB
+  "20b2": NVIDIA A100-SXM4-80GB
+  "20b5": NVIDIA A100 80GB PCIe
+  "20b7": NVIDIA A30
+  "20f1": NVIDIA A100-PCIE-40GB
+  "2235": NVIDIA A40
+  "2236": NVIDIA A10
+  "2321": NVIDIA H100 NVL
+  "2324": NVIDIA H800
+  "2329": NVIDIA H20
+  "2330": NVIDIA H100 80GB HBM3
+  "2331": NVIDIA H100 PCIe
+  "2335": NVIDIA H200
+  "26b5": NVIDIA L40
+  "26b9": NVIDIA L40S
+  "27b8": NVIDIA L4
+  "2901": NVIDIA B200
+  "1af1": NVSwitch (A100)
+  "22a3": NVSwitch (H100)
+
+driver:
+  # By name: a GPU's modalias also resolves to nouveau and nvidiafb.
+  modules:
+    - names: [nvidia]
+    - names: [nvidia_uvm]
+  binds: [nvidia, nvidia-nvswitch]
+  conflicts: [nouveau, nvidiafb]
+  logTags: [NVRM]
+  services: [nvidia-persistenced, nvidia-fabricmanager, nvidia-dcgm]
+  library: libnvidia-ml.so.1
+  fabric: {name: Fabric Manager, process: nv-fabricmanager, unit: nvidia-fabricmanager}
+  roots:
+    - path: /run/nvidia/driver
+      installer: NVIDIA's driver container
+      signs: [/run/nvidia/nvidia-driver.pid, /run/nvidia/driver/usr, /run/nvidia/driver/lib/modules]
+      readyFile: /run/nvidia/validations/.driver-ctr-ready
+      statusFile: /run/nvidia/validations/.driver-daemons-status
+    - path: /usr/local/nvidia
+      installer: the cloud's driver installer
+      signs: [/usr/local/nvidia/bin, /usr/local/nvidia/lib64, /usr/local/nvidia/lib, /usr/local/nvidia/drivers]
+      mountAt: /usr/local/nvidia
+  pauses:
+    - installer: NVIDIA's driver manager
+      label: nvidia.com/gpu.deploy.*
+      values: ["*paused-for-driver-upgrade"]
+
+peermem:
+  modules:
+    - name: nvidia_peermem
+    - {name: nv_peer_mem, belowDriver: 465}
+  clients: [nv_mem, nv_mem_nc]
+
+# Loading the modules creates none of these. Major 195 is "nvidia-frontend" before driver 545.
+nodes:
+  shared:
+    - {path: /dev/nvidiactl, majors: [nvidia, nvidia-frontend, nvidiactl], minor: 255}
+    - {path: /dev/nvidia-uvm, majors: [nvidia-uvm], minor: 0}
+    - {path: /dev/nvidia-uvm-tools, majors: [nvidia-uvm], minor: 1, required: false}
+    - {path: /dev/nvidia-modeset, required: false}
+  perDevice:
+    - {path: "/dev/nvidia{minor}", majors: [nvidia, nvidia-frontend]}
+  perPartition:
+    - {path: "/dev/nvidia-caps/nvidia-cap{minor}", majors: [nvidia-caps]}
+
+resource:
+  name: nvidia.com/gpu
+  env:
+    NVIDIA_VISIBLE_DEVICES: "{uuid}"
+  aliases: [nvidia.com/gpu.shared, nvidia.com/mig-*]
+  rivalSockets: [nvidia.sock, nvidia-gpu*.sock, nvidia-mig-*.sock, nvidiaGPU*.sock, gpu.nvidia.com*]
+
+container:
+  # Every library of a driver release is named for its version, so there is no list to keep up.
+  libraries: ["lib*.so.{version}", "vdpau/lib*.so.{version}", libnvidia-nvvm70.so.*]
+  programs:
+    - nvidia-smi
+    - nvidia-debugdump
+    - nvidia-persistenced
+    - nvidia-cuda-mps-control
+    - nvidia-cuda-mps-server
+    - nvidia-imex
+    - nvidia-imex-ctl
+  firmware: ["nvidia/{version}/gsp*.bin"]
+  sockets: [/run/nvidia-persistenced/socket, /run/nvidia-fabricmanager/socket]
+  runtime:
+    name: nvidia
+    programs: [/usr/bin/nvidia-container-runtime, /usr/local/nvidia/toolkit/nvidia-container-runtime]
+    idleEnv: {NVIDIA_VISIBLE_DEVICES: void}
+
+telemetry: {source: nvml, library: libnvidia-ml.so.1}
+
+health:
+  events:
+    - {code: xid, pattern: 'NVRM: Xid \((?:PCI:)?(?P<address>[0-9a-fA-F:.]+)(?: GPU-[A-Z]+:\w+)*\): (?P<number>[0-9]{1,4})\b'}
+    - {code: init-failed, pattern: 'NVRM: GPU (?P<address>[0-9a-fA-F:.]+): RmInitAdapter failed'}
+  # Anything else is transient.
+  severities:
+    # An application's own errors, and a memory error that was contained in one.
+    xid-13: count
+    xid-31: count
+    xid-43: count
+    xid-45: count
+    xid-68: count
+    xid-94: count
+    xid-109: count
+    # A row was marked for remapping; many corrected errors; the advice that follows another Xid.
+    xid-63: observe
+    xid-92: observe
+    xid-154: observe
+    # Memory that cannot be trusted, NVLink, a GPU off the bus, and firmware that has stopped.
+    xid-48: fatal
+    xid-64: fatal
+    xid-74: fatal
+    xid-79: fatal
+    xid-95: fatal
+    xid-119: fatal
+    xid-120: fatal
+    xid-140: fatal
+    gpu-lost: fatal
+    reset-required: fatal
+    row-remap-failed: fatal
+
+labels:
+  gpuFeatureDiscovery:
+    nvidia.com/gpu.present: "true"
+    nvidia.com/gpu.count: "{count}"
+    nvidia.com/gpu.product: "{product}"
+    nvidia.com/gpu.machine: "{machine}"
+    nvidia.com/gpu.mode: "{mode}"
+    nvidia.com/gpu.replicas: "{replicas}"
+    nvidia.com/gpu.sharing-strategy: "{sharing}"
+    nvidia.com/mig.strategy: "{migStrategy}"
+    nvidia.com/cuda.driver.major: "{driverMajor}"
+    nvidia.com/cuda.driver.minor: "{driverMinor}"
+    nvidia.com/cuda.driver.rev: "{driverRevision}"
+    nvidia.com/cuda.driver-version.major: "{driverMajor}"
+    nvidia.com/cuda.driver-version.minor: "{driverMinor}"
+    nvidia.com/cuda.driver-version.revision: "{driverRevision}"
+    nvidia.com/cuda.driver-version.full: "{driverVersion}"
+    nvidia.com/gpu.memory: "{memory}"
+    nvidia.com/gpu.family: "{family}"
+    nvidia.com/gpu.compute.major: "{computeMajor}"
+    nvidia.com/gpu.compute.minor: "{computeMinor}"
+    nvidia.com/cuda.runtime.major: "{runtimeMajor}"
+    nvidia.com/cuda.runtime.minor: "{runtimeMinor}"
+    nvidia.com/cuda.runtime-version.major: "{runtimeMajor}"
+    nvidia.com/cuda.runtime-version.minor: "{runtimeMinor}"
+    nvidia.com/cuda.runtime-version.full: "{runtimeVersion}"
