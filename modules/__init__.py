@@ -1,0 +1,1 @@
+"""Kernel modules: plan what to load, load it, verify the result and explain a failure."""

@@ -1,0 +1,155 @@
+"""Why a module did not load, from modprobe's error and the kernel's lines of that attempt."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec.structs import replace
+
+from modules.modprobe import Attempt, Load
+from modules.verdict import Verdict, failed
+from probes.kernel import module_name
+
+# Trying again changes nothing until a module file, its options or the RDMA stack has changed.
+HOPELESS = frozenset(
+    {
+        *("not-installed", "not-root", "not-permitted", "unsigned", "bad-parameter", "wrong-format"),
+        *("built-without-peer-api", "peer-api-missing", "rdma-stack-mismatch", "symbol-mismatch"),
+    }
+)
+
+_SIGNING = re.compile(
+    r"unsigned module|module with unavailable key|Key was rejected|Required key not available"
+)
+# The module loader logs these without naming the module.
+_ANONYMOUS = re.compile(
+    rf"{_SIGNING.pattern}|^Lockdown: |ELF header magic|decompression failed|is blacklisted"
+)
+_RDMA_SYMBOL = re.compile(r"disagrees about version of symbol (ib|rdma)_")
+_EVIDENCE_LINES = 12
+
+
+def explain(attempt: Attempt) -> Verdict:
+    lines = _own_lines(attempt)
+    verdict = _diagnose(attempt, "\n".join(lines))
+    if attempt.load.peermem and attempt.load.dmabuf:
+        verdict = replace(verdict, message=f"{verdict.message}; GPUDirect can use DMA-BUF instead")
+    return replace(verdict, evidence=(*attempt.modprobe.output.splitlines()[-3:], *lines[:_EVIDENCE_LINES]))
+
+
+def not_installed(module: str, where: str) -> Verdict:
+    return failed(
+        "not-installed",
+        f"{module} is not installed {where}",
+        "Install the driver for this kernel, or rebuild it (dkms autoinstall), then run depmod.",
+    )
+
+
+def peer_api_missing(module: str) -> Verdict:
+    return failed(
+        "peer-api-missing",
+        f"{module} needs the peer-memory API, which the running RDMA stack does not export",
+        "Install MLNX_OFED or DOCA-OFED, then rebuild the accelerator's driver.",
+    )
+
+
+def _own_lines(attempt: Attempt) -> list[str]:
+    """Other vendors' modules load at the same time, and the rest of the kernel keeps logging."""
+    load = attempt.load
+    names = re.compile(rf"\b({'|'.join(map(re.escape, (load.module, *load.needs, *load.log_tags)))})\b")
+    lines = attempt.kernel_lines or ()
+    return [line for line in lines if names.search(module_name(line)) or _ANONYMOUS.search(line)]
+
+
+def _diagnose(attempt: Attempt, logged: str) -> Verdict:
+    module, said = attempt.load.module, attempt.modprobe.output
+    if attempt.modprobe.timed_out:
+        return failed(
+            "timed-out",
+            f"modprobe {module} did not finish in time",
+            "Look for a stuck card in the kernel log, or raise modules.timeoutSeconds.",
+        )
+    if attempt.modprobe.status is None:
+        return failed(
+            "no-modprobe", f"modprobe could not be started for {module}", "Install kmod on the host."
+        )
+    if not attempt.privileged:
+        return failed("not-root", f"only root can load {module}", "Run accelnode as root.")
+    if attempt.modprobe.status == 0:
+        return failed(
+            "not-loaded",
+            f"modprobe succeeded, yet {module} is not loaded",
+            f"Look for an install or alias rule: modprobe --showconfig | grep {module}",
+        )
+    if "not found in directory" in said:
+        return not_installed(module, "for this kernel")
+    if _SIGNING.search(said + logged) or ("Operation not permitted" in said and attempt.locked_down):
+        return failed(
+            "unsigned",
+            f"the kernel accepts only signed modules and does not trust {module}",
+            "Sign the module with a key enrolled through mokutil, or turn off Secure Boot and lockdown.",
+        )
+    if "Operation not permitted" in said:
+        return failed(
+            "not-permitted",
+            f"the kernel did not permit loading {module}",
+            "Run with CAP_SYS_MODULE (a privileged container), and check sysctl kernel.modules_disabled.",
+        )
+    return _diagnose_refusal(attempt, said, logged)
+
+
+def _diagnose_refusal(attempt: Attempt, said: str, logged: str) -> Verdict:
+    load, module = attempt.load, attempt.load.module
+    if _RDMA_SYMBOL.search(logged):
+        return failed(
+            "rdma-stack-mismatch",
+            f"{module} was built against another RDMA stack than the one running",
+            f"Rebuild {module} against the running RDMA stack: reinstall its driver after OFED.",
+        )
+    if re.search(r"Unknown symbol ib_(un)?register_peer_memory_client", logged):
+        return peer_api_missing(module)
+    if "Exec format error" in said or "nvalid module format" in said:
+        return failed(
+            "wrong-format",
+            f"the kernel cannot use the file of {module}",
+            f"Rebuild it for this kernel. If it is compressed, check `kmod --version` under {load.root}.",
+        )
+    if "disagrees about version" in logged or "Unknown symbol" in logged + said:
+        return failed(
+            "symbol-mismatch",
+            f"{module} was built against other modules than the ones loaded",
+            "Rebuild the driver. If it was just upgraded, reboot to replace the loaded version.",
+        )
+    if re.search(r"invalid for parameter|invalid \w+ param", logged):
+        return failed(
+            "bad-parameter",
+            f"{module} refused one of its parameters",
+            f"Correct vendors.{load.vendor}.moduleParameters or the options in /etc/modprobe.d.",
+        )
+    if "probe routine was not called" in logged or "No such device" in said:
+        return failed(
+            "no-device",
+            f"{module} found no card that it could take",
+            "Check that this driver version supports the card, and that no other driver holds it (lspci -k).",
+        )
+    if load.peermem and "Invalid argument" in said:
+        return _diagnose_peermem(load, logged, log_read=attempt.kernel_lines is not None)
+    return failed("load-failed", f"modprobe {module} failed", "Read the evidence, and dmesg around it.")
+
+
+def _diagnose_peermem(load: Load, logged: str, *, log_read: bool) -> Verdict:
+    if "error while registering" in logged:
+        return failed(
+            "registration-refused",
+            f"the RDMA core refused to register {load.module}",
+            "Unload the other peer-memory module that holds its name, and disable that module's service.",
+        )
+    # A stub's init returns EINVAL and logs nothing.
+    doubt = "" if log_read else "probably "
+    return failed(
+        "built-without-peer-api",
+        f"{load.module} was {doubt}built without the peer-memory API, so it can only refuse to load",
+        "Rebuild the accelerator's driver now that the RDMA stack has the API."
+        if load.peer_api
+        else "Install MLNX_OFED or DOCA-OFED, then rebuild the accelerator's driver.",
+    )

@@ -1,0 +1,76 @@
+"""What has happened to each module during this boot: failed loads, and removals by others."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+from msgspec.structs import replace
+
+from modules.explain import HOPELESS, explain
+from modules.modprobe import Attempt
+from modules.verdict import Verdict
+from probes.document import Section
+from probes.facts import HostFacts
+
+REMOVAL_LIMIT = 3
+REMOVAL_WINDOW = 600.0
+FIRST_RETRY = 5.0
+LAST_RETRY = 300.0
+
+
+class Failure(Section, frozen=True):
+    verdict: Verdict
+    count: int
+    retry_at: float | None  # None: hopeless
+    circumstances: str  # empty in a snapshot, whose files have other stamps than the host's
+
+
+class ModuleHistory(Section, frozen=True, omit_defaults=True):
+    loaded: bool = False
+    loaded_at: float | None = None  # if the agent loaded it
+    gone_at: float | None = None
+    removals: tuple[float, ...] = ()
+    kept_out: bool = False
+    failure: Failure | None = None
+
+
+History = Mapping[str, ModuleHistory]
+
+
+def note_modules(history: History, facts: HostFacts, excused: Container[str], now: float) -> History:
+    """Notices what came and went. Removals from `excused` vendors are an installer's and do not count."""
+    noted = dict(history)
+    for vendor in facts.vendors:
+        for module in (*vendor.modules, *vendor.peer_modules):
+            past = history.get(module.name, ModuleHistory())
+            if module.loaded:
+                noted[module.name] = replace(past, loaded=True, kept_out=False, failure=None)
+            elif module.loaded is False and past.loaded:
+                by_installer = vendor.name in excused or (
+                    module in vendor.peer_modules and any(rdma.name in excused for rdma in facts.rdma_vendors)
+                )
+                recent = tuple(time for time in past.removals if now - time < REMOVAL_WINDOW)
+                removals = recent if by_installer else (*recent, now)
+                noted[module.name] = ModuleHistory(
+                    gone_at=now,
+                    removals=removals,
+                    kept_out=not by_installer and len(removals) >= REMOVAL_LIMIT,
+                )
+    return noted
+
+
+def note_attempt(history: History, attempt: Attempt, now: float) -> History:
+    load = attempt.load
+    past = history.get(load.module, ModuleHistory())
+    if attempt.loaded:
+        return {**history, load.module: replace(past, loaded=True, loaded_at=now, failure=None)}
+    verdict = explain(attempt)
+    count = past.failure.count + 1 if past.failure and past.failure.circumstances == load.circumstances else 1
+    delay = min(FIRST_RETRY * 2 ** min(count - 1, 16), LAST_RETRY)
+    failure = Failure(verdict, count, None if verdict.reason in HOPELESS else now + delay, load.circumstances)
+    return {**history, load.module: replace(past, failure=failure)}
+
+
+def forgive(history: History, modules: Container[str]) -> History:
+    """A person asked for these modules, which outweighs every reason to hold back."""
+    return {name: past for name, past in history.items() if name not in modules}

@@ -1,0 +1,60 @@
+"""Load one module with the host's own modprobe, which knows how the host compresses and signs them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from contextlib import closing
+from dataclasses import dataclass
+
+from modules.command import Completed, find_program, run
+from probes.kernel import read_kernel
+from probes.kernel_log import KernelLog
+from probes.root import HostRoot
+
+
+@dataclass(frozen=True)
+class Load:
+    """A decision to load, with what is needed to explain its failure."""
+
+    vendor: str
+    module: str
+    root: str = "/"
+    parameters: tuple[str, ...] = ()
+    needs: tuple[str, ...] = ()
+    log_tags: tuple[str, ...] = ()
+    peermem: bool = False
+    peer_api: bool | None = None
+    dmabuf: bool = False
+    circumstances: str = ""  # changes when a hopeless failure deserves another try
+
+
+@dataclass(frozen=True)
+class Attempt:
+    load: Load
+    modprobe: Completed
+    loaded: bool
+    kernel_lines: tuple[str, ...] | None = ()
+    locked_down: bool = False
+    privileged: bool = True
+
+
+async def attempt_load(host: HostRoot, load: Load, deadline: float) -> Attempt:
+    root = host.nested(load.root)
+    modprobe = find_program(root, "modprobe")
+    if modprobe is None:
+        return Attempt(load, Completed(None, f"the host has no modprobe under {load.root}"), loaded=False)
+    with closing(KernelLog(host, skip_old=True)) as log:
+        completed = await run(root, [modprobe, "-b", "--", load.module, *load.parameters], deadline)
+        lines = tuple(record.text for record in log.new_records()) if log.readable else None
+    # The exit status is no proof: `-b` and `install` rules exit 0 without loading anything.
+    kernel = await asyncio.to_thread(read_kernel, host)
+    entry = (kernel.modules or {}).get(load.module)
+    return Attempt(
+        load=load,
+        modprobe=completed,
+        loaded=entry is not None and entry.live,
+        kernel_lines=lines,
+        locked_down=kernel.lockdown is not None,
+        privileged=os.geteuid() == 0,
+    )

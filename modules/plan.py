@@ -1,0 +1,325 @@
+"""Which modules each vendor needs, in order, and what stands in the way. Pure."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from modules.explain import not_installed, peer_api_missing
+from modules.history import REMOVAL_LIMIT, Failure, History, ModuleHistory
+from modules.modprobe import Load
+from modules.verdict import Verdict, failed, ready, skipped, waiting
+from probes.facts import HostFacts, ModuleFacts, VendorFacts
+from probes.installers import pausing_labels
+from probes.profile import Operand, matches
+
+Part = Literal["driver", "peermem"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What people have asked for."""
+
+    disabled: frozenset[str] = frozenset()
+    without_peermem: frozenset[str] = frozenset()
+    force_peermem: bool = False
+    parameters: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    node_labels: Mapping[str, str] = field(default_factory=dict)
+    settle_seconds: float = 0.0
+    opt_outs: Mapping[tuple[str, Operand], str] = field(default_factory=dict)  # -> the label that says so
+    holds: Mapping[str, str] = field(default_factory=dict)  # vendor -> why
+    containerised: frozenset[str] = frozenset()  # vendors whose driver a container is to bring
+
+
+@dataclass(frozen=True)
+class Step:
+    vendor: str
+    part: Part
+    module: str | None  # None where a modalias resolves to nothing
+    verdict: Verdict
+    load: Load | None = None  # set when it is due, once the steps before it have succeeded
+    after: str | None = None  # the first of those steps that has yet to be loaded
+    wake_at: float | None = None
+    failure: Failure | None = None  # of the last attempt, if nothing has changed since
+
+    @property
+    def state(self) -> str:
+        if self.load:
+            return "would-load"
+        return "loaded" if self.verdict.state == "ready" else self.verdict.state
+
+
+def installer_at_work(vendor: VendorFacts, policy: Policy) -> Verdict | None:
+    for sentence in (vendor.paused, *pausing_labels(vendor.profile.driver, policy.node_labels).values()):
+        if sentence:
+            return waiting("installer-at-work", sentence)
+    if vendor.root and vendor.root.unready:
+        return waiting(
+            "installer-at-work",
+            f"{vendor.root.root.installer} has not finished ({vendor.root.unready})",
+            f"If it is gone for good, remove what it left, or set vendors.{vendor.name}.driverRoot to /.",
+        )
+    if vendor.name in policy.containerised and vendor.root is None:
+        return waiting("installer-at-work", "its driver container has not started", "Look at that pod's log.")
+    return None
+
+
+def opted_out(vendor: str, operand: Operand, policy: Policy) -> Verdict | None:
+    label = policy.opt_outs.get((vendor, "all")) or policy.opt_outs.get((vendor, operand))
+    return skipped("opted-out", f"the Node has {label}=false") if label else None
+
+
+def held(vendor: VendorFacts, policy: Policy) -> Verdict | None:
+    why = policy.holds.get(vendor.name)
+    return (
+        waiting("held", f"{vendor.name} is on hold: {why}", "`accelnode status` lists the holds.")
+        if why is not None
+        else None
+    )
+
+
+def keeps_off(vendor: VendorFacts, policy: Policy) -> Verdict | None:
+    """Someone else is at work on the driver: its removal is no news, and loading it would interfere."""
+    return (
+        installer_at_work(vendor, policy) or held(vendor, policy) or opted_out(vendor.name, "driver", policy)
+    )
+
+
+def left_alone(vendor: VendorFacts, policy: Policy) -> Verdict | None:
+    if vendor.name in policy.disabled:
+        return skipped("disabled", f"vendors.{vendor.name}.enabled is false")
+    if verdict := opted_out(vendor.name, "all", policy):
+        return verdict
+    # NVSwitches alone are no reason to load the driver that would also take the reserved GPUs.
+    if any(device.managed and device.role != "switch" for device in vendor.devices):
+        return None
+    if any(device.reserved for device in vendor.devices):
+        return skipped("passthrough", "its cards are reserved for virtual machines")
+    return skipped("no-cards", "every card is excluded, a virtual function or a switch")
+
+
+def plan(facts: HostFacts, policy: Policy, history: History, now: float) -> list[Step]:
+    """Every module in load order. A step that is due is planned as if it will succeed."""
+    planner = _Planner(facts, policy, history, now)
+    drivers = {vendor.name: list(planner.driver(vendor)) for vendor in facts.vendors}
+    steps = []
+    for vendor in facts.vendors:
+        steps += drivers[vendor.name]
+        if vendor.peer_modules:
+            steps.append(planner.peermem(vendor, drivers))
+    return steps
+
+
+@dataclass(frozen=True)
+class _Planner:
+    facts: HostFacts
+    policy: Policy
+    history: History
+    now: float
+
+    def driver(self, vendor: VendorFacts) -> Iterator[Step]:
+        earlier: list[Step] = []
+        for candidates in vendor.chain:
+            module = _choose(candidates)
+            step = self._driver_step(vendor, module, earlier)
+            earlier.append(step)
+            yield step
+
+    def _driver_step(self, vendor: VendorFacts, module: ModuleFacts | None, earlier: list[Step]) -> Step:
+        verdict = (
+            left_alone(vendor, self.policy)
+            or (module and _loaded(module))
+            or keeps_off(vendor, self.policy)
+            or _behind(earlier)
+            or _conflict(vendor)
+        )
+        if verdict or module is None:
+            name = module.name if module else None
+            return Step(vendor.name, "driver", name, verdict or self._unresolved(vendor))
+        chain = [other.name for other in vendor.modules]
+        return self._due(vendor, "driver", module, earlier, chain)
+
+    def peermem(self, vendor: VendorFacts, drivers: Mapping[str, list[Step]]) -> Step:
+        module = _choose(_peer_candidates(vendor)) or vendor.peer_modules[0]
+        rdma = self.facts.rdma_vendors
+        beneath = [*(step for other in rdma for step in drivers[other.name]), *drivers[vendor.name]]
+        earlier = [step for step in beneath if step.verdict.state != "skipped"]
+        verdict = (
+            left_alone(vendor, self.policy)
+            or self._peermem_unwanted(vendor)
+            or _loaded(module)
+            or next(filter(None, map(self._keeps_peermem_off, (*rdma, vendor))), None)
+            or _behind(earlier)
+            or self._no_peer_api(vendor, module, earlier)
+        )
+        if verdict:
+            return Step(vendor.name, "peermem", module.name, verdict)
+        chain = [step.module for step in earlier if step.module] + [peer.name for peer in vendor.peer_modules]
+        return self._due(vendor, "peermem", module, earlier, chain)
+
+    def _keeps_peermem_off(self, beneath: VendorFacts) -> Verdict | None:
+        # A driver that others load is as good as ours, but modprobe would load a missing one as a dependency.
+        if beneath.loaded:
+            return installer_at_work(beneath, self.policy) or held(beneath, self.policy)
+        return keeps_off(beneath, self.policy)
+
+    def _peermem_unwanted(self, vendor: VendorFacts) -> Verdict | None:
+        if verdict := opted_out(vendor.name, "peermem", self.policy):
+            return verdict
+        if self.policy.force_peermem:
+            return None
+        if vendor.name in self.policy.without_peermem:
+            return skipped("disabled", f"vendors.{vendor.name}.peermem is false")
+        return None if self.facts.rdma_vendors else skipped("no-rdma-nic", "this host has no RDMA NIC")
+
+    def _no_peer_api(self, vendor: VendorFacts, module: ModuleFacts, earlier: list[Step]) -> Verdict | None:
+        rdma = self.facts.rdma_vendors
+        unmanaged = [other for other in rdma if other.name in self.policy.disabled]
+        if unmanaged and not any(card.rdma_devices for other in rdma for card in other.cards):
+            return waiting(
+                "after-driver", f"{unmanaged[0].name} is disabled, and no RDMA device has appeared"
+            )
+        # The symbols say nothing until the stack that would export them is loaded.
+        if (
+            self.facts.peer_api is not False
+            or not rdma
+            or any(s.load for s in earlier if s.vendor != vendor.name)
+        ):
+            return None
+        if vendor.driver.dmabuf:
+            return skipped("dmabuf", "the RDMA stack has no peer-memory API, and DMA-BUF needs none")
+        # Whether DMA-BUF will do shows only once the accelerator's driver is loaded.
+        return peer_api_missing(module.name) if not any(step.load for step in earlier) else None
+
+    def _due(
+        self, vendor: VendorFacts, part: Part, module: ModuleFacts, earlier: list[Step], chain: Sequence[str]
+    ) -> Step:
+        """Nothing before `module` is in the way; the module's own files and past may be."""
+        name = module.name
+        step = Step(vendor.name, part, name, waiting("loading", f"{name} is about to be loaded"))
+        if obstacle := self._obstacle(vendor, part, module):
+            return replace(step, verdict=obstacle)
+        gone = [past.gone_at for other in chain if (past := self.history.get(other)) and past.gone_at]
+        settled = max(gone, default=0.0) + self.policy.settle_seconds
+        if gone and self.now < settled:
+            verdict = waiting(
+                "settling", f"a module was just removed; {name} is loaded once that has settled"
+            )
+            return replace(step, verdict=verdict, wake_at=settled)
+        load = self._load(vendor, part, module)
+        failure = self.history.get(name, ModuleHistory()).failure
+        if failure and failure.circumstances in ("", load.circumstances):
+            # It stays failed through a retry, so that outputs do not flicker.
+            step = replace(step, verdict=failure.verdict, failure=failure)
+            if failure.retry_at is None or self.now < failure.retry_at:
+                return replace(step, wake_at=failure.retry_at)
+        return replace(step, load=load, after=next((each.module for each in earlier if each.load), None))
+
+    def _obstacle(self, vendor: VendorFacts, part: Part, module: ModuleFacts) -> Verdict | None:
+        name = module.name
+        if module.loaded is None:
+            return waiting("unknown", f"/proc/modules cannot be read, so {name} may or may not be loaded")
+        if module.changing:
+            return waiting("loading", f"the kernel is loading or unloading {name}")
+        loader = vendor.profile.driver.loaded_by or (vendor.root and vendor.root.root.installer)
+        if part == "driver" and loader and not module.file and (module.installed is False or not vendor.root):
+            return waiting(
+                "loaded-by-others", f"{name} is not in the module tree; waiting for {loader} to load it"
+            )
+        if module.installed is False and name not in self.facts.modprobe.renamed:
+            return not_installed(name, f"for kernel {self.facts.kernel.release}")
+        present = self.facts.kernel.modules or {}
+        for needed in (name, *(module.file.needs if module.file else ())):
+            # modprobe -b exits 0 on a blacklisted module, and loads a blacklisted dependency.
+            if needed in present:
+                continue
+            subject = name if needed == name else f"{needed}, which {name} needs,"
+            if place := self.facts.modprobe.forbidden.get(needed):
+                return failed("blacklisted", f"{subject} is blacklisted", f"Remove the entry: {place}")
+            if self.history.get(needed, ModuleHistory()).kept_out:
+                return failed(
+                    "kept-out",
+                    f"{subject} was removed {REMOVAL_LIMIT} times in ten minutes, so someone wants it out",
+                    f"Run `accelnode load {vendor.name}` to bring it back.",
+                )
+        return None
+
+    def _unresolved(self, vendor: VendorFacts) -> Verdict:
+        if not vendor.aliases_known:
+            return waiting("unknown", "modules.alias cannot be read, so the driver's name is unknown")
+        if vendor.root:
+            return waiting("loaded-by-others", f"waiting for {vendor.root.root.installer} to load the driver")
+        function = vendor.devices[0].function
+        subject = f"a driver for {function.vendor_id}:{function.device_id}"
+        return not_installed(subject, f"for kernel {self.facts.kernel.release}")
+
+    def _load(self, vendor: VendorFacts, part: Part, module: ModuleFacts) -> Load:
+        parameters = self.policy.parameters.get(module.name, ())
+        needs = module.file.needs if module.file else ()
+        present = self.facts.kernel.modules or {}
+        circumstances = (
+            module.file,
+            parameters,
+            self.facts.modprobe.options.get(module.name),
+            [(present[name].size, present[name].address) for name in needs if name in present],
+            self.facts.kernel.rdma_stack if part == "peermem" else None,
+        )
+        return Load(
+            vendor=vendor.name,
+            module=module.name,
+            root=module.file.root if module.file else "/",
+            parameters=parameters,
+            needs=needs,
+            log_tags=vendor.profile.driver.log_tags,
+            peermem=part == "peermem",
+            peer_api=self.facts.peer_api,
+            dmabuf=vendor.driver.dmabuf,
+            circumstances=hashlib.sha256(repr(circumstances).encode()).hexdigest()[:16],
+        )
+
+
+def _choose(candidates: Sequence[ModuleFacts]) -> ModuleFacts | None:
+    """The one in the kernel, else the first installed, else the first. Never two."""
+    return min(candidates, key=lambda m: (not (m.loaded or m.changing), not m.installed), default=None)
+
+
+def _peer_candidates(vendor: VendorFacts) -> list[ModuleFacts]:
+    digits = (vendor.driver.version or "").partition(".")[0]
+    major = int(digits) if digits.isdigit() else None
+    pairs = list(zip(vendor.peer_modules, vendor.profile.peermem.modules, strict=True))
+    if major is None:
+        return [module for module, _ in pairs]
+    fitting = [
+        (m, peer) for m, peer in pairs if m.loaded or not peer.below_driver or major < peer.below_driver
+    ]
+    if not any(module.installed for module, _ in fitting):
+        fitting.sort(key=lambda pair: not pair[1].below_driver)  # name the one that this driver would have
+    return [module for module, _ in fitting]
+
+
+def _loaded(module: ModuleFacts) -> Verdict | None:
+    return ready("loaded", f"{module.name} is loaded") if module.loaded else None
+
+
+def _behind(earlier: Sequence[Step]) -> Verdict | None:
+    for step in earlier:
+        if not step.verdict.done and step.load is None:
+            return waiting("after-driver", f"{step.module or step.vendor + ' driver'} has to load first")
+    return None
+
+
+def _conflict(vendor: VendorFacts) -> Verdict | None:
+    holders = [card.function.driver or "" for card in vendor.cards]
+    if holders and all(matches(holder, vendor.profile.driver.conflicts) for holder in holders):
+        return held_by(holders[0], "every card")
+    return None
+
+
+def held_by(driver: str, subject: str) -> Verdict:
+    return failed(
+        f"held-by-{driver}",
+        f"{driver} has taken {subject}",
+        f"Add `blacklist {driver}` to /etc/modprobe.d, rebuild the initramfs and reboot.",
+    )

@@ -1,0 +1,156 @@
+"""A loaded module is not a usable card: check each one's driver, nodes and firmware. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from modules.history import History
+from modules.plan import held_by
+from modules.verdict import Verdict, failed, ready, skipped, waiting
+from probes.document import Section
+from probes.facts import Device, VendorFacts
+from probes.kernel import Kernel
+from probes.nodes import DeviceNode
+from probes.profile import matches
+
+FABRIC_DEADLINE = 300.0
+
+
+class Firmware(Section, frozen=True):
+    """The vendor tool's last word on one card."""
+
+    binding: int | None  # None in a snapshot
+    running: bool | None  # None: the tool cannot be run
+
+
+def verify_device(vendor: VendorFacts, device: Device, firmware: Mapping[str, Firmware] | None) -> Verdict:
+    """`firmware` is None where the vendor's tool cannot be run."""
+    if device.reserved:
+        return skipped("passthrough", f"{device.address} is reserved for a virtual machine")
+    if device.excluded:
+        return skipped("excluded", f"vendors.{vendor.name}.exclude lists {device.address}")
+    if device.function.physical_function:
+        return skipped("virtual-function", f"{device.address} belongs to {device.function.physical_function}")
+    verdict = _binding(vendor, device)
+    if verdict is None and device in vendor.cards:
+        verdict = _rdma(vendor, device) or _firmware(vendor, device, firmware) or _nodes(vendor, device)
+    return verdict or ready("verified", f"{device.address} is bound to {device.function.driver}")
+
+
+def _binding(vendor: VendorFacts, device: Device) -> Verdict | None:
+    address, driver = device.address, device.function.driver
+    if device.identity.refusal:
+        return skipped("excluded", f"the driver leaves {address} out: {device.identity.refusal}")
+    if driver is None:
+        return failed(
+            "unbound",
+            f"no driver has taken {address}",
+            f"See why in `dmesg | grep {address}`, or list it in vendors.{vendor.name}.exclude.",
+        )
+    wanted = vendor.profile.driver
+    own_modules = {module.name for module in vendor.modules}
+    ours = matches(driver, wanted.binds) or device.function.driver_module in own_modules
+    return None if ours and not matches(driver, wanted.conflicts) else held_by(driver, str(address))
+
+
+def _rdma(vendor: VendorFacts, device: Device) -> Verdict | None:
+    if device.role != "nic" or device.rdma_devices:
+        return None
+    message = f"{device.address} has no RDMA device"
+    # The members of a bond share one RDMA device, and a management port may have RoCE switched off.
+    if any(card.rdma_devices for card in vendor.cards):
+        return skipped("no-rdma-device", message)
+    return failed("no-rdma-device", message, f"See why in `dmesg | grep {device.address}`.")
+
+
+def _nodes(vendor: VendorFacts, device: Device) -> Verdict | None:
+    if not device.nodes:
+        return failed(
+            "nodes-unknown",
+            f"sysfs shows no device node for {device.address}",
+            f"List each card's nodes in vendors.{vendor.name}.deviceNodes.",
+        )
+    for node in (*device.nodes, *vendor.shared_nodes):
+        if not node.required or node.usable:
+            continue
+        if node.present is None:
+            return waiting("unknown", "/dev cannot be read")
+        if "{" in node.path:
+            return waiting("nodes-missing", f"the driver has not said which {node.path} is {device.address}")
+        if node.stale:
+            return failed(
+                "stale-node",
+                f"{node.path} is {_spell(node.number)}, but the driver now has {_spell(node.expected)}",
+                f"Remove {node.path} and create it again.",
+            )
+        return waiting("nodes-missing", f"{node.path} does not exist")
+    return None
+
+
+def _firmware(vendor: VendorFacts, device: Device, firmware: Mapping[str, Firmware] | None) -> Verdict | None:
+    check = vendor.profile.driver.firmware
+    if check is None or firmware is None or not vendor.has_firmware_tool:
+        return None
+    last = firmware.get(str(device.address))
+    if last and last.binding in (None, device.function.binding) and last.running is not False:
+        return None
+    return waiting(
+        "firmware",
+        f"the firmware of {device.address} is not running yet",
+        f"{check.service} loads it, which can take a minute. Check `systemctl status {check.service}`.",
+    )
+
+
+def verify_library(vendor: VendorFacts) -> Verdict | None:
+    """Running jobs keep the library that they have mapped, but no new one could start."""
+    loaded, library = vendor.driver.version, vendor.library_version
+    if not loaded or not library or loaded == library:
+        return None
+    return failed(
+        "reboot-required",
+        f"the loaded driver is {loaded}, but {vendor.profile.driver.library} is {library}",
+        f"The driver was upgraded under a running kernel. Run `accelnode reload {vendor.name}`, or reboot.",
+    )
+
+
+def verify_fabric(
+    vendor: VendorFacts, kernel: Kernel, history: History, pending: Sequence[str]
+) -> Verdict | None:
+    """`pending` cards have not joined. None without switches, where the service refuses to start."""
+    service = vendor.profile.driver.fabric
+    if service is None or not vendor.needs_fabric or not vendor.cards:
+        return None
+    if vendor.fabric_runs is None:
+        return skipped("unknown", f"the process list cannot be read, so {service.name} may or may not run")
+    if vendor.fabric_runs and not pending:
+        return ready("running", f"{service.name} is running")
+    if not vendor.loaded:
+        return waiting("after-driver", "the driver has to load first")
+    if vendor.fabric_runs:
+        message, remedy = (
+            f"{', '.join(pending)} has not joined the fabric",
+            f"Read `journalctl -u {service.unit}`.",
+        )
+        late = failed("fabric-incomplete", message, remedy)
+    else:
+        remedy = (
+            f"Install the {service.name} of this driver version; `systemctl enable --now {service.unit}`."
+        )
+        late = failed(
+            "fabric-manager-missing", f"this host has switches, and {service.name} is not running", remedy
+        )
+    loads = (history[m.name].loaded_at or 0.0 for m in vendor.modules if m.name in history)
+    if kernel.uptime is not None and kernel.uptime < max(loads, default=0.0) + FABRIC_DEADLINE:
+        return waiting("fabric-starting", f"{late.message} yet", late.remedy)
+    return late
+
+
+def nodes_to_repair(vendor: VendorFacts) -> tuple[DeviceNode, ...]:
+    """Nodes that only user space creates, and that are missing, stale or without their /dev/char link."""
+    if vendor.driver.node_owner is None:
+        return ()
+    return tuple(node for node in vendor.nodes if node.creatable and not (node.usable and node.linked))
+
+
+def _spell(number: tuple[int, int] | None) -> str:
+    return ":".join(map(str, number or ()))
