@@ -1,0 +1,64 @@
+"""`accelnode cdi generate`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+import click
+
+from agent.cli import render
+from agent.cli.options import check_vendors, option, output_option, with_settings
+from agent.daemon.once import look_once
+from agent.local.cdi import COMPATIBLE, publish_specs, spec_json, spec_path
+from agent.offer import CdiSpec
+from agent.settings import Settings
+
+
+@click.group()
+def cdi() -> None:
+    """Work with Container Device Interface specs."""
+
+
+@cdi.command()
+@click.argument("names", nargs=-1, metavar="[VENDOR]...")
+@option("--cdi-dir", metavar="DIR", help="Where to write.  [default: /var/run/cdi, which a reboot empties]")
+@option(
+    "--vendor-kinds", is_flag=True, help="Also write them under the vendors' names, such as nvidia.com/gpu."
+)
+@option("--dry-run", is_flag=True, help="Write nothing. With -o json, this prints the specs.")
+@output_option
+@with_settings
+def generate(
+    settings: Settings, names: tuple[str, ...], vendor_kinds: bool, dry_run: bool, output: str
+) -> int:
+    """Write a spec for each vendor's devices, for Podman and Docker. The agent keeps them current itself."""
+    asked, state = check_vendors(settings, names), look_once(settings).state
+    specs: dict[str, CdiSpec | None] = {}
+    lacking = dict.fromkeys(asked, "this host has no such card")
+    for facts, vendor in zip(state.facts.vendors, state.vendors, strict=False):
+        if vendor.name in asked or (not asked and vendor.components["driver"].state != "skipped"):
+            specs[vendor.name], lacking[vendor.name] = vendor.cdi, vendor.components["driver"].message
+            kind = settings.config.resource_name(facts.profile)
+            if vendor_kinds and kind and not facts.profile.provides_rdma:
+                specs[vendor.name + COMPATIBLE] = vendor.cdi and replace(vendor.cdi, kind=kind)
+    directory = None if dry_run else settings.cdi_dir
+    if directory:
+        publish_specs(directory, specs)
+    elif not dry_run:
+        why = (
+            "only root can write the runtime's directory"
+            if settings.host.live and os.geteuid()
+            else "this is a snapshot"
+        )
+        click.echo(f"warning: nothing was written, because {why}; give --cdi-dir", err=True)
+    report = [
+        {"path": directory and str(spec_path(directory, name)), "spec": spec_json(spec)}
+        for name, spec in specs.items()
+        if spec
+    ]
+    render.emit({"specs": report}, output, render.draw_specs)
+    lacking = {name: why for name, why in lacking.items() if not specs.get(name)}
+    for name, why in lacking.items():
+        click.echo(f"warning: no spec for {name}: {render.printable(why)}", err=True)
+    return int(bool(lacking) or not (directory or dry_run))

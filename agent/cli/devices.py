@@ -1,0 +1,119 @@
+"""`accelnode top` and `clear-fault`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+import click
+
+from agent.cli import render
+from agent.cli.control import NoAgentError, agent_status, amend_memory, ask
+from agent.cli.options import option, output_option, with_settings
+from agent.daemon.once import look_once
+from agent.decide.health import clear_faults
+from agent.report import Json, status_json
+from agent.settings import Settings, SettingsError
+from probes.pci import PciAddress
+
+_HEADERS = "ADDRESS MODEL HEALTH UTIL MEMORY TEMP POWER PODS"
+
+
+def _status(settings: Settings) -> Json:
+    try:
+        return agent_status(settings)
+    except NoAgentError:
+        look = look_once(settings, ask_kubelet=True)
+        return status_json(look.state, {}, look.samples)
+
+
+def _devices(status: Json) -> Json:
+    devices = [d for v in status["vendors"] for d in v["devices"] if d["role"] in ("accelerator", "nic")]
+    return {"devices": devices, "missing": status["missing"]}
+
+
+def _active_faults(device: Json) -> list[str]:
+    return [fault["code"] for fault in device.get("faults", ()) if fault["active"]]
+
+
+def _health(device: Json) -> str:
+    if device["healthy"] is False:
+        return ",".join(_active_faults(device))
+    return "ok" if device["state"] == "ready" else str(device["reason"])
+
+
+def _shown(readings: Json, template: str, *names: str, scale: float = 1) -> str | None:
+    known = readings.keys() >= set(names)
+    return template.format(*(readings[name] * scale for name in names)) if known else None
+
+
+def _rows(report: Json) -> Iterator[list[object]]:
+    for device in report["devices"]:
+        shown = partial(_shown, device["readings"])
+        yield [
+            *(device["address"], (device["model"] or device["vendor"])[:24], _health(device)),
+            shown("{:.0f}%", "utilization", scale=100),
+            shown("{:.1f}/{:.0f}G", "memoryUsed", "memoryTotal", scale=2**-30),
+            shown("{:.0f}C", "temperature"),
+            shown("{:.0f}W", "power"),
+            " ".join(dict.fromkeys(f"{owner['namespace']}/{owner['pod']}" for owner in device["pods"])),
+        ]
+    for card in report["missing"]:
+        yield [card["address"], card["vendor"], "missing", *[None] * 5]
+
+
+@click.command()
+@option("--interval", type=click.FloatRange(min=0.1), default=2.0, metavar="SECONDS", show_default=True)
+@option("--once", is_flag=True, help="Print one table, as it does into a pipe.")
+@output_option
+@with_settings
+def top(settings: Settings, interval: float, once: bool, output: str) -> int:
+    """Show each device's health, usage and pods, live."""
+    if once or output != "table" or not sys.stdout.isatty():
+        render.emit(_devices(_status(settings)), output, lambda report: render.table(_HEADERS, _rows(report)))
+        return 0
+    from rich.live import Live
+
+    with Live(auto_refresh=False) as live, suppress(KeyboardInterrupt):
+        while True:
+            live.update(render.grid(_HEADERS, _rows(_devices(_status(settings)))), refresh=True)
+            time.sleep(interval)
+    return 0
+
+
+@click.command("clear-fault")
+@click.argument("names", nargs=-1, metavar="DEVICE...")
+@option("--all", "everything", is_flag=True, help="Every device.")
+@with_settings
+def clear_fault(settings: Settings, names: tuple[str, ...], everything: bool) -> int:
+    """Return devices to service, by PCI address or UUID. A card that is missing is forgotten."""
+    if bool(names) == everything:
+        raise SettingsError("name the devices, or give --all")
+    report = _devices(_status(settings))
+    known = {each["address"]: each for each in (*report["devices"], *report["missing"])}
+    addresses = [_find(name, known) for name in names] or list(known)
+    missing = [card["address"] for card in report["missing"] if card["address"] in addresses]
+    try:
+        ask(settings, "POST", "/clear-fault", address=addresses, missing=missing)
+    except NoAgentError as error:
+        # With the log read to its end, or the next agent would raise the same faults again.
+        cleared = partial(clear_faults, addresses=frozenset(addresses), missing=frozenset(missing))
+        amend_memory(settings, lambda _: cleared(look_once(settings).memory), error)
+    for address in addresses:
+        faults = _active_faults(known[address])
+        done = f"cleared {', '.join(faults)}" if faults else "had no fault"
+        click.echo(f"{address}: {'forgotten' if address in missing else done}")
+    return 0
+
+
+def _find(name: str, known: Json) -> str:
+    for address, device in known.items():
+        if (
+            PciAddress.parse(name) == PciAddress.parse(address)
+            or name.lower() == (device.get("uuid") or "").lower()
+        ):
+            return address
+    raise SettingsError(f"no device {name!r}; this host has {', '.join(known) or 'none'}")

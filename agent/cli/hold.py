@@ -1,0 +1,64 @@
+"""`accelnode hold` and `release`."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+
+import click
+import msgspec
+
+from agent.cli import render
+from agent.cli.control import NoAgentError, amend_memory, ask
+from agent.cli.options import check_vendors, duration, option, with_settings
+from agent.daemon.once import remembered
+from agent.decide.intents import EVERY_VENDOR, asked_holds, with_hold
+from agent.memory import Hold
+from agent.settings import Settings
+
+
+def _set_hold(settings: Settings, name: str | None, hold: Hold | None) -> str:
+    vendor = check_vendors(settings, [name])[0] if name and name.lower() != EVERY_VENDOR else EVERY_VENDOR
+    try:
+        ask(settings, "POST", "/hold", vendor=vendor, hold=[msgspec.json.encode(hold)] if hold else [])
+    except NoAgentError as error:
+        amend_memory(settings, partial(with_hold, vendor=vendor, hold=hold), error)
+    return vendor
+
+
+@click.command()
+@click.argument("name", required=False, metavar="[VENDOR]")
+@option("--reason", default="no reason given", metavar="TEXT", help="Shown in `accelnode status`.")
+@option(
+    "--for", "seconds", type=duration, metavar="TIME", help="Such as 30m or 2h.  [default: until released]"
+)
+@with_settings
+def hold(settings: Settings, name: str | None, reason: str, seconds: float | None) -> int:
+    """Keep the agent off a driver, or off all: nothing is loaded, and its own handles are closed."""
+    until = None if seconds is None else time.time() + seconds
+    vendor = _set_hold(settings, name, Hold(" ".join(reason.split())[:256], until))
+    ending = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(until)) if until else "`accelnode release`"
+    click.echo(f"{_subject(vendor)} is on hold until {ending}.")
+    return 0
+
+
+@click.command()
+@click.argument("name", required=False, metavar="[VENDOR]")
+@with_settings
+def release(settings: Settings, name: str | None) -> int:
+    """End a hold, or all holds. Exits 1 if another still applies."""
+    vendor = _set_hold(settings, name, None)
+    left = [
+        each
+        for each in asked_holds(remembered(settings), time.time())
+        if EVERY_VENDOR in (vendor, each.vendor) or each.vendor == vendor
+    ]
+    for each in left:
+        click.echo(f"{_subject(each.vendor)} is still held, by {each.by}: {render.printable(each.reason)}")
+    if not left:
+        click.echo(f"{_subject(vendor)} is released.")
+    return int(bool(left))
+
+
+def _subject(vendor: str) -> str:
+    return "Every driver" if vendor == EVERY_VENDOR else vendor

@@ -1,0 +1,80 @@
+"""The entry point. Exit 0: fine. 1: the host is not as wanted. 2: bad usage or configuration."""
+
+from __future__ import annotations
+
+import sys
+from collections import UserDict
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from agent.cli.imports import importing
+
+_MODULES = {  # of each command
+    "probe": "reports",
+    "load": "load",
+    "labels": "reports",
+    "run": "run",
+    "status": "reports",
+    "wait": "reports",
+    "topo": "diagnose",
+    "doctor": "diagnose",
+    "snapshot": "diagnose",
+    "top": "devices",
+    "clear-fault": "devices",
+    "hold": "hold",
+    "release": "hold",
+    "reload": "reload",
+    "cleanup": "cleanup",
+    "cdi": "cdi",
+    "runtime": "runtime",
+    "sweep": "sweep",
+    "config": "config",
+}
+
+
+class _Commands(UserDict[str, Any]):
+    """Imports a command when it is asked for, so that the agent does not wait for the others."""
+
+    def __getitem__(self, name: str) -> Any:
+        with importing():
+            return getattr(import_module(f"agent.cli.{self.data[name]}"), name.replace("-", "_"))
+
+
+@click.group(commands=_Commands(_MODULES), context_settings={"max_content_width": 110})
+@click.help_option("-h", "--help")
+@click.version_option(package_name="accelnode")
+def accelnode() -> None:
+    """Take this host's accelerators and RDMA NICs from the PCI bus to a pod.
+
+    To try it: accelnode run --or-sample
+
+    Every option is also a variable: --host-root is ACCELNODE_HOST_ROOT.
+    """
+
+
+def main() -> NoReturn:
+    with importing():
+        from agent.local.files import AgentRunningError
+        from agent.settings import SettingsError
+        from probes.document import DocumentError
+
+    try:
+        sys.exit(accelnode.main(prog_name="accelnode", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(130)
+    except (DocumentError, SettingsError) as error:
+        _fail(str(error), 2)
+    except AgentRunningError as error:
+        _fail(str(error), 1)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"error: {message}", err=True)
+    sys.exit(status)

@@ -1,0 +1,194 @@
+"""`accelnode reload`. The daemon does the work; without one, this process is one for the while."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from functools import partial
+from typing import Any
+
+import click
+import msgspec
+
+from agent.cli import render
+from agent.cli.control import NoAgentError, ask
+from agent.cli.options import check_vendors, cluster_options, duration, option, output_option, with_settings
+from agent.cluster.api import Api
+from agent.config import ReloadOptions
+from agent.daemon.once import look_once, remembered
+from agent.maintenance.assess import Plan, Subject
+from agent.report import Json
+from agent.settings import Settings, SettingsError
+
+_POLL = 0.3
+_AGENT_PATIENCE = 180.0  # for its supervisor to start it again
+_DOING = {
+    "turn": "checking",
+    "withdraw": "raising the wait flags and withdrawing the devices",
+    "cordon": "cordoning",
+    "evict": "evicting",
+    "stop": "stopping services",
+    "unload": "unloading",
+    "load": "loading",
+    "start": "starting services",
+    "verify": "verifying",
+    "uncordon": "undoing our cordon",
+    "finish": "finishing",
+}
+
+
+@click.command()
+@click.argument("name", metavar="VENDOR")
+@option("--dry-run", is_flag=True, help="Print the plan and change nothing.")
+@option("--cancel", is_flag=True, help="Back out before the unloading, or forget a reload that failed.")
+@click.option(
+    "--evict/--no-evict",
+    envvar="ACCELNODE_EVICT",
+    default=None,
+    help="Evict the pods that use the devices, or wait for them.",
+)
+@click.option(
+    "--drain/--no-drain",
+    envvar="ACCELNODE_DRAIN",
+    default=None,
+    help="If that is not enough, drain the node.",
+)
+@option("--force", is_flag=True, default=None, help="Also evict pods that no controller would recreate.")
+@option(
+    "--delete-emptydir-data",
+    "delete_empty_dir_data",
+    is_flag=True,
+    default=None,
+    help="Also evict pods with an emptyDir.",
+)
+@option("--pod-selector", metavar="LABELS", help="Drain only the pods that match.")
+@option("--timeout", "timeout_seconds", type=duration, metavar="TIME", help="For each step.  [default: 10m]")
+@cluster_options
+@output_option
+@with_settings
+def reload(settings: Settings, name: str, dry_run: bool, cancel: bool, output: str, **choices: Any) -> int:
+    """Replace a loaded driver by the installed one, moving only the pods that use it."""
+    (vendor,) = check_vendors(settings, [name])
+    given = {
+        key: getattr(settings.config.maintenance, key) if value is None else value
+        for key, value in choices.items()
+    }
+    options = ReloadOptions(**given)
+    if not (settings.host.live or dry_run or cancel):
+        raise SettingsError(f"{settings.host.directory} is a snapshot, in which only --dry-run works")
+    errand = (
+        partial(_cancel, settings, vendor, output)
+        if cancel
+        else partial(_reload, settings, vendor, options, dry_run, output)
+    )
+    try:
+        return errand()
+    except NoAgentError as error:
+        if dry_run:
+            return _show(_assess_here(settings, vendor, options), output, dry_run=True)
+        if settings.run_dir is None:
+            raise OSError(f"only root can reload a driver ({error})") from None
+    # An errand serves no kubelet, so it cannot see which pods were given a device.
+    memory = remembered(settings)
+    if memory.reload is None and not cancel and (plan := _assess_here(settings, vendor, options)).objections:
+        return _show(plan, output, dry_run=False)
+    began_in_cluster = (
+        memory.reload and memory.reload.between("turn", "evict") and memory.node_labels is not None
+    )
+    if began_in_cluster and not (settings.cluster or cancel):
+        raise OSError("a reload was cut short before its evictions; give --kubeconfig, or --cancel it")
+    from agent.daemon.process import run_errand
+
+    return run_errand(settings, vendor, errand)
+
+
+def _assess_here(settings: Settings, vendor: str, options: ReloadOptions) -> Plan:
+    look = look_once(settings, ask_kubelet=True)
+    if (found := look.state.vendor(vendor)) is None:
+        raise OSError(f"this host has no {vendor} card")
+    api = Api(settings.cluster.kubeconfig, lambda *_: None) if settings.cluster else None
+    subject = Subject(
+        settings.host, settings.config, look.state, look.memory, *found, api, settings.node_name
+    )
+    return subject.assess(options)
+
+
+def _reload(settings: Settings, vendor: str, options: ReloadOptions, dry_run: bool, output: str) -> int:
+    running = ask(settings, "GET", "/reload")["reload"]
+    if running and running["vendor"] == vendor and not (running["stranded"] or dry_run):
+        click.echo("A reload is under way already.", err=True)
+        return _follow(settings, vendor, running["token"], output)
+    token = f"command-{secrets.token_hex(4)}"
+    answer = ask(
+        settings,
+        "POST",
+        "/reload",
+        vendor=vendor,
+        options=msgspec.json.encode(options),
+        token=[] if dry_run else token,
+    )
+    plan = msgspec.convert(answer, Plan)
+    if dry_run or plan.objections:
+        return _show(plan, output, dry_run=dry_run)
+    if output == "table":
+        _draw(answer)
+    return _follow(settings, vendor, token, output)
+
+
+def _cancel(settings: Settings, vendor: str, output: str) -> int:
+    journal = ask(settings, "GET", "/reload")
+    running, last = journal["reload"], journal["outcomes"].get(vendor)
+    if running and running["vendor"] == vendor:
+        ask(settings, "POST", "/cancel-reload")
+        status = _follow(settings, vendor, running["token"], output)
+        return status if ask(settings, "GET", "/reload")["reload"] else 0
+    if not last or last["result"] == "done":
+        raise OSError(f"no reload of {vendor} is under way")
+    ask(settings, "POST", "/dismiss-reload", vendor=vendor)
+    click.echo(f"The {last['result']} reload of {vendor} is forgotten.", err=True)
+    return 0
+
+
+def _show(plan: Plan, output: str, *, dry_run: bool) -> int:
+    render.emit({"plan": msgspec.to_builtins(plan)}, output, lambda report: _draw(report["plan"]))
+    if plan.objections and not dry_run:
+        click.echo("Nothing was changed.", err=True)
+    return int(bool(plan.objections))
+
+
+def _draw(plan: Json) -> None:
+    versions = (plan[key] or "unknown version" for key in ("loadedVersion", "newVersion"))
+    lines = [
+        f"{plan['vendor']}: {' -> '.join(versions)}",
+        f"  Pods to move:      {', '.join(plan['pods']) or 'none'}",
+        f"  Services, if up:   {', '.join(plan['services']) or 'none'}",
+        f"  Modules to unload: {', '.join(plan['modules']) or 'none'}",
+        *(f"refused: {objection}" for objection in plan["objections"]),
+    ]
+    click.echo("\n".join(map(render.printable, lines)))
+
+
+def _follow(settings: Settings, vendor: str, token: str, output: str) -> int:
+    """Ctrl-C only stops watching: the journal has the reload."""
+    said, heard_at = "", time.monotonic()
+    while True:
+        try:
+            answer, heard_at = ask(settings, "GET", "/reload"), time.monotonic()
+        except NoAgentError as error:
+            if time.monotonic() - heard_at > _AGENT_PATIENCE:
+                raise OSError(f"{error}; the reload goes on when an agent starts") from None
+            line = "waiting for the agent to return"
+        else:
+            running, outcome = answer["reload"], answer["outcomes"].get(vendor)
+            if not running or running["token"] != token or running["stranded"]:
+                break
+            line = f"{_DOING[running['step']]}: {running['progress']}".removesuffix(": ")
+        if line != said:
+            click.echo(f"{time.strftime('%H:%M:%S')} {render.printable(said := line)}", err=True)
+        time.sleep(_POLL)
+    if not outcome or outcome["token"] != token:
+        raise OSError("the agent has no record of how the reload ended; see `accelnode status`")
+    render.emit(
+        outcome, output, lambda _: click.echo(render.printable(f"{outcome['result']}: {outcome['message']}"))
+    )
+    return int(outcome["result"] != "done")

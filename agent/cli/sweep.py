@@ -1,0 +1,44 @@
+"""`accelnode sweep`, which the Helm chart runs after it is uninstalled."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from agent.cli.options import option
+from agent.cluster.api import Api, ApiError
+from agent.cluster.sweep import PodTemplate, run_everywhere
+from probes.document import MAX_BYTES, DocumentError, decode_text, read_bounded
+
+
+@click.command(hidden=True)
+@click.argument("template", type=click.Path(path_type=Path))
+@option("--kubeconfig", metavar="FILE", type=click.Path(path_type=Path), help="[default: the pod's account]")
+@option("--selector", metavar="LABELS", default="", help="Only the Nodes that match, such as pool=a.")
+@option("--timeout", metavar="SECONDS", type=click.IntRange(min=1), default=240, show_default=True)
+def sweep(template: Path, kubeconfig: Path | None, selector: str, timeout: int) -> int:
+    """Run the pod in TEMPLATE, a JSON file, once on each Node that has our labels."""
+    pod = _read_template(template)
+    try:
+        clean, troubles = run_everywhere(Api(kubeconfig, lambda *_: None), pod, selector, timeout)
+    except ApiError as error:
+        click.echo(f"error: listing the Nodes: {error}", err=True)
+        return 1
+    for node, trouble in troubles.items():
+        click.echo(f"{node} was not cleaned: {trouble}")
+    click.echo(f"Cleaned {len(clean)} of {len(clean) + len(troubles)} nodes.")
+    if troubles:
+        click.echo("Run `accelnode cleanup` on the others.")
+    return 1 if troubles else 0
+
+
+def _read_template(path: Path) -> PodTemplate:
+    data = read_bounded(path, MAX_BYTES)
+    if len(data) > MAX_BYTES:
+        raise DocumentError(f"{path}: larger than the limit of {MAX_BYTES >> 10} KiB")
+    try:
+        return msgspec.json.decode(decode_text(str(path), data), type=PodTemplate)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise DocumentError(f"{path}: not a pod template: {error}") from None

@@ -1,0 +1,104 @@
+"""Agents take turns through Leases, one for each node that may reload at a time.
+
+A Lease is never taken from another node. One that failed or expired stops the rollout until it is deleted.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+
+from agent.cluster.api import Api, ApiError, Json
+from agent.config import MaintenanceConfig
+
+_LABEL = "accelnode.io/reload-turn"
+_FAILED = "accelnode.io/failed"
+_TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
+
+
+@dataclass(frozen=True)
+class Turns:
+    """Every call blocks, and may raise ApiError."""
+
+    api: Api
+    node: str
+    config: MaintenanceConfig
+
+    @property
+    def _path(self) -> str:
+        return f"/apis/coordination.k8s.io/v1/namespaces/{self.config.lease_namespace}/leases"
+
+    def take(self) -> str | None:
+        """Returns why not. A node that failed may try again in its own slot."""
+        leases, now = self._leases(), datetime.now(timezone.utc)
+        if self._keep(leases, None):
+            return None
+        for name, lease in leases.items():
+            if trouble := _trouble(lease, now):
+                command = f"kubectl -n {self.config.lease_namespace} delete lease {name}"
+                return f"the rollout has stopped: {_holder(lease)} {trouble}. To go on: {command}"
+        slots = [f"accelnode-reload-{number}" for number in range(self.config.max_parallel)]
+        for name in [slot for slot in slots if slot not in leases][: max(len(slots) - len(leases), 0)]:
+            body = {"metadata": {"name": name, "labels": {_LABEL: "true"}}, "spec": self._spec()}
+            try:
+                self.api.request("POST", self._path, None, body)
+                return None
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+        return "other nodes have their turn"
+
+    def renew(self, failure: str | None = None) -> None:
+        self._keep(self._leases(), failure)
+
+    def give_up(self, *, even_if_failed: bool = True, dry_run: bool = False) -> list[str]:
+        own = self._own(self._leases())
+        names = [name for name, lease in own.items() if even_if_failed or not _failure(lease)]
+        for name in () if dry_run else names:
+            guard = {"preconditions": {"uid": own[name]["metadata"]["uid"]}}
+            self.api.request("DELETE", f"{self._path}/{name}", None, guard)
+        return names
+
+    def _keep(self, leases: dict[str, Json], failure: str | None) -> bool:
+        own = self._own(leases)
+        for name, lease in own.items():
+            # The mark of a failure stays through a retry. Only a success takes it away, with the Lease.
+            notes = {"annotations": {_FAILED: failure[:1024]}} if failure else {}
+            body = {"metadata": lease["metadata"] | notes, "spec": self._spec()}
+            self.api.request("PUT", f"{self._path}/{name}", None, body)
+        return bool(own)
+
+    def _leases(self) -> dict[str, Json]:
+        items = self.api.request("GET", self._path, {"labelSelector": _LABEL})["items"]
+        return {lease["metadata"]["name"]: lease for lease in items or ()}
+
+    def _own(self, leases: dict[str, Json]) -> dict[str, Json]:
+        return {name: lease for name, lease in leases.items() if _holder(lease) == self.node}
+
+    def _spec(self) -> Json:
+        return {
+            "holderIdentity": self.node,
+            "leaseDurationSeconds": self.config.lease_seconds,
+            "renewTime": datetime.now(timezone.utc).strftime(_TIME),
+        }
+
+
+def _holder(lease: Json) -> str:
+    return str(lease.get("spec", {}).get("holderIdentity"))
+
+
+def _failure(lease: Json) -> str | None:
+    failure: str | None = lease["metadata"].get("annotations", {}).get(_FAILED)
+    return failure
+
+
+def _trouble(lease: Json, now: datetime) -> str | None:
+    """Clocks may differ, but one that is wrong can only make a node wait."""
+    if failure := _failure(lease):
+        return f"failed ({failure})"
+    with suppress(KeyError, ValueError):
+        renewed = datetime.strptime(lease["spec"]["renewTime"], _TIME).replace(tzinfo=timezone.utc)
+        if now < renewed + timedelta(seconds=lease["spec"]["leaseDurationSeconds"]):
+            return None
+    return "has fallen silent during its turn"

@@ -1,0 +1,156 @@
+"""The writes that would bring the Node in line with the node state. None where it already is. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from agent import hami
+from agent.cluster.api import MERGE, Api, Json
+from agent.cluster.families import families_with_owners, family_of
+from agent.cluster.node import Node
+from agent.config import Config
+from agent.state import OWN_FAMILY, Change, Labels, NodeState
+
+OWN_MANAGER = "accelnode"
+SHARED_MANAGER = "accelnode-compat"
+NOTES_MANAGER = "accelnode-notes"
+HAMI_MANAGER = "accelnode-hami"
+CONDITION = "AcceleratorsReady"
+_MESSAGE_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Write:
+    method: str
+    path: str
+    body: Json
+    content_type: str = "application/json"
+    query: Mapping[str, str] = field(default_factory=dict)
+
+    def send(self, api: Api) -> Json:
+        return api.request(self.method, self.path, self.query, self.body, self.content_type)
+
+
+def apply(node: Node, manager: str, *, force: bool, metadata: Json, status: Json | None = None) -> Write:
+    # With the uid, an apply cannot bring a deleted Node back.
+    body: Json = {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": node.name, "uid": node.uid, **metadata},
+    }
+    return Write(
+        "PATCH",
+        f"/api/v1/nodes/{node.name}" + ("/status" if status else ""),
+        body | ({"status": status} if status else {}),
+        "application/apply-patch+yaml",
+        {"fieldManager": manager, "force": str(force).lower()},
+    )
+
+
+def merge(node: Node, manager: str, body: Json) -> Write:
+    return Write("PATCH", f"/api/v1/nodes/{node.name}", body, MERGE, {"fieldManager": manager})
+
+
+def own_labels(node: Node, state: NodeState) -> Write | None:
+    wanted = dict(state.labels[OWN_FAMILY])
+    if node.owned_by(OWN_MANAGER) == wanted or not state.facts.bus_readable:
+        return None
+    return apply(node, OWN_MANAGER, force=True, metadata={"labels": wanted})
+
+
+def notes(node: Node, state: NodeState) -> Write | None:
+    if node.annotated_by(NOTES_MANAGER) == state.annotations or not state.facts.bus_readable:
+        return None
+    return apply(node, NOTES_MANAGER, force=True, metadata={"annotations": state.annotations})
+
+
+def handshake(node: Node, state: NodeState, now: str) -> Write | None:
+    """Up to 2.7, HAMi's scheduler drops the cards of a node that leaves its question open for a minute."""
+    asked = node.annotations.get(hami.HANDSHAKE, "").startswith(("Requesting", "Deleted"))
+    if not asked or hami.REGISTER not in state.annotations:
+        return None
+    return merge(node, HAMI_MANAGER, {"metadata": {"annotations": {hami.HANDSHAKE: f"Reported {now}"}}})
+
+
+def shared_labels(node: Node, state: NodeState, config: Config) -> Write | None:
+    return share(node, state.labels, config) if state.facts.bus_readable else None
+
+
+def share(node: Node, families: Labels, config: Config) -> Write | None:
+    """Other projects' keys. An apply deletes what it leaves out, so to step back is to repeat ourselves."""
+    owned, force = node.owned_by(SHARED_MANAGER), False
+    wanted: dict[str, str] = {}
+    modes = {str(family): mode for family, mode in config.labels.families.items()}
+    theirs = families_with_owners(node)
+    for family, labels in families.items():
+        if family != OWN_FAMILY and modes.get(family) == "on":
+            wanted |= labels
+            force |= any(node.labels.get(key, value) != value for key, value in labels.items())
+        elif family != OWN_FAMILY and family not in theirs:
+            for key, value in labels.items():
+                # Any other manager's key is theirs: a different value for it would be a conflict.
+                if key not in node.labels or node.managers.get(key) == frozenset({SHARED_MANAGER}):
+                    wanted[key] = value
+                elif key in owned:
+                    wanted[key] = owned[key]
+    for key, value in owned.items():
+        if theirs and (home := family_of(key)) in theirs and modes.get(str(home), "auto") == "auto":
+            wanted[key] = value
+    if owned == wanted:
+        return None
+    # The version keeps force from reaching a key that someone took since we looked.
+    guard = {"resourceVersion": node.version} if force else {}
+    return apply(node, SHARED_MANAGER, force=force, metadata={"labels": wanted, **guard})
+
+
+def condition(node: Node, state: NodeState, now: str) -> Write | None:
+    verdict = state.condition
+    wanted = {
+        "type": CONDITION,
+        "status": "True" if verdict.done else "Unknown" if verdict.reason == "unknown" else "False",
+        "reason": _camel_case(verdict.reason),
+        "message": verdict.message[:_MESSAGE_LENGTH],
+    }
+    current = node.conditions.get(CONDITION, {})
+    if all(current.get(key) == value for key, value in wanted.items()):
+        return None
+    since = current.get("lastTransitionTime") if current.get("status") == wanted["status"] else None
+    wanted |= {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
+    return apply(node, OWN_MANAGER, force=True, metadata={}, status={"conditions": [wanted]})
+
+
+def startup_taint(node: Node, state: NodeState, config: Config) -> Write | None:
+    kept = [taint for taint in node.taints if taint["key"] != config.cluster.startup_taint]
+    # An autoscaler that sees the taint gone and nothing allocatable starts another node.
+    counted = all(node.allocatable.get(o.resource, "0") != "0" for o in state.offers.values() if o.healthy)
+    if len(kept) == len(node.taints) or not state.condition.done or not counted:
+        return None
+    return taints(node, kept)
+
+
+def taints(node: Node, kept: list[Json]) -> Write:
+    # The list can only be replaced whole, so the version guards the other taints.
+    body = {"metadata": {"resourceVersion": node.version}, "spec": {"taints": kept}}
+    return merge(node, "accelnode-taint", body)
+
+
+def event(node: Node, change: Change, when: str) -> Write:
+    verdict = change.verdict
+    body = {
+        "metadata": {"generateName": f"{node.name[:200].rstrip('.-')}-accelnode-"},
+        # `kubectl describe node` finds events by the name in place of the uid, as the kubelet writes them.
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.name},
+        "type": "Normal" if verdict.done else "Warning",
+        "reason": _camel_case(f"{change.name.partition('.')[2]}-{verdict.state}"),
+        "message": f"{change.name}: {verdict.message}. {verdict.remedy}".strip()[:_MESSAGE_LENGTH],
+        "source": {"component": "accelnode", "host": node.name},
+        "count": 1,
+        "firstTimestamp": when,
+        "lastTimestamp": when,
+    }
+    return Write("POST", "/api/v1/namespaces/default/events", body)
+
+
+def _camel_case(code: str) -> str:
+    return "".join(word.capitalize() for word in code.replace("_", "-").split("-"))

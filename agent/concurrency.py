@@ -1,0 +1,75 @@
+"""The few pieces that the daemon's tasks share."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from probes.slow_reads import start_thread
+
+T = TypeVar("T")
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like asyncio.to_thread, but work that is stuck in a driver or a socket does not hold up exit."""
+    return await asyncio.wrap_future(start_thread(work))
+
+
+async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
+    """Returns when the event is set or the time is up, and clears it."""
+    # A timer, because before Python 3.12 wait_for can swallow a cancellation.
+    timer = None if seconds is None else asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        if timer:
+            timer.cancel()
+    event.clear()
+
+
+async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs them until one ends, and raises what that one raised."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(callback)
+
+
+def backoff(failures: int, longest: float) -> float:
+    """Jittered, so that a fleet does not return to a recovering server all at once."""
+    return min(2.0 ** min(failures - 1, 16), longest) * random.uniform(0.5, 1.0)
+
+
+class Broadcast:
+    """Wakes every task that waits for something to change."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        loop = asyncio.get_running_loop()
+        timer = None if seconds is None else loop.call_later(seconds, self.notify)
+        try:
+            while not condition():
+                if timer and loop.time() >= timer.when() - 0.01:
+                    return False
+                await self._event.wait()
+            return True
+        finally:
+            if timer:
+                timer.cancel()

@@ -1,0 +1,217 @@
+"""The configuration file. docs/configuration.md is its reference."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from agent import hami
+from agent.pools import RdmaConfig
+from probes.devices import SiteFacts
+from probes.document import Document, Section, shaped, suggest
+from probes.profile import (
+    FaultCode,
+    FaultSeverity,
+    HostPath,
+    LabelFamily,
+    LabelKey,
+    ModuleName,
+    Profile,
+    Replicas,
+    ResourceName,
+    VendorName,
+)
+
+DEFAULT_USAGE_DIR = "/var/log/accelnode"
+
+FamilyMode = Literal["auto", "on", "off"]
+LogFormat = Literal["plain", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+ParameterName = Annotated[str, shaped(r"(?a)\w[-\w]*", "a module parameter's name")]
+ParameterValue = Annotated[str, shaped(r"(?a)[-\w.,:;=/+@]+", "a parameter's value (no spaces or quotes)")]
+Seconds = Annotated[float, Meta(ge=0, le=86_400)]
+Scaling = Annotated[float, Meta(ge=0.01, le=100)]
+Namespace = Annotated[str, shaped(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "a namespace's name")]
+LabelSelector = Annotated[str, shaped(r"(?a)[-\w./=!,() ]{0,1024}", "a label selector, such as app=train")]
+RuntimeName = Literal["containerd", "crio", "docker"]
+
+
+class VendorConfig(SiteFacts, frozen=True, kw_only=True):
+    enabled: bool = True
+    peermem: bool = True
+    device_plugin: bool = True
+    take_over: bool = False
+    resource_name: ResourceName | None = None
+    replicas: Replicas | None = None
+    replica_policy: Literal["spread", "pack"] = "spread"
+    rename_shared: bool = False
+    one_per_container: bool = False
+    resource_by_model: dict[str, ResourceName] = {}
+    mig_strategy: Literal["none", "single", "mixed"] = "none"
+    module_parameters: dict[ModuleName, dict[ParameterName, ParameterValue]] = {}
+
+
+class ModulesConfig(Section, frozen=True):
+    timeout_seconds: Annotated[float, Meta(ge=1, le=3600)] = 120.0
+    settle_seconds: Seconds = 5.0
+
+
+class HamiConfig(Section, frozen=True):
+    split: Replicas = 10
+    encoding: Literal["json", "comma"] = "json"  # HAMi 2.8 went from the second to the first
+    init_container_slots: bool = True  # from HAMi 2.9
+    memory_scaling: Scaling = 1.0
+    core_scaling: Scaling = 1.0
+    directory: HostPath = "/usr/local/vgpu"
+
+
+class AllocationConfig(Section, frozen=True):
+    mode: Literal["device-plugin", "hami", "dra", "off"] = "device-plugin"
+    delivery: Literal["auto", "cdi", "mounts", "runtime"] = "auto"
+    take_over_after_seconds: Seconds = 600.0
+    hami: HamiConfig = HamiConfig()
+
+
+class ToolkitConfig(Section, frozen=True):
+    enabled: bool = False
+    runtime: RuntimeName | None = None  # None: the one that answers
+    config_file: HostPath | None = None
+    socket: HostPath | None = None
+    add_runtime: VendorName | None = None
+    set_as_default: bool = False
+
+
+class ReloadOptions(Section, frozen=True, kw_only=True):
+    evict: bool = True
+    drain: bool = False
+    force: bool = False
+    pod_selector: LabelSelector = ""
+    timeout_seconds: Annotated[float, Meta(ge=1, le=604_800)] = 600.0
+    delete_empty_dir_data: bool = False
+
+
+class MaintenanceConfig(ReloadOptions, frozen=True, kw_only=True):
+    vendor_labels: bool = True
+    remote_reloads: bool = True
+    max_parallel: Annotated[int, Meta(ge=1, le=1000)] = 1
+    lease_namespace: Namespace = "accelnode"
+    lease_seconds: Annotated[int, Meta(ge=3, le=3600)] = 300
+
+
+class LabelsConfig(Section, frozen=True):
+    grace_seconds: Seconds = 60.0
+    families: dict[LabelFamily, FamilyMode] = {}
+    feature_file: str | None = None
+
+
+class ClusterConfig(Section, frozen=True):
+    startup_taint: LabelKey | None = None
+
+
+class MetricsConfig(Section, frozen=True):
+    enabled: bool = True
+    interval_seconds: Annotated[float, Meta(ge=0.1, le=3600)] = 15.0
+    timeout_seconds: Annotated[float, Meta(ge=0.1, le=3600)] = 30.0
+    counters: str | None = None
+    vendor_names: bool = False
+
+
+class HealthConfig(Section, frozen=True):
+    severities: dict[FaultCode, FaultSeverity] = {}
+    observe_only: bool = False
+    quiet_seconds: Seconds = 300.0
+
+
+class MonitorsConfig(Section, frozen=True):
+    enabled: bool = True
+    directory: HostPath = DEFAULT_USAGE_DIR
+    file_mebibytes: Annotated[float, Meta(ge=0.001, le=10_000)] = 10.0
+    namespace_quota_mebibytes: Annotated[float, Meta(ge=1, le=1_000_000)] = 256.0
+    total_quota_mebibytes: Annotated[float, Meta(ge=1, le=1_000_000)] = 2048.0
+    min_free_percent: Annotated[float, Meta(ge=0, le=100)] = 16.0  # the kubelet starts to evict at 15
+
+
+class Config(Section, frozen=True):
+    # Command-line options, which a flag or a variable overrides.
+    host_root: str | None = None
+    state_dir: str | None = None
+    run_dir: str | None = None
+    vendors_dir: str | None = None
+    node_name: str | None = None
+    kubeconfig: str | None = None
+    listen: str | None = None
+    kubelet_dir: str | None = None
+    device_plugin_dir: str | None = None
+    cdi_dir: str | None = None
+    topology_file: str | None = None
+    log_format: LogFormat | None = None
+    log_level: LogLevel | None = None
+
+    vendors: dict[VendorName, VendorConfig] = {}
+    modules: ModulesConfig = ModulesConfig()
+    allocation: AllocationConfig = AllocationConfig()
+    rdma: RdmaConfig = RdmaConfig()
+    container_toolkit: ToolkitConfig = ToolkitConfig()
+    maintenance: MaintenanceConfig = MaintenanceConfig()
+    labels: LabelsConfig = LabelsConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    health: HealthConfig = HealthConfig()
+    monitors: MonitorsConfig = MonitorsConfig()
+
+    def deciding(self, base: Config) -> Config:
+        """`base` with those of our settings that shape a report. None of them is a place to write to."""
+        labels = replace(self.labels, feature_file=base.labels.feature_file)
+        return replace(
+            base,
+            vendors=self.vendors,
+            modules=self.modules,
+            allocation=self.allocation,
+            rdma=replace(self.rdma, shared_config=None),
+            labels=labels,
+            health=self.health,
+        )
+
+    def vendor(self, name: str) -> VendorConfig:
+        return self.vendors.get(name, VendorConfig())
+
+    def resource_name(self, profile: Profile) -> str | None:
+        return self.vendor(profile.name).resource_name or (
+            profile.resource.name if profile.resource else None
+        )
+
+    def replicas(self, profile: Profile) -> int:
+        return self.vendor(profile.name).replicas or (profile.resource.replicas if profile.resource else 1)
+
+
+def check_against_profiles(config: Config, profiles: Sequence[Profile], document: Document) -> None:
+    names = [profile.name for profile in profiles]
+    for name in config.vendors:
+        if name not in names:
+            raise document.error(f"vendors.{name}", f"unknown vendor; {suggest(name, names)}")
+    claims = [  # the key that sets it, the resource, and whose it is
+        (f"vendors.{profile.name}.resourceName", resource, profile.name)
+        for profile in sorted(profiles, key=lambda each: config.vendor(each.name).resource_name is not None)
+        if (resource := config.resource_name(profile)) and not (profile.provides_rdma and config.rdma.pools)
+    ]
+    claims += [
+        (f"vendors.{name}.resourceByModel.{model}", resource, name)
+        for name, vendor in config.vendors.items()
+        for model, resource in vendor.resource_by_model.items()
+    ]
+    pools = {f"rdma.pools[{index}]": pool.resource_name for index, pool in enumerate(config.rdma.pools)}
+    pools |= {f"rdma.sriov[{index}]": pool.resource_name for index, pool in enumerate(config.rdma.sriov)}
+    claims += [(place, resource, place) for place, resource in pools.items()]
+    owners: dict[str, str] = {}
+    for place, resource, owner in claims:
+        if owners.setdefault(resource, owner) != owner:
+            raise document.error(place, f"{resource} is already the resource of {owners[resource]}")
+    for name, vendor in config.vendors.items():
+        shaped_so = vendor.replicas or vendor.resource_by_model or vendor.mig_strategy != "none"
+        if shaped_so and config.allocation.mode == "hami" and name == hami.VENDOR:
+            cause = "HAMi divides these cards, so leave out replicas, resourceByModel and migStrategy"
+            raise document.error(f"vendors.{name}", cause)

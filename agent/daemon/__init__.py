@@ -1,0 +1,1 @@
+"""The loop that ties the rest together: observe, decide, publish, act."""

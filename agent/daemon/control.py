@@ -1,0 +1,130 @@
+"""What commands can ask of the daemon through its root-only socket."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent.concurrency import in_thread
+from agent.config import ReloadOptions
+from agent.daemon.listeners import Query, Reply, Routes
+from agent.daemon.loop import Change, Daemon
+from agent.decide.health import clear_faults
+from agent.decide.intents import can_begin, open_journal, with_hold
+from agent.maintenance.reload import cancel, dismiss, subject_of
+from agent.memory import Hold, Memory
+from modules.history import forgive
+
+_HANDS_OFF_PATIENCE = 45.0
+
+
+class RefusalError(Exception):
+    pass
+
+
+class Control:
+    """Each request answers with JSON, once it has taken effect."""
+
+    def __init__(self, daemon: Daemon, retire: Callable[[], None]) -> None:
+        self._daemon = daemon
+        self._retire = retire
+        self._loop = asyncio.get_running_loop()
+
+    @property
+    def routes(self) -> Routes:
+        requests = {
+            ("POST", "/forgive"): self._forgive,
+            ("POST", "/clear-fault"): self._clear_fault,
+            ("POST", "/hold"): self._hold,
+            ("GET", "/reload"): self._journal,
+            ("POST", "/reload"): self._reload,
+            ("POST", "/cancel-reload"): self._cancel,
+            ("POST", "/dismiss-reload"): self._dismiss,
+            ("POST", "/retire"): self._stand_down,
+        }
+        return {route: partial(self._answer, request) for route, request in requests.items()}
+
+    def _answer(self, request: Callable[[Query], Coroutine[Any, Any, object]], query: Query) -> Reply:
+        try:
+            result = asyncio.run_coroutine_threadsafe(request(query), self._loop).result()
+        except (RefusalError, msgspec.DecodeError) as error:
+            return Reply(str(error).encode(), HTTPStatus.CONFLICT)
+        except (CancelledError, RuntimeError):
+            return Reply(b"it is stopping", HTTPStatus.SERVICE_UNAVAILABLE)
+        return Reply(msgspec.json.encode(result), content_type="application/json")
+
+    async def _commit(self, change: Change) -> None:
+        if not await self._daemon.commit(change):
+            raise RefusalError("it is done, but cannot be written down, so a restart would forget it")
+
+    async def _forgive(self, query: Query) -> None:
+        names = query.get("module", [])
+        await self._daemon.commit(
+            lambda memory: memory.with_boot(modules=forgive(memory.boot.modules, names))
+        )
+
+    async def _clear_fault(self, query: Query) -> None:
+        addresses, missing = (frozenset(query.get(key, ())) for key in ("address", "missing"))
+        self._daemon.services.telemetry.start_over()
+        await self._daemon.commit(partial(clear_faults, addresses=addresses, missing=missing))
+
+    async def _hold(self, query: Query) -> None:
+        daemon, vendor = self._daemon, _one(query, "vendor")
+        hold = msgspec.json.decode(query["hold"][0], type=Hold) if "hold" in query else None
+        await self._commit(partial(with_hold, vendor=vendor, hold=hold))
+        held = daemon.state.policy.holds if daemon.state and hold else {}
+        if not await daemon.cycles.until(lambda: all(map(daemon.hands_off, held)), _HANDS_OFF_PATIENCE):
+            raise RefusalError(
+                "the hold is set, but a modprobe or a library of ours is still stuck in the driver"
+            )
+
+    async def _journal(self, _: Query) -> object:
+        return {"reload": self._daemon.memory.reload, "outcomes": self._daemon.memory.boot.reloads}
+
+    async def _reload(self, query: Query) -> object:
+        """Answers with the plan. Given a token, and with no objection, it also begins."""
+        daemon, vendor = self._daemon, _one(query, "vendor")
+        options = msgspec.json.decode(_one(query, "options"), type=ReloadOptions)
+        await daemon.cycles.until(lambda: daemon.settled, _HANDS_OFF_PATIENCE)
+        if (subject := subject_of(daemon, vendor)) is None:
+            raise RefusalError(f"this host has no {vendor} card")
+        plan = await in_thread(partial(subject.assess, options))
+
+        def begin(memory: Memory) -> Memory:
+            free = can_begin(memory, vendor)
+            return (
+                open_journal(memory, vendor, _one(query, "token"), options, takes_turn=False)
+                if free
+                else memory
+            )
+
+        if "token" in query and not plan.objections:
+            await daemon.commit(begin)
+        running = daemon.memory.reload
+        if running and running.token != _one(query, "token") and not can_begin(daemon.memory, vendor):
+            return replace(
+                plan, objections=(f"a reload of {running.vendor} is under way, at {running.step}",)
+            )
+        return plan
+
+    async def _cancel(self, _: Query) -> None:
+        await self._commit(cancel)
+
+    async def _dismiss(self, query: Query) -> None:
+        await self._commit(partial(dismiss, _one(query, "vendor")))
+
+    async def _stand_down(self, _: Query) -> None:
+        if reload := self._daemon.memory.reload:
+            raise RefusalError(f"a reload of {reload.vendor} is under way, at {reload.step}")
+        self._loop.call_later(0.1, self._retire)  # after this answer
+
+
+def _one(query: Query, key: str) -> str:
+    return query.get(key, [""])[0]

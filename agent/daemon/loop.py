@@ -1,0 +1,227 @@
+"""The daemon's one loop."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Coroutine, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from agent.cluster.service import ClusterService
+from agent.concurrency import Broadcast, in_thread, wait_for_event
+from agent.daemon.act import Actor
+from agent.daemon.config_file import ConfigFile
+from agent.daemon.news import log_news
+from agent.daemon.once import involved
+from agent.daemon.outputs import FileOutputs
+from agent.daemon.services import Services
+from agent.decide.intents import remember_node
+from agent.decide.node import Decision, Situation, decide
+from agent.local.store import Store
+from agent.maintenance.reload import Reloader
+from agent.memory import Memory, uptime
+from agent.metrics.page import node_page
+from agent.metrics.registry import Metrics
+from agent.report import Json, status_json
+from agent.settings import Settings
+from agent.snapshot.context import read_context
+from agent.state import NodeState
+from modules.verdict import Verdict
+from probes.kernel import read_boot_id
+
+RESCAN_AT_REST = 30.0
+RESCAN_WITHOUT_EVENTS = 5.0
+RESCAN_WHILE_WAITING = 2.0  # installers and firmware announce nothing
+RESCAN_SNAPSHOT = 1.0
+_CONFIG_POLL = 2.0
+_STALLED_AFTER = 90.0
+_FIRST_NODE_PATIENCE = 10.0
+_SPACING = 0.02  # folds a burst of events into one look
+
+Change = Callable[[Memory], Memory]
+
+
+class Daemon:
+    def __init__(
+        self, settings: Settings, state_dir: Path, run_dir: Path, only: Collection[str] = ()
+    ) -> None:
+        """With `only`, no other vendor's modules are loaded."""
+        self.settings = settings
+        self.state: NodeState | None = None
+        self.metrics = Metrics()
+        self.cycles = Broadcast()
+        self.settled = False  # a first pass of loading is over, whatever came of it
+        self._only = only
+        self._config_file = ConfigFile(settings)
+        self._observer = settings.observer(hurried=True)
+        self._wake = asyncio.Event()
+        self._started = self._last_cycle = time.monotonic()
+        store = Store(state_dir)
+        recorded = read_context(settings.host)
+        memory = store.load() if store.path.exists() else replace(recorded.memory, reload=None)
+        self.memory = memory.in_boot(read_boot_id(settings.host))
+        self._changes: list[tuple[Change, asyncio.Future[bool]]] = []
+        self._rivals_gone: Mapping[str, float] = {}
+        self._files = FileOutputs(store, run_dir, settings.cdi_dir)
+        self.actor = Actor(
+            settings.host, settings.config.modules.timeout_seconds, self._wake.set, self.metrics.count_load
+        )
+        self.cluster: ClusterService | None = None
+        if settings.cluster:
+            self.cluster = ClusterService(
+                settings.cluster, settings.config, self._wake.set, self.metrics.count_request
+            )
+        self.services = Services(self, state_dir, recorded.samples, self.metrics, self._wake.set)
+
+    @property
+    def alive(self) -> bool:
+        return time.monotonic() - self._last_cycle < _STALLED_AFTER
+
+    @property
+    def outputs(self) -> dict[str, Verdict]:
+        return {"config": self._config_file.verdict, **self._files.verdicts, **self.services.verdicts}
+
+    def status(self) -> Json | None:
+        return status_json(self.state, self.outputs, self.services.telemetry.samples) if self.state else None
+
+    def page(self) -> bytes:
+        if self.state is None:
+            return self.metrics.page()
+        telemetry, counters = self.services.telemetry, self.services.counters
+        return self.metrics.page() + node_page(
+            self.state,
+            outputs=self.outputs,
+            samples=telemetry.samples,
+            read_errors=dict(telemetry.read_errors),
+            counters=counters.counters if counters else (),
+            config=self.settings.config.metrics,
+            node=self.settings.node_name,
+        )
+
+    def hands_off(self, vendor: str) -> bool:
+        return vendor not in self.services.telemetry.open and not self.actor.works_on(vendor)
+
+    async def commit(self, change: Change) -> bool:
+        """Returns once a node state has been decided from it, and says whether it is on disk."""
+        done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        self._changes.append((change, done))
+        self._wake.set()
+        return await asyncio.shield(done)
+
+    async def jobs(self) -> list[Coroutine[Any, Any, None]]:
+        """Each runs for ever."""
+        reloader = Reloader(self)
+        others = await self.services.jobs()
+        return [self._loop(), self._follow_config(), reloader.run(), reloader.renew_turn(), *others]
+
+    async def _follow_config(self) -> None:
+        while True:
+            await asyncio.sleep(_CONFIG_POLL)
+            if await self._config_file.refresh():
+                self._wake.set()
+            await self.services.follow_counters()
+
+    def _adopt(self, settings: Settings) -> None:
+        before, self.settings = self.settings.config, settings
+        config = settings.config
+        if (before.vendors, before.rdma, before.allocation) != (
+            config.vendors,
+            config.rdma,
+            config.allocation,
+        ):
+            self._observer = settings.observer(hurried=True)
+        self.actor.deadline = config.modules.timeout_seconds
+        self.services.configure(config)
+
+    async def _loop(self) -> None:
+        while True:
+            if self._config_file.settings is not self.settings:
+                self._adopt(self._config_file.settings)
+            changes, self._changes = self._changes, []
+            decision = await self._cycle([change for change, _ in changes])
+            self._last_cycle = time.monotonic()
+            for _, done in changes:
+                done.set_result(self._files.works("state-file", "cdi"))
+            self.cycles.notify()
+            await asyncio.sleep(_SPACING)
+            await wait_for_event(self._wake, self._rest(decision))
+
+    async def _cycle(self, changes: list[Change]) -> Decision:
+        settings, services, before = self.settings, self.services, self.memory
+        memory, samples = self.actor.absorb(before), services.telemetry.samples
+        for change in changes:
+            memory = change(memory)
+        facts = await in_thread(self._observer.observe)
+        kubelet = services.kubelet.facts if services.kubelet else None
+        situation = Situation(
+            facts=facts,
+            config=settings.config,
+            now=uptime(),
+            kubelet=kubelet,
+            rivals_gone=self._rivals_gone,
+            samples=samples,
+            log=services.log.take(),
+            stated_places=settings.stated_places,
+            wall=time.time(),
+            cdi_directory=settings.host_cdi_dir if self._files.works("cdi") else None,
+            toolkit=services.toolkit.verdict,
+            dra=services.dra_trouble,
+        )
+        decision = decide(situation, self._with_node(memory))
+        state, memory, self._rivals_gone = decision.state, decision.memory, decision.rivals_gone
+
+        # A new id or spec is on disk before the kubelet hears of it. Bad news does not wait for a disk.
+        write_files = partial(self._files.write, state, memory, settings.config.labels)
+        old_specs = self.state.specs if self.state else {}
+        files_first = memory.cards != before.cards or any(
+            spec and not old_specs.get(name) for name, spec in state.specs.items()
+        )
+        if files_first:
+            await in_thread(write_files)
+        services.publish(state, decision.changes, kubelet)
+        if not self._awaits_node(memory):
+            self.actor.start({name: decision.actions.get(name, ()) for name in self._involved(state, memory)})
+            self.settled |= not self.actor.busy
+        if not files_first:
+            await in_thread(write_files)
+        if self._files.works("cdi") != (situation.cdi_directory is not None) and settings.cdi_dir:
+            self._wake.set()
+        log_news(self.state, state, decision.changes)
+        self.state, self.memory = state, memory
+        return decision
+
+    def _involved(self, state: NodeState, memory: Memory) -> list[str]:
+        """An errand also puts back the peer memory of other vendors that its reload took away."""
+        removed = memory.reload.modules if memory.reload and self._only else ()
+        return involved(
+            state, {*self._only, *(step.vendor for step in state.steps if step.module in removed)}
+        )
+
+    def _with_node(self, memory: Memory) -> Memory:
+        if self.cluster is None:  # an errand without credentials must not forget what the agent knew
+            return memory if self._only else replace(memory, node_labels=None, node_annotations={})
+        node = self.cluster.node
+        return (
+            remember_node(memory, self.settings.profiles, node.labels, node.annotations) if node else memory
+        )
+
+    def _awaits_node(self, memory: Memory) -> bool:
+        """The Node may say to keep off a driver. Only a first start has no memory of it."""
+        unknown = self.cluster is not None and memory.node_labels is None
+        return unknown and time.monotonic() - self._started < _FIRST_NODE_PATIENCE
+
+    def _rest(self, decision: Decision) -> float:
+        waiting = any(verdict.state == "waiting" for verdict in decision.state.components.values())
+        if not self.settings.host.live:
+            rest = RESCAN_SNAPSHOT
+        elif waiting or self._awaits_node(decision.memory):
+            rest = RESCAN_WHILE_WAITING
+        elif self.services.events.listening and decision.state.drivers.done:
+            rest = RESCAN_AT_REST
+        else:
+            rest = RESCAN_WITHOUT_EVENTS
+        return rest if decision.wake_at is None else min(rest, max(decision.wake_at - uptime(), 0.0))

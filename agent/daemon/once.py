@@ -1,0 +1,167 @@
+"""The daemon's loop, run once or until there is nothing left to do, for the commands that do not stay."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Collection
+from contextlib import closing
+from dataclasses import replace
+
+from agent.concurrency import in_thread
+from agent.daemon.act import Actor
+from agent.decide.node import Situation, decide
+from agent.local.store import Store
+from agent.memory import Memory, uptime
+from agent.offer import DRA_DRIVER
+from agent.settings import DEFAULT_STATE_DIR, Settings
+from agent.snapshot.context import read_context
+from agent.state import KubeletFacts, Look, NodeState, Sample
+from agent.telemetry.log import LogFollower
+from agent.telemetry.sampler import Sampler
+from modules.firmware import check_firmware
+from modules.modprobe import Load
+from modules.verdict import failed
+from probes.cdi import DIRECTORIES
+from probes.facts import HostFacts, VendorFacts
+from probes.root import HostRoot
+
+
+def remembered(settings: Settings) -> Memory:
+    if not settings.host.live:
+        store = Store(settings.state_dir) if settings.state_dir else None
+        return store.peek() if store and store.path.exists() else read_context(settings.host).memory
+    if settings.state_dir not in (None, DEFAULT_STATE_DIR) or os.path.isdir(DEFAULT_STATE_DIR):
+        return Store(settings.state_dir or DEFAULT_STATE_DIR).peek()
+    return Store(settings.host.locate(str(DEFAULT_STATE_DIR))).peek()  # a container with only the host's root
+
+
+def _situation(settings: Settings, facts: HostFacts) -> Situation:
+    now = uptime() if facts.live else facts.kernel.uptime or uptime()
+    # A snapshot's runtime and its holds are judged as they were where it was taken.
+    directory = settings.host_cdi_dir or DIRECTORIES[-1]
+    wall = time.time() if facts.live else 0.0
+    return Situation(
+        facts, settings.config, now, stated_places=settings.stated_places, wall=wall, cdi_directory=directory
+    )
+
+
+def look_once(settings: Settings, *, ask_kubelet: bool = False) -> Look:
+    """Changes nothing, and needs no daemon: what one knows is in its state file and the kubelet's books."""
+    facts = settings.observer().observe()
+    memory = remembered(settings).in_boot(facts.kernel.boot_id)
+    if facts.live and os.geteuid() == 0:
+        for vendor in facts.vendors:
+            if vendor.has_firmware_tool and settings.config.vendor(vendor.name).enabled:
+                answers = asyncio.run(check_firmware(settings.host, vendor))
+                memory = memory.with_boot(firmware={**memory.boot.firmware, **answers})
+    elif facts.live and not memory.boot.firmware:
+        facts = replace(facts, vendors=tuple(replace(v, has_firmware_tool=False) for v in facts.vendors))
+    situation = replace(
+        _situation(settings, facts), kubelet=_kubelet(settings, facts) if ask_kubelet else None
+    )
+    host = replace(settings.host, recording=None)  # a snapshot keeps the results of these, not their sources
+    with closing(LogFollower(host, settings.profiles, memory.boot.log)) as log:
+        log.read()
+        first = decide(replace(situation, log=log.take(), samples={}), memory)
+        situation = replace(situation, log=log.take())
+    if situation.kubelet and settings.kubelet:
+        situation = _with_registrations(situation, situation.kubelet, first.state, memory)
+    samples = asyncio.run(_sample(settings, host, first.state))
+    memory = memory.with_boot(faults=first.memory.boot.faults, log=first.memory.boot.log)
+    state = decide(replace(situation, samples=samples), memory).state
+    return Look(state, memory, situation.kubelet, samples)
+
+
+async def _sample(settings: Settings, host: HostRoot, state: NodeState) -> dict[str, Sample]:
+    recorded = read_context(host).samples
+
+    async def sample(vendor: VendorFacts) -> Sample:
+        sampler = Sampler(host)
+        try:
+            return recorded.get(vendor.name) or await sampler.sample(
+                vendor, settings.config.metrics.timeout_seconds
+            )
+        finally:
+            await sampler.close()
+
+    vendors = state.readable
+    return dict(zip(vendors, await asyncio.gather(*map(sample, vendors.values())), strict=True))
+
+
+def _kubelet(settings: Settings, facts: HostFacts) -> KubeletFacts | None:
+    if settings.kubelet is None:
+        return read_context(settings.host).kubelet
+    if not facts.vendors or (facts.live and os.geteuid() != 0):
+        return None
+    from agent.kubelet.neighbours import look
+
+    host = replace(settings.host, recording=None)
+    return asyncio.run(look(settings.kubelet, host, settings.config.container_toolkit.socket))
+
+
+def _with_registrations(
+    situation: Situation, seen: KubeletFacts, state: NodeState, memory: Memory
+) -> Situation:
+    """What the agent would know at first hand, from its sockets, its state file and the kubelet's count."""
+    engaged, registered, errors = set(), set(), {}
+    for vendor, offer in ((each, offer) for each in state.vendors for offer in each.offers):
+        resource, last = offer.resource, memory.boot.reported.get(f"{vendor.name}.device-plugin")
+        if offer.name not in seen.own_sockets:
+            errors[resource] = "no agent listens for it"
+            continue
+        engaged.add(resource)
+        if last and last.reason == "not-registered":
+            errors[resource] = last.message.partition(": ")[2]
+        elif (
+            seen.allocatable is None
+            or resource in seen.allocatable
+            or (last and last.reason == "withholding")
+        ):
+            registered.add(resource)
+        else:
+            errors[resource] = "the agent listens, but the kubelet counts no such device"
+    plugins = (last for name, last in memory.boot.reported.items() if name.endswith(".device-plugin"))
+    dra = next(
+        (last for last in plugins if last.reason in ("dra-unsupported", "api-error", "no-cluster")), None
+    )
+    if "dra" not in seen.own_sockets:
+        dra = dra or failed(
+            "not-registered", f"no agent listens for {DRA_DRIVER}", "Check that the agent runs."
+        )
+    kubelet = replace(seen, engaged=frozenset(engaged), registered=frozenset(registered), errors=errors)
+    return replace(situation, kubelet=kubelet, dra=dra)
+
+
+async def load_once(settings: Settings, vendors: Collection[str], *, force: bool, dry_run: bool) -> NodeState:
+    """Tries each module once, whatever its past. With `vendors`, only those and the RDMA stack they need."""
+    observer = settings.observer(hurried=True)
+    memory = remembered(settings).with_boot(modules={}, firmware={})
+    actor = Actor(settings.host, settings.config.modules.timeout_seconds, lambda: None, lambda *_: None)
+    tried: set[object] = set()
+    while True:
+        memory = actor.absorb(memory)
+        facts = await in_thread(observer.observe)
+        decision = decide(replace(_situation(settings, facts), force_peermem=force), memory)
+        memory, actions = decision.memory, {}
+        for vendor in involved(decision.state, vendors):
+            for action in decision.actions.get(vendor, ()):
+                key = (vendor, action.module if isinstance(action, Load) else type(action))
+                if key not in tried:
+                    tried.add(key)
+                    actions[vendor] = [action]
+                    break
+        if dry_run or not actions:
+            return decision.state
+        actor.start(actions)
+        await actor.finish()
+
+
+def involved(state: NodeState, asked: Collection[str]) -> list[str]:
+    needs_rdma = any(s.vendor in asked and s.part == "peermem" and s.state != "skipped" for s in state.steps)
+    return [
+        vendor.name
+        for vendor in state.facts.vendors
+        if not asked or vendor.name in asked or (needs_rdma and vendor.profile.provides_rdma)
+    ]

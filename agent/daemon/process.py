@@ -1,0 +1,155 @@
+"""The daemon as a process: its lock, listeners and signals, and the supervision of its tasks."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from http import HTTPStatus
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+from agent.concurrency import first_of, in_thread
+from agent.daemon import systemd
+from agent.daemon.control import Control
+from agent.daemon.listeners import Query, Reply, Routes, listen_for_control, listen_on_network
+from agent.daemon.loop import Daemon
+from agent.daemon.services import Job
+from agent.local.files import host_lock
+from agent.metrics.page import CONTENT_TYPE
+from agent.report import Json
+from agent.settings import Settings
+from agent.state import NodeState
+
+log = logging.getLogger(__name__)
+
+_LOCK_PATIENCE = 3.0
+_READY_DEADLINE = 30.0
+_GREETING_PATIENCE = 5.0
+_STOP_PATIENCE = 15.0
+
+T = TypeVar("T")
+Greeting = Callable[[Json, str, Path], None]  # the first status, the listener's URL, the run directory
+
+
+def run_daemon(settings: Settings, greet: Greeting | None = None) -> None:
+    """Returns on SIGTERM or SIGINT, and leaves labels, wait files and modules as they are."""
+    asyncio.run(_serve(settings, greet))
+
+
+def run_errand(settings: Settings, vendor: str, errand: Callable[[], T]) -> T:
+    """A daemon for one vendor that serves nobody, for as long as a command needs to talk to one."""
+
+    async def stay(state_dir: Path, run_dir: Path) -> T:
+        daemon = Daemon(replace(settings, kubelet=None, usage_dir=None), state_dir, run_dir, only=[vendor])
+        with listen_for_control(run_dir, Control(daemon, lambda: None).routes):
+            done = asyncio.create_task(in_thread(errand))
+            await _supervise(daemon, done)
+            return done.result()
+
+    with _directories(settings) as directories:
+        return asyncio.run(stay(*directories))
+
+
+@contextmanager
+def _directories(settings: Settings) -> Iterator[tuple[Path, Path]]:
+    with ExitStack() as stack:
+        state_dir, run_dir = (
+            given or Path(stack.enter_context(TemporaryDirectory(prefix="accelnode-")))
+            for given in (settings.state_dir, settings.run_dir)
+        )
+        with host_lock(run_dir, _LOCK_PATIENCE):
+            yield state_dir, run_dir
+
+
+async def _serve(settings: Settings, greet: Greeting | None) -> None:
+    loop, stop, retire = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    with _directories(settings) as (state_dir, run_dir):
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        daemon = Daemon(settings, state_dir, run_dir)
+        routes = _read_only_routes(daemon)
+        with (
+            listen_on_network(*settings.listen, routes) as url,
+            listen_for_control(run_dir, {**routes, **Control(daemon, retire.set).routes}),
+        ):
+            kind = "host" if settings.host.live else "snapshot"
+            log.info(
+                "accelnode %s on the %s at %s, serving %s",
+                version("accelnode"),
+                kind,
+                settings.host.directory,
+                url,
+            )
+            ending = asyncio.create_task(first_of(stop.wait(), retire.wait()))
+            await _supervise(
+                daemon, ending, _announce(daemon, greet and partial(_greet, daemon, greet, url, run_dir))
+            )
+    if not stop.is_set():
+        await _stay_retired(settings, stop)
+    systemd.notify("STOPPING=1")
+
+
+async def _supervise(daemon: Daemon, ending: asyncio.Task[Any], *more: Job) -> None:
+    tasks = [asyncio.create_task(job) for job in (*await daemon.jobs(), *more)]
+    ended, _ = await asyncio.wait([*tasks, ending], return_when=asyncio.FIRST_COMPLETED)
+    for task in (*tasks, ending):
+        task.cancel()
+    await asyncio.wait(tasks, timeout=_STOP_PATIENCE)
+    await daemon.actor.finish(_STOP_PATIENCE)
+    for task in ended - {ending}:
+        # Half an agent would go on publishing stale answers. Our supervisor starts a whole one.
+        raise RuntimeError(f"{task.get_coro()} ended") from task.exception()
+
+
+async def _announce(daemon: Daemon, greet: Callable[[], Job] | None) -> None:
+    # The kubelet's unit starts after ours, and a slow driver must not keep it from starting.
+    await daemon.cycles.until(lambda: daemon.settled, _READY_DEADLINE)
+    systemd.notify("READY=1")
+    if greet:
+        await greet()
+    await systemd.feed_watchdog(lambda: daemon.alive)
+
+
+async def _greet(daemon: Daemon, greet: Greeting, url: str, run_dir: Path) -> None:
+    await daemon.cycles.until(lambda: daemon.state and _sampled(daemon.state), _GREETING_PATIENCE)
+    if status := daemon.status():
+        greet(status, url, run_dir)
+
+
+async def _stay_retired(settings: Settings, stop: asyncio.Event) -> None:
+    """After `accelnode cleanup`. If we exited, our successor would publish it all again."""
+    log.warning("this node is being cleaned up; idle until restarted")
+    with listen_on_network(*settings.listen, {("GET", "/healthz"): lambda _: Reply(b"ok\n")}):
+        await first_of(stop.wait(), systemd.feed_watchdog(lambda: True))
+
+
+def _read_only_routes(daemon: Daemon) -> Routes:
+    def check(passed: bool, otherwise: str) -> Reply:
+        return Reply(b"ok\n") if passed else Reply(f"{otherwise}\n".encode(), HTTPStatus.SERVICE_UNAVAILABLE)
+
+    def status(_: Query) -> Reply:
+        report = daemon.status()
+        return (
+            Reply(json.dumps(report).encode(), content_type="application/json")
+            if report
+            else check(False, "starting")
+        )
+
+    return {
+        ("GET", "/metrics"): lambda _: Reply(daemon.page(), content_type=CONTENT_TYPE),
+        ("GET", "/healthz"): lambda _: check(daemon.alive, "the loop has stalled"),
+        ("GET", "/readyz"): lambda _: check(daemon.state is not None, "starting"),
+        ("GET", "/status"): status,
+    }
+
+
+def _sampled(state: NodeState) -> bool:
+    return all(verdict.reason != "starting" for verdict in state.components.values())

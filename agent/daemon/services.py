@@ -1,0 +1,171 @@
+"""What runs beside the loop: the sources that wake it, and the outputs that it publishes to."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agent.cluster.hami import HamiAllocator
+from agent.cluster.monitors import MonitorService
+from agent.cluster.service import ClusterService
+from agent.concurrency import first_of, in_thread
+from agent.config import Config
+from agent.daemon.toolkit import ToolkitService
+from agent.daemon.udev import KernelEvents
+from agent.decide.intents import stands_down
+from agent.local.limiter import equip_container
+from agent.maintenance.reload import Agent
+from agent.metrics.counters import CountersFile
+from agent.metrics.registry import Metrics
+from agent.state import Change, KubeletFacts, NodeState, Sample
+from agent.telemetry.log import LogFollower
+from agent.telemetry.service import TelemetryService
+from modules.verdict import Verdict, failed, skipped, waiting
+
+if TYPE_CHECKING:
+    from agent.daemon.claims import ClaimService
+    from agent.kubelet.service import KubeletService
+
+Job = Coroutine[Any, Any, None]
+
+_KUBELET_HEAD_START = 1.0
+
+
+class Services:
+    def __init__(
+        self,
+        agent: Agent,
+        state_dir: Path,
+        recorded: Mapping[str, Sample],
+        metrics: Metrics,
+        wake: Callable[[], None],
+    ) -> None:
+        settings, config, cluster = agent.settings, agent.settings.config, agent.cluster
+        self._agent = agent
+        self._metrics = metrics
+        self._wake = wake
+        self.events = KernelEvents(wake)
+        self.log = LogFollower(settings.host, settings.profiles, agent.memory.boot.log)
+        names = [profile.name for profile in settings.profiles]
+        self.telemetry = TelemetryService(settings.host, names, config.metrics, recorded, wake)
+        self.counters = CountersFile(config.metrics.counters) if config.metrics.counters else None
+        self.toolkit = ToolkitService(agent, state_dir, wake)
+        self._claims: ClaimService | None = None
+        self._monitors: MonitorService | None = None
+        self.kubelet: KubeletService | None = None
+        if settings.kubelet:
+            from agent.kubelet.service import KubeletService  # gRPC is a third of the agent's memory
+
+            hami = cluster and HamiAllocator(
+                cluster.api,
+                settings.node_name,
+                lambda: agent.settings.config.allocation.hami,
+                partial(equip_container, settings.host),
+            )
+            self.kubelet = KubeletService(
+                settings.kubelet, settings.host, wake, metrics.count_rpc, hami.assign if hami else None
+            )
+        self.configure(config)
+
+    @property
+    def verdicts(self) -> dict[str, Verdict]:
+        outputs = {"cluster": self._agent.cluster, "monitors": self._monitors, "counters": self.counters}
+        return {name: output.verdict for name, output in outputs.items() if output}
+
+    @property
+    def dra_trouble(self) -> Verdict | None:
+        if self._agent.cluster is None:
+            return failed(
+                "no-cluster", "DRA needs the API server, and there are no credentials", "Give --kubeconfig."
+            )
+        return self._claims.trouble if self._claims else waiting("registering", "starting to serve claims")
+
+    def configure(self, config: Config) -> None:
+        self.telemetry.config = config.metrics
+        if self._agent.cluster:
+            self._agent.cluster.config = config
+        if self.kubelet:
+            self.kubelet.runtime_socket = config.container_toolkit.socket
+
+    async def follow_counters(self) -> None:
+        name = self._agent.settings.config.metrics.counters
+        self.counters = (self.counters or CountersFile(None)) if name else None
+        if name and self.counters and self.counters.is_behind(name):
+            await in_thread(partial(self.counters.refresh, name))
+
+    def publish(self, state: NodeState, changes: Iterable[Change], basis: KubeletFacts | None) -> None:
+        if self.kubelet and basis:
+            self.kubelet.publish(state.offers, basis)
+        if self._claims:
+            self._claims.publish(state)
+        self.telemetry.publish(state)
+        if self._agent.cluster:
+            self._agent.cluster.publish(state, changes)
+
+    async def jobs(self) -> list[Job]:
+        agent = self._agent
+        # A fault from before we started must be known before the first offer.
+        await in_thread(self.log.read)
+        jobs = [self.telemetry.run(), self.log.run(self._wake), self.toolkit.run()]
+        if self.kubelet:
+            await self.kubelet.look()  # and so must rivals and holders
+            jobs.append(self.kubelet.run())
+        if agent.cluster:
+            jobs += [
+                self._after_the_kubelet(agent.cluster.watch),
+                agent.cluster.write(),
+                self._after_the_kubelet(self._serve_monitors),
+            ]
+        if agent.cluster and self.kubelet and agent.settings.kubelet:
+            jobs.append(self._serve_claims(agent.cluster, self.kubelet, agent.settings.kubelet.root))
+        if agent.settings.host.live:
+            jobs.append(self._after_the_kubelet(self.events.run))
+        return jobs
+
+    async def _after_the_kubelet(self, job: Callable[[], Job]) -> None:
+        """For jobs that begin by importing a library, which the first device list should not wait for."""
+
+        def served() -> bool:
+            state = self._agent.state
+            return state is not None and all(v.reason != "registering" for v in state.components.values())
+
+        await self._agent.cycles.until(served, _KUBELET_HEAD_START)
+        await job()
+
+    async def _serve_claims(self, cluster: ClusterService, kubelet: KubeletService, root: Path) -> None:
+        """From the first need on: prepared claims must be released in any mode."""
+        agent = self._agent
+        await agent.cycles.until(lambda: agent.state and agent.state.claimable)
+        from agent.daemon.claims import ClaimService
+
+        self._claims = ClaimService(agent, cluster, root, kubelet.look_soon, self._metrics.count_rpc)
+        self._wake()  # the next turn gives it the devices
+        await self._claims.run()
+
+    async def _serve_monitors(self) -> None:
+        agent, settings = self._agent, self._agent.settings
+
+        def wanted() -> bool:
+            return agent.memory.node_labels is not None and not stands_down(agent.memory)
+
+        while agent.cluster and settings.usage_dir:
+            await agent.cycles.until(wanted)
+            self._monitors = monitors = MonitorService(
+                agent.cluster.api,
+                settings.node_name,
+                settings.host,
+                settings.usage_dir,
+                settings.config.monitors,
+                lambda: (agent.state, self.telemetry.samples),
+            )
+            await first_of(
+                monitors.watch(),
+                monitors.record(),
+                monitors.report(),
+                agent.cycles.until(lambda: not wanted()),
+            )
+            monitors.verdict = skipped("opted-out", "the Node has opted out")
+        await asyncio.Event().wait()

@@ -1,0 +1,44 @@
+"""What is to be done to the host next: at most one action for each vendor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modules.modprobe import Load
+from modules.plan import Policy, Step, held, installer_at_work, left_alone
+from modules.verify import nodes_to_repair
+from probes.facts import VendorFacts
+from probes.nodes import DeviceNode
+from probes.vendors.reader import NodeOwner
+
+
+@dataclass(frozen=True)
+class RepairNodes:
+    vendor: str
+    nodes: tuple[DeviceNode, ...]
+    owner: NodeOwner
+
+
+@dataclass(frozen=True)
+class CheckFirmware:
+    vendor: str
+    facts: VendorFacts
+
+
+Action = Load | RepairNodes | CheckFirmware
+
+
+def possible_actions(vendor: VendorFacts, steps: Sequence[Step], policy: Policy) -> list[Action]:
+    """Most urgent first. One module at a time, so that each load is decided on fresh facts."""
+    if left_alone(vendor, policy) or installer_at_work(vendor, policy) or held(vendor, policy):
+        return []
+    due = [step for step in steps if step.load and not step.after]
+    actions: list[Action] = [step.load for step in due if step.load and step.part == "driver"]
+    if all(step.verdict.state == "ready" for step in steps if step.part == "driver"):
+        if (nodes := nodes_to_repair(vendor)) and vendor.driver.node_owner:
+            actions.append(RepairNodes(vendor.name, nodes, vendor.driver.node_owner))
+        actions += [step.load for step in due if step.load and step.part == "peermem"]
+        if vendor.has_firmware_tool:
+            actions.append(CheckFirmware(vendor.name, vendor))
+    return actions

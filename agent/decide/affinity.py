@@ -1,0 +1,31 @@
+"""How well each two cards of a vendor are connected, worked out ahead of the kubelet's question."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import combinations
+
+from agent.memory import Card
+from probes.topology import Distance, Place, Topology, distance
+
+# Any direct link beats any PCIe path, and the chips of one board belong together whatever else they have.
+_PCIE = {Distance.PIX: 50, Distance.PXB: 40, Distance.PHB: 30, Distance.NODE: 20, Distance.SYS: 10}
+_LINK = 100
+_BOARD = 10_000
+
+
+def affinity_of(vendor: str, topology: Topology, cards: Mapping[str, Card]) -> dict[str, dict[str, int]]:
+    def traits(place: Place) -> Mapping[str, str]:
+        return cards.get(str(place.device.address), Card(vendor)).traits
+
+    def links(a: Place, b: Place) -> int:
+        names = str(b.device.address), traits(b).get("uuid")
+        return sum(peer in names for peer in traits(a).get("peers", "").split())
+
+    affinity: dict[str, dict[str, int]] = {}
+    for a, b in combinations([place for place in topology.accelerators if place.device.vendor == vendor], 2):
+        one_board = "board" in traits(a) and traits(a)["board"] == traits(b).get("board")
+        score = _PCIE[distance(a, b)] + _LINK * min(links(a, b), links(b, a)) + _BOARD * one_board
+        for one, other in ((a, b), (b, a)):
+            affinity.setdefault(str(one.device.address), {})[str(other.device.address)] = score
+    return affinity

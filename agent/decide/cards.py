@@ -1,0 +1,77 @@
+"""Card identities that outlive driver reloads and reboots.
+
+The kubelet books devices by id, so a second id for a busy card would book it twice.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from agent.config import Config
+from agent.memory import Card, Memory
+from agent.state import Sample, VendorState
+from modules.verdict import skipped, waiting
+from probes.facts import Device, VendorFacts
+from probes.profile import LABELLED_TRAITS
+
+_KEPT_TRAITS = (*LABELLED_TRAITS, "uuid", "peers", "board", "partitions")
+
+
+def await_identity(
+    vendor: VendorFacts, state: VendorState, memory: Memory, config: Config, *, sampling: bool
+) -> VendorState:
+    """A driver may not know a card's UUID until something has opened the card, as its library is about to."""
+    devices = []
+    for each in state.devices:
+        address, verdict = str(each.device.address), each.verdict
+        if verdict.state == "ready" and not each.device.identity.final:
+            card = memory.cards.get(address)
+            if vendor.library and sampling:
+                verdict = waiting("identifying", f"the driver does not know the UUID of {address} yet")
+            elif card and config.vendor(vendor.name).excludes(address, card.uuid):
+                verdict = skipped("excluded", f"vendors.{vendor.name}.exclude lists {card.uuid}")
+        devices.append(dataclasses.replace(each, verdict=verdict))
+    return dataclasses.replace(state, devices=tuple(devices))
+
+
+def remember_cards(memory: Memory, vendors: Sequence[VendorState], samples: Mapping[str, Sample]) -> Memory:
+    cards, seen = dict(memory.cards), set(memory.boot.seen)
+    by_uuid = {card.uuid: address for address, card in memory.cards.items() if card.uuid}
+    for each in (each for vendor in vendors for each in vendor.devices):
+        device, address = each.device, str(each.device.address)
+        if device.role not in ("accelerator", "nic") or device.function.physical_function:
+            continue
+        uuid, card = device.identity.uuid, memory.cards.get(address)
+        if uuid and by_uuid.get(uuid, address) != address:  # it has moved to another slot
+            moved = memory.cards[by_uuid[uuid]]
+            card = moved if moved.id == uuid else None
+            if cards.get(by_uuid[uuid]) is moved:
+                del cards[by_uuid[uuid]]
+        if card is None or card.vendor != device.vendor or (uuid and card.uuid and card.uuid != uuid):
+            card = Card(device.vendor)
+        sample = samples.get(device.vendor)
+        traits = sample.devices[address].traits if sample and address in sample.devices else {}
+        usable = each.verdict.state == "ready"
+        cards[address] = Card(
+            vendor=device.vendor,
+            id=card.id or ((uuid or address) if usable else None),
+            uuid=uuid or card.uuid,
+            product=device.identity.product or traits.get("product") or card.product,
+            traits=card.traits | {name: traits[name] for name in _KEPT_TRAITS if name in traits},
+        )
+        seen.add(address)
+    _replace_absent(cards, memory, [each.device for vendor in vendors for each in vendor.devices])
+    return replace(memory, cards=cards).with_boot(seen=frozenset(seen))
+
+
+def _replace_absent(cards: dict[str, Card], before: Memory, devices: list[Device]) -> None:
+    """In a VM, cards can come back at other addresses: any card after a reboot, and a NIC at any time."""
+    present = {str(device.address) for device in devices}
+    for device in devices:
+        if str(device.address) in cards and str(device.address) not in before.cards:
+            absent = cards.keys() - present - (set() if device.role == "nic" else before.boot.seen)
+            if replaced := sorted(address for address in absent if cards[address].vendor == device.vendor):
+                del cards[replaced[0]]

@@ -1,0 +1,169 @@
+"""Each vendor's driver and peer memory, from the plan and the check of each device."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from agent.config import Config
+from agent.decide.intents import RELOAD_STATUS
+from agent.memory import Memory, Outcome
+from agent.state import Component, DeviceState, GpuDirect, Sample, VendorState
+from modules.plan import Policy, Step, installer_at_work, left_alone, opted_out
+from modules.verdict import Verdict, failed, ready, skipped, waiting
+from modules.verify import verify_device, verify_fabric, verify_library
+from probes.facts import HostFacts, VendorFacts
+
+
+def judge_vendor(
+    facts: HostFacts,
+    vendor: VendorFacts,
+    steps: Sequence[Step],
+    policy: Policy,
+    memory: Memory,
+    sample: Sample | None,
+) -> VendorState:
+    boot, reload = memory.boot, memory.reload
+    reloading = reload is not None and reload.vendor == vendor.name and reload.between("withdraw", "start")
+    firmware = boot.firmware if facts.live or boot.firmware else None
+    # While an installer works, loaded modules prove nothing: the libraries may be gone already.
+    stack = (
+        left_alone(vendor, policy)
+        or (
+            waiting("reloading", "its driver is being reloaded")
+            if reloading and not (reload and reload.failure)
+            else None
+        )
+        or installer_at_work(vendor, policy)
+        or next(
+            (_verdict(facts, s) for s in steps if s.part == "driver" and s.verdict.state != "ready"), None
+        )
+        or verify_library(vendor)
+    )
+    devices = []
+    for device in vendor.devices:
+        verdict = verify_device(vendor, device, firmware)
+        devices.append(DeviceState(device, stack if stack and device.managed else verdict))
+    components: dict[Component, Verdict] = {"driver": stack or _all_devices(devices)}
+    has_accelerator = any(device.role == "accelerator" for device in vendor.devices)
+    if has_accelerator:
+        peermem = _peermem(facts, vendor, steps, policy)
+        components["peermem"] = stack if stack and reloading and peermem.state == "ready" else peermem
+    pending = [
+        card
+        for card, each in (sample.devices if sample else {}).items()
+        if each.traits.get("fabric") == "pending"
+    ]
+    if fabric := verify_fabric(vendor, facts.kernel, boot.modules, pending):
+        components["fabric"] = left_alone(vendor, policy) or fabric
+    gpudirect = _gpudirect(facts, vendor, components) if has_accelerator else None
+    return VendorState(
+        vendor.name, vendor.driver.version, tuple(devices), components, gpudirect, readable=stack is None
+    )
+
+
+def _verdict(facts: HostFacts, step: Step) -> Verdict:
+    if step.load and not step.failure and not facts.live:
+        return waiting("snapshot", f"{step.module} is not loaded, and nothing is loaded in a snapshot")
+    return step.verdict
+
+
+def _all_devices(devices: Sequence[DeviceState]) -> Verdict:
+    checked = [each.verdict for each in devices if each.verdict.state != "skipped"]
+    # Not knowing the names of a card's nodes keeps it from pods, but is no fault of its driver.
+    troubles = [verdict for verdict in checked if not verdict.done and verdict.reason != "nodes-unknown"]
+    troubles.sort(key=lambda verdict: verdict.state != "failed")
+    if not troubles:
+        return ready("verified", f"{len(checked)} {'device' if len(checked) == 1 else 'devices'} verified")
+    count = f" ({len(troubles)} of {len(checked)} devices are not usable)" if len(checked) > 1 else ""
+    return replace(troubles[0], message=troubles[0].message + count)
+
+
+def _peermem(facts: HostFacts, vendor: VendorFacts, steps: Sequence[Step], policy: Policy) -> Verdict:
+    for step in steps:
+        if step.part == "peermem":
+            return _verdict(facts, step)
+    if vendor.profile.peermem.builtin:
+        return left_alone(vendor, policy) or skipped("builtin", "its driver needs no peer-memory module")
+    return left_alone(vendor, policy) or skipped("unsupported", "no peer-memory module is known for it")
+
+
+def _gpudirect(
+    facts: HostFacts, vendor: VendorFacts, components: Mapping[Component, Verdict]
+) -> GpuDirect | None:
+    peermem = vendor.profile.peermem
+    if not vendor.cards or not (peermem.builtin or peermem.modules):
+        return None
+    if not facts.rdma_vendors or not all(each.loaded for each in (vendor, *facts.rdma_vendors)):
+        return "none"
+    if any(module.loaded for module in vendor.peer_modules):
+        return "peermem"
+    if peermem.builtin:
+        return "builtin"
+    # Not while peer memory is on its way: the label would change twice.
+    return "dmabuf" if vendor.driver.dmabuf and components["peermem"].state != "waiting" else "none"
+
+
+def judge_metrics(state: VendorState, sample: Sample | None, config: Config, policy: Policy) -> VendorState:
+    if unwanted := no_readings(state.name, config, policy):
+        verdict = unwanted
+    elif state.components["driver"].state == "skipped":
+        verdict = state.components["driver"]
+    elif not state.readable:
+        verdict = waiting("after-driver", "the driver has to be ready first")
+    else:
+        verdict = sample.verdict if sample else waiting("starting", "taking the first readings")
+    components = {**state.components, "metrics": verdict}
+    return dataclasses.replace(state, components=components, readable=state.readable and not unwanted)
+
+
+def no_readings(vendor: str, config: Config, policy: Policy) -> Verdict | None:
+    if not config.metrics.enabled:
+        return skipped("disabled", "metrics.enabled is false")
+    if vendor in policy.holds:
+        return skipped("held", "its library is closed during the hold")
+    return opted_out(vendor, "metrics", policy)
+
+
+def judge_reload(state: VendorState, memory: Memory) -> VendorState:
+    """Adds the `reload` component, and tells the Node the same."""
+    reload, outcome = memory.reload, memory.boot.reloads.get(state.name)
+    if reload and reload.vendor == state.name and reload.failure:  # the journal outlasts a reboot
+        outcome = Outcome(reload.token, "failed", reload.setback)
+    if reload and reload.vendor == state.name and not reload.failure:
+        verdict = waiting("reloading", f"{reload.step}: {reload.progress}".removesuffix(": "))
+        note = f"{reload.token}: {verdict.message}"
+    elif outcome is None:
+        return state
+    else:
+        note = f"{outcome.token}: {outcome.result}: {outcome.message}"
+        verdict = ready("reloaded", outcome.message)
+        if outcome.result != "done":
+            remedy = f"Mend that, and run `accelnode reload {state.name}`. With --cancel it forgets this."
+            verdict = failed(
+                "reload-refused" if outcome.result == "refused" else "reload-failed", outcome.message, remedy
+            )
+    annotations = {**state.annotations, RELOAD_STATUS + state.name: note}
+    return dataclasses.replace(
+        state, components={**state.components, "reload": verdict}, annotations=annotations
+    )
+
+
+def summarise(facts: HostFacts, verdicts: Mapping[str, Verdict]) -> Verdict:
+    """One verdict for the node from those of its components, named `vendor.component`."""
+    if not facts.bus_readable:
+        return waiting("unknown", "the PCI bus cannot be read")
+    troubles = {name: verdict for name, verdict in verdicts.items() if not verdict.done}
+    if not troubles:
+        names = ", ".join(vendor.name for vendor in facts.vendors)
+        return (
+            ready("ready", f"ready: {names}")
+            if names
+            else ready("no-cards", "this host has no supported card")
+        )
+    worst = min(troubles.values(), key=lambda verdict: verdict.state != "failed")
+    return Verdict(
+        worst.state, worst.reason, "; ".join(f"{name}: {v.message}" for name, v in troubles.items())
+    )

@@ -1,0 +1,38 @@
+"""All that a diagnosis may look at."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from agent.config import Config
+from agent.decide.delivery import Delivery
+from agent.memory import Memory
+from agent.state import KubeletFacts, LogNews, VendorState
+from modules.plan import Step
+from modules.verdict import Verdict
+from probes.facts import HostFacts, VendorFacts
+from probes.topology import Topology
+
+
+@dataclass(frozen=True)
+class Case:
+    facts: HostFacts
+    config: Config
+    vendors: Sequence[VendorState]
+    steps: Sequence[Step]
+    topology: Topology
+    kubelet: KubeletFacts | None
+    memory: Memory
+    missing: Mapping[str, Mapping[str, Verdict]]
+    log: LogNews | None
+    delivery: Delivery
+
+    def in_use(self) -> Iterator[tuple[VendorFacts, VendorState]]:
+        """The vendors that are not disabled or passed through."""
+        for vendor, state in zip(self.facts.vendors, self.vendors, strict=True):
+            if state.components["driver"].state != "skipped":
+                yield vendor, state
+
+    def state_of(self, vendor: str) -> VendorState:
+        return next(state for state in self.vendors if state.name == vendor)

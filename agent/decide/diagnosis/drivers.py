@@ -1,0 +1,151 @@
+"""Findings about drivers and the cards that they serve."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from agent.decide.diagnosis.case import Case
+from agent.state import Finding, Severity, VendorState
+from modules.plan import Step
+from modules.verdict import Verdict
+from probes.facts import ModuleFacts, VendorFacts
+from probes.pci import DEVICES
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    yield from _bus(case)
+    for vendor, state in case.in_use():
+        yield from _driver(case, vendor, state)
+        yield from _faults(state)
+        yield from _pending_reload(vendor, state)
+        yield from _stale_specs(case, vendor)
+        for name in ("container-toolkit", "reload"):
+            if (verdict := state.components.get(name)) and verdict.state == "failed":
+                yield from_verdict(verdict, vendor.name, "warning")
+        fabric = state.components.get("fabric")
+        if fabric and fabric.reason not in ("running", "after-driver"):
+            yield from_verdict(fabric, vendor.name)
+    if case.facts.kernel.lockdown and case.facts.vendors:
+        yield Finding(
+            "lockdown",
+            "info",
+            "kernel",
+            f"only signed modules load ({case.facts.kernel.lockdown})",
+            "Keep the key that signs the drivers enrolled, so that they still load after an upgrade.",
+        )
+
+
+def from_verdict(verdict: Verdict, subject: str, severity: Severity = "error") -> Finding:
+    evidence = " | ".join((verdict.message, *verdict.evidence))
+    if verdict.reason == "unknown":
+        return Finding("unknown", "info", subject, evidence, "Run as root on the host itself.")
+    return Finding(
+        verdict.reason, severity, subject, evidence, verdict.remedy or "Wait; `accelnode status` follows it."
+    )
+
+
+def from_step(case: Case, step: Step, module: ModuleFacts | None, severity: Severity = "error") -> Finding:
+    subject = step.module or step.vendor
+    if step.failure or step.verdict.reason not in ("loading", "settling"):
+        return from_verdict(step.verdict, subject, severity)
+    lockdown = case.facts.kernel.lockdown
+    if lockdown and module and module.file and module.on_disk.signed is False:
+        return Finding(
+            "unsigned",
+            severity,
+            subject,
+            f"{module.file.path} has no signature, and the kernel demands one ({lockdown})",
+            "Sign the module with a key enrolled through mokutil, or turn off Secure Boot and lockdown.",
+        )
+    return Finding(
+        "module-not-loaded",
+        severity,
+        subject,
+        f"{subject} is not loaded",
+        f"Run `accelnode load {step.vendor}`.",
+    )
+
+
+def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
+    driver = state.components["driver"]
+    pending = [s for s in case.steps if s.vendor == vendor.name and s.part == "driver" and not s.verdict.done]
+    if driver.reason in ("installer-at-work", "reboot-required", "reloading"):
+        yield from_verdict(driver, vendor.name)
+    elif pending:
+        # A later module that is missing or forbidden is its own trouble, and not an effect of the first.
+        causes = [step for step in pending if step.verdict.state == "failed"] or pending[:1]
+        modules = {module.name: module for module in vendor.modules}
+        yield from (from_step(case, step, modules.get(step.module or "")) for step in causes)
+    else:
+        subjects: dict[Verdict, list[str]] = {}  # a shared node fails every card alike
+        for each in state.devices:
+            if not each.verdict.done:
+                subjects.setdefault(each.verdict, []).append(str(each.device.address))
+        for verdict, addresses in subjects.items():
+            yield from_verdict(verdict, addresses[0] if len(addresses) == 1 else vendor.name)
+
+
+def _bus(case: Case) -> Iterator[Finding]:
+    facts = case.facts
+    if not facts.bus_readable:
+        yield Finding("unknown", "info", "PCI bus", f"{DEVICES} cannot be read", "Check --host-root.")
+        return
+    if facts.unreadable:
+        yield Finding(
+            "unreadable-function",
+            "warning",
+            "PCI bus",
+            f"no address, vendor or class could be read for {', '.join(facts.unreadable)}",
+            f"Check these entries of {DEVICES}: a card among them is not seen.",
+        )
+    for address, verdict in (pair for cards in case.missing.values() for pair in cards.items()):
+        yield from_verdict(verdict, address, "error" if address in case.memory.boot.seen else "warning")
+    if facts.vendors and case.log and not case.log.readable and facts.live:
+        yield Finding(
+            "unknown", "info", "kernel log", "/dev/kmsg cannot be read", "Run as root on the host itself."
+        )
+    if facts.vendors and (lost := case.memory.boot.log.lost):
+        evidence = f"{lost} records of this boot were overwritten before they were read"
+        yield Finding(
+            "log-gap", "info", "kernel log", evidence, "Look for faults in journalctl -k; raise log_buf_len."
+        )
+
+
+def _faults(state: VendorState) -> Iterator[Finding]:
+    for each in state.devices:
+        for code, line in each.observed:
+            remedy = "Nothing was withdrawn for it. health.severities can change that."
+            yield Finding("fault-observed", "warning", str(each.device.address), f"{code}: {line}", remedy)
+    metrics = state.components.get("metrics")
+    if metrics and metrics.state == "failed":
+        yield from_verdict(metrics, state.name, "warning")
+
+
+def _pending_reload(vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
+    if state.components["driver"].reason == "reboot-required":
+        return
+    for module in vendor.modules:
+        if module.outdated and module.file:
+            loaded = f"version {module.version}" if module.version else "one build"
+            other = module.on_disk.version if module.on_disk.version != module.version else None
+            yield Finding(
+                "reload-pending",
+                "warning",
+                module.name,
+                f"{loaded} is loaded, but {module.file.path} is {other or 'another build'}",
+                f"Run `accelnode reload {vendor.name}`, or reboot. Until then its modules may not load.",
+            )
+            return
+
+
+def _stale_specs(case: Case, vendor: VendorFacts) -> Iterator[Finding]:
+    majors = {node.path: node.expected[0] for node in vendor.nodes if node.expected}
+    for pin in case.facts.pinned_majors:
+        if majors.get(pin.node, pin.major) != pin.major:
+            yield Finding(
+                "stale-cdi-spec",
+                "warning",
+                pin.spec,
+                f"it gives {pin.node} the major {pin.major}, but the driver now has {majors[pin.node]}",
+                "Generate the spec again with the tool that wrote it.",
+            )

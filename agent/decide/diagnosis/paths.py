@@ -1,0 +1,196 @@
+"""The way from each accelerator to its NIC, and the verdict on GPUDirect RDMA."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.peermem import is_unregistered
+from agent.state import Finding, PathVerdict
+from modules.verdict import Verdict
+from probes.facts import Device, VendorFacts
+from probes.pcie import Rate
+from probes.topology import Distance, Pair, Place
+
+_WORKS = {
+    "peermem": "works by peer memory",
+    "dmabuf": "eligible by DMA-BUF",
+    "builtin": "built into the driver",
+}
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    topology = case.topology
+    vendors = {vendor.name: vendor for vendor, _ in case.in_use()}
+    pairs = [
+        pair
+        for pair in topology.pairs
+        if (v := vendors.get(pair.accelerator.device.vendor)) and _has_route(v)
+    ]
+    yield from _access_control(case, pairs)
+    yield from _placement(pairs)
+    paired = {pair.nic.device.address for pair in pairs}
+    for place in (*topology.accelerators, *topology.nics):
+        if place.device.vendor in vendors:
+            yield from _links(place)
+            yield from _ports(place, case.memory.boot.ports, paired=place.device.address in paired)
+
+
+def _has_route(vendor: VendorFacts) -> bool:
+    return vendor.profile.peermem.builtin or bool(vendor.profile.peermem.modules)
+
+
+def _name(pair: Pair) -> str:
+    return f"{pair.accelerator.device.address} to {pair.nic.device.address}"
+
+
+def _redirecting(pair: Pair) -> list[str]:
+    return [port.address for port in pair.path if port.redirects] if pair.visible else []
+
+
+def _unread(pair: Pair) -> list[str]:
+    return [port.address for port in pair.path if port.redirects is None] if pair.visible else []
+
+
+def _access_control(case: Case, pairs: list[Pair]) -> Iterator[Finding]:
+    crossings: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        for bridge in _redirecting(pair):
+            crossings.setdefault(bridge, []).append(pair)
+    for bridge, crossing in sorted(crossings.items()):
+        # Traffic that has to cross the root complex anyway loses less by being sent there.
+        switched = any(pair.distance <= Distance.PXB for pair in crossing)
+        iommu = crossing[0].accelerator.route.iommu or "unknown"
+        yield Finding(
+            "acs-redirect",
+            "error" if switched else "warning",
+            bridge,
+            f"ACS redirects the traffic of {', '.join(map(_name, crossing))} at this bridge; IOMMU: {iommu}",
+            f"Turn ACS off in the firmware setup, or at each boot: setpci -s {bridge} ECAP_ACS+0x6.w=0000",
+        )
+    for nic in () if case.topology.accelerators else case.topology.nics:
+        for port in nic.route.bridges:
+            if port.redirects and not nic.hidden:
+                evidence = f"ACS redirects peer traffic at this bridge, above {nic.device.address}"
+                yield Finding(
+                    "acs-redirect", "info", port.address, evidence, "Nothing, until an accelerator is added."
+                )
+    if unread := sorted({bridge for pair in pairs for bridge in _unread(pair)}):
+        evidence = f"the configuration space of {len(unread)} bridges, such as {unread[0]}, cannot be read"
+        yield Finding("unknown", "info", "ACS", evidence, "Run as root on the host itself.")
+    translated = [
+        str(place.device.address)
+        for pair in pairs
+        for place in (pair.accelerator, pair.nic)
+        if pair.visible and place.route.iommu == "translating"
+    ]
+    if translated:
+        yield Finding(
+            "iommu-translating",
+            "warning",
+            "IOMMU",
+            f"it translates for {', '.join(dict.fromkeys(translated))}, which slows or stops peer traffic",
+            "Boot with iommu=pt (iommu.passthrough=1 on Arm), or turn the IOMMU off.",
+        )
+
+
+def _placement(pairs: list[Pair]) -> Iterator[Finding]:
+    if any(pair.accelerator.hidden for pair in pairs):
+        yield Finding(
+            "topology-hidden",
+            "info",
+            "PCIe",
+            "no switch shows above the accelerators, as in a VM that hides them, so pairs are a guess",
+            "Give the cloud's NCCL topology file as --topology-file.",
+        )
+    for pair in pairs:
+        if pair.distance > Distance.PXB and not (pair.accelerator.hidden or pair.nic.hidden):
+            yield Finding(
+                "far-from-nic",
+                "info",
+                str(pair.accelerator.device.address),
+                f"its nearest NIC, {pair.nic.device.address}, is at {pair.distance.name}",
+                "By default NCCL uses GPUDirect only up to PXB. Move a card, or try NCCL_NET_GDR_LEVEL.",
+            )
+
+
+def _links(place: Place) -> Iterator[Finding]:
+    for upper, lower in () if place.hidden or place.stated else place.route.links():
+        actual = lower.current or upper.current
+        if not (actual and upper.best and lower.best):
+            continue
+        possible = Rate(min(upper.best.speed, lower.best.speed), min(upper.best.width, lower.best.width))
+        # An idle accelerator slows its own link down to save power.
+        may_idle = lower is place.route.card and place.device.role == "accelerator"
+        if actual.width < possible.width or (actual.speed < possible.speed and not may_idle):
+            yield Finding(
+                "link-degraded",
+                "warning",
+                upper.address,
+                f"its link to {lower.address[:-2]} trained at {actual}; both ends allow {possible}",
+                "Reseat the card or riser, and check the slot's speed and bifurcation in the firmware setup.",
+            )
+
+
+def _ports(nic: Place, worked: frozenset[str], *, paired: bool) -> Iterator[Finding]:
+    address, needed = nic.device.address, paired and nic.down
+    for port in nic.device.ports:
+        # A port that never worked, and that no accelerator depends on, is simply unused.
+        if port.up is False and (needed or f"{address}/{port.number}" in worked):
+            cause = "Start a subnet manager" if port.state == "INIT" else "Check its cable and `ip link`"
+            yield Finding(
+                "rdma-port-down",
+                "error" if needed else "warning",
+                port.name,
+                f"this port of {address} is {port.state} ({port.physical_state or '?'})",
+                f"{cause}. If it is meant to be unused, list it in vendors.{nic.device.vendor}.exclude.",
+            )
+
+
+def verdicts(case: Case) -> Iterator[PathVerdict]:
+    pairs = {pair.accelerator.device.address: pair for pair in case.topology.pairs}
+    for vendor, _ in case.in_use():
+        for card in vendor.cards:
+            if card.role == "accelerator":
+                yield _verdict(case, vendor, card, pairs.get(card.address))
+
+
+def _verdict(case: Case, vendor: VendorFacts, card: Device, pair: Pair | None) -> PathVerdict:
+    verdict = partial(PathVerdict, card, pair)
+    if pair is None:
+        return verdict("none", "this host has no RDMA NIC")
+    if not _has_route(vendor):
+        return verdict("unknown", "no way to do it is known for this vendor")
+    state = case.state_of(vendor.name)
+    peermem = state.components["peermem"]
+    needed = [
+        _device(case, card),
+        _device(case, pair.nic.device),
+        *([] if vendor.driver.dmabuf else [peermem]),
+    ]
+    troubles = [each for each in needed if not each.done]
+    for trouble in troubles:
+        if trouble.reason != "unknown" and case.facts.kernel.modules is not None:
+            not_loaded = trouble.reason in ("loading", "snapshot")
+            return verdict("broken", "a module is not loaded" if not_loaded else trouble.message)
+    if state.gpudirect == "peermem" and is_unregistered(case.facts, vendor):
+        return verdict("broken", "peer memory is loaded but not registered")
+    if pair.nic.down:
+        return verdict("broken", "the NIC's port is down")
+    if pair.distance <= Distance.PXB and (bridges := _redirecting(pair)):
+        return verdict("broken", f"ACS redirects at {bridges[0]}")
+    route = "dmabuf" if state.gpudirect == "none" and vendor.driver.dmabuf else state.gpudirect
+    if troubles:
+        return verdict("unknown", troubles[0].message)
+    if route is None or route == "none":
+        return verdict("none", peermem.message)
+    if _unread(pair) or not any(port.up for port in pair.nic.device.ports):
+        return verdict(
+            "unknown", f"{_WORKS[route]}, if {'ACS is off' if _unread(pair) else 'the port is up'}"
+        )
+    return verdict(route, _WORKS[route])
+
+
+def _device(case: Case, device: Device) -> Verdict:
+    return next(each.verdict for each in case.state_of(device.vendor).devices if each.device is device)

@@ -1,0 +1,88 @@
+"""Findings about peer-memory modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.drivers import from_step
+from agent.state import Finding, Severity
+from modules.plan import Step
+from probes.facts import HostFacts, ModuleFacts, VendorFacts
+from probes.kernel import RDMA_MODULES
+
+_PEERS = "/sys/kernel/mm/memory_peers"
+
+
+def findings(case: Case) -> Iterator[Finding]:
+    for vendor, _ in case.in_use():
+        step = next((s for s in case.steps if s.vendor == vendor.name and s.part == "peermem"), None)
+        if step is None or step.verdict.state == "skipped":
+            continue
+        module = next(module for module in vendor.peer_modules if module.name == step.module)
+        yield from _both_variants(vendor)
+        if step.verdict.done:
+            yield from _registration(case.facts, vendor, module)
+        elif not step.after and step.verdict.reason not in ("after-driver", "installer-at-work"):
+            yield _not_loaded(case, vendor, step, module)
+
+
+def _not_loaded(case: Case, vendor: VendorFacts, step: Step, module: ModuleFacts) -> Finding:
+    severity: Severity = "warning" if vendor.driver.dmabuf else "error"
+    finding = from_step(case, step, module, severity)
+    needs = module.file.needs if module.file else ()
+    # A real one imports the API. If the stack is built into the kernel, that makes no dependency.
+    stack_is_modular = "ib_uverbs" in (case.facts.kernel.modules or ())
+    if (
+        finding.code == "module-not-loaded"
+        and needs
+        and stack_is_modular
+        and not any(name.startswith(RDMA_MODULES) for name in needs)
+    ):
+        return Finding(
+            "built-without-peer-api",
+            severity,
+            module.name,
+            f"it depends on {', '.join(needs)} and on no RDMA module, as a build without the API does",
+            "Rebuild the accelerator's driver now that the RDMA stack has the API.",
+        )
+    return finding
+
+
+def _both_variants(vendor: VendorFacts) -> Iterator[Finding]:
+    present = [module for module in vendor.peer_modules if module.installed or module.loaded]
+    if len(present) > 1:
+        how = "loaded" if all(module.loaded for module in present) else "installed"
+        yield Finding(
+            "peermem-conflict",
+            "error" if how == "loaded" else "warning",
+            vendor.name,
+            f"{' and '.join(module.name for module in present)} are both {how}",
+            f"They register under one name. Uninstall {present[-1].name}, and disable its service.",
+        )
+
+
+def is_unregistered(facts: HostFacts, vendor: VendorFacts) -> bool:
+    """Only a stack that lists other clients proves that it would list this one."""
+    clients = vendor.profile.peermem.clients
+    return bool(clients and facts.peer_clients) and set(clients).isdisjoint(facts.peer_clients)
+
+
+def _registration(facts: HostFacts, vendor: VendorFacts, module: ModuleFacts) -> Iterator[Finding]:
+    clients = vendor.profile.peermem.clients
+    if is_unregistered(facts, vendor):
+        yield Finding(
+            "peermem-unregistered",
+            "error",
+            module.name,
+            f"it is loaded, but {_PEERS} lists only {', '.join(facts.peer_clients)}",
+            f"Run `rmmod {module.name}; accelnode load {vendor.name}`, and read dmesg.",
+        )
+    elif clients and not facts.peer_clients:
+        yield Finding(
+            "peermem-marker-missing",
+            "warning",
+            module.name,
+            f"it is loaded, but {_PEERS}/{clients[0]} does not exist",
+            "NCCL 2.22.3 and older look only there, and turn GPUDirect off. Use a newer NCCL.",
+        )

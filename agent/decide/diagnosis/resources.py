@@ -1,0 +1,94 @@
+"""For someone looking at `Insufficient nvidia.com/gpu`: the first step that fails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.drivers import from_verdict
+from agent.offer import DRA_DRIVER
+from agent.state import Finding, ResourceVerdict, VendorState
+
+_NODE_REASONS = ("nodes-missing", "nodes-unknown", "stale-node")
+
+
+def verdicts(case: Case) -> Iterator[ResourceVerdict]:
+    for vendor, state in case.in_use():
+        yield from (_verdict(case, state, name) for name in state.resources if vendor.cards)
+
+
+def _verdict(case: Case, state: VendorState, name: str) -> ResourceVerdict:
+    verdict = partial(ResourceVerdict, name, state.name)
+    plugin, offer = (
+        state.resources[name],
+        next((each for each in state.offers if each.resource == name), None),
+    )
+    cards = [each.verdict for each in state.devices if each.device.role in ("accelerator", "nic")]
+    troubles = [each for each in cards if not each.done]
+    if troubles and not any(each.state == "ready" for each in cards):
+        first = troubles[0]
+        if first.reason == "unknown":
+            return verdict(None, None, first.message)
+        message = "its modules are not loaded" if first.reason in ("loading", "snapshot") else first.message
+        return verdict(False, "device-nodes" if first.reason in _NODE_REASONS else "driver", message)
+    if plugin.reason == "other-plugin":
+        return verdict(None, "another-plugin", plugin.message)
+    if plugin.reason in ("other-plugin-away", "displaced"):
+        return verdict(False, "another-plugin", plugin.message)
+    if case.kubelet is None and plugin.reason == "no-kubelet":
+        return verdict(None, None, "its devices are usable; the kubelet could not be asked")
+    if name == DRA_DRIVER and plugin.state == "ready":
+        return verdict(True, None, plugin.message)
+    if offer is None or plugin.state != "ready":
+        return verdict(False, "kubelet-registration", plugin.message)
+    holdings = case.kubelet.holdings if case.kubelet else ()
+    taken = {each for holding in holdings if holding.resource == name for each in holding.ids}
+    free = sum(device.healthy and device.id not in taken for device in offer.devices.values())
+    if not free:
+        return verdict(
+            False, "all-in-use", f"pods hold every usable device; capacity is {len(offer.devices)}"
+        )
+    return verdict(True, None, f"{free} of {len(offer.devices)} are free")
+
+
+def findings(case: Case, resources: Iterable[ResourceVerdict]) -> Iterator[Finding]:
+    for resource in resources:
+        plugin = case.state_of(resource.vendor).resources[resource.name]
+        if resource.step == "all-in-use":
+            remedy = f"Wait for a pod to end, or share the cards with vendors.{resource.vendor}.replicas."
+            yield Finding("all-in-use", "info", resource.name, resource.message, remedy)
+        elif plugin.reason == "other-plugin":
+            remedy = (
+                "If pods cannot get it, look at that plugin. Remove it to have accelnode serve the resource."
+            )
+            yield Finding("other-plugin", "info", resource.name, plugin.message, remedy)
+        elif plugin.reason in ("other-plugin-away", "mode-change") or (
+            plugin.state == "failed" and plugin.reason not in _NODE_REASONS
+        ):
+            yield from_verdict(plugin, resource.name)
+    kubelet = case.kubelet
+    if kubelet and kubelet.present and kubelet.missing_socket and case.vendors:
+        yield Finding(
+            "no-pod-resources",
+            "warning",
+            "kubelet",
+            f"{kubelet.missing_socket} does not answer",
+            "If the kubelet runs with --root-dir, give the same directory as --kubelet-dir.",
+        )
+    if case.facts.rdma_exclusive and case.facts.rdma_vendors:
+        exclusive = {pool.resource_name for pool in case.config.rdma.sriov}
+        served = any(
+            verdict.state == "ready" and name not in exclusive
+            for vendor in case.facts.rdma_vendors
+            for name, verdict in case.state_of(vendor.name).resources.items()
+        )
+        if exclusive and not served:  # the mode that keeps one pod's virtual function from another
+            return
+        yield Finding(
+            "rdma-namespace-exclusive",
+            "error" if served else "warning",
+            "ib_core",
+            "netns_mode is N, so a container with its own network namespace sees no shared RDMA device",
+            "Run `rdma system set netns shared`, and remove netns_mode=0 from /etc/modprobe.d.",
+        )

@@ -1,0 +1,82 @@
+"""Holds back bad news that usually passes within seconds, from the outputs where it would do harm."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+
+from agent.config import LabelsConfig
+from agent.decide.labels import setbacks
+from agent.memory import BootMemory
+from agent.state import Change, Labels, VendorState
+from modules.verdict import Verdict, skipped
+from probes.facts import HostFacts
+
+
+class Grace:
+    def __init__(self, config: LabelsConfig, boot: BootMemory, now: float) -> None:
+        self.since: dict[str, float] = {}  # what is being held back, and since when
+        self._config = config
+        self._boot = boot
+        self._now = now
+
+    def _holds(self, name: str) -> bool:
+        since = self._boot.setbacks.get(name, self._now)
+        if self._now >= since + self._config.grace_seconds:
+            return False
+        self.since[name] = since
+        return True
+
+    def labels(
+        self,
+        wanted: dict[str, dict[str, str]],
+        facts: HostFacts,
+        vendors: Sequence[VendorState],
+        reloading: Container[str] | None = None,
+    ) -> Labels:
+        """A reload raises its flags, `reloading`, at once. Every other label stays until it is over."""
+        published = self._boot.labels
+        unknown = any(vendor.components["driver"].reason == "unknown" for vendor in vendors)
+        if published and (unknown or not facts.bus_readable or self._boot.seen & set(facts.unreadable)):
+            return published
+        off = {family for family, mode in self._config.families.items() if mode == "off"}
+        for key, (family, value) in setbacks(published, wanted).items():
+            if family not in off and (self._holds(key) if reloading is None else key not in reloading):
+                wanted.setdefault(family, {})[key] = value
+        return wanted
+
+    def verdicts(self, current: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        """As the condition and Events are to have them."""
+        reported = dict(current)
+        for name, before in self._boot.reported.items():
+            if name in current and _after_restart(before, current[name]) and self._holds(name):
+                reported[name] = before
+        return reported
+
+    def deadlines(self) -> list[float]:
+        return [since + self._config.grace_seconds for since in self.since.values()]
+
+
+def _after_restart(before: Verdict, verdict: Verdict) -> bool:
+    """Sampling and registering again after a restart, ours or a neighbour's, is no news."""
+    if verdict.reason == "starting":
+        return before.state != "waiting"
+    was_served = before.done and before.reason != "no-kubelet"
+    return was_served and verdict.reason in ("registering", "no-kubelet", "other-plugin-away")
+
+
+def changes(before: Mapping[str, Verdict], after: Mapping[str, Verdict]) -> tuple[Change, ...]:
+    gone = {
+        name: skipped("no-cards", "its last card has left the bus")
+        for name in before
+        if name not in after and name.endswith(".driver")
+    }
+    return tuple(
+        Change(name, verdict, before.get(name))
+        for name, verdict in {**after, **gone}.items()
+        if name not in before or _gist(name, before[name]) != _gist(name, verdict)
+    )
+
+
+def _gist(name: str, verdict: Verdict) -> object:
+    # A second card's fault changes only the message, and is news all the same.
+    return verdict.state, verdict.reason, name.endswith(".health") and verdict.message

@@ -1,0 +1,85 @@
+"""What to offer the kubelet, and to tell HAMi's scheduler, when that one divides the cards."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from agent import hami
+from agent.config import Config, HamiConfig
+from agent.decide.offers import Stock, cards_of, make_offer
+from agent.memory import Card, Memory
+from agent.offer import Offer
+from agent.state import VendorState
+from modules.verdict import Verdict, failed, waiting
+from probes.facts import HostFacts, VendorFacts
+from probes.profile import Resource
+
+
+def uses_hami(vendor: str, config: Config) -> bool:
+    return config.allocation.mode == "hami" and vendor == hami.VENDOR
+
+
+def hami_stock(
+    facts: HostFacts,
+    vendor: VendorFacts,
+    state: VendorState,
+    resource: Resource,
+    config: HamiConfig,
+    memory: Memory,
+) -> Stock:
+    cards = list(cards_of(state, memory))
+    shares = (
+        replace(whole, id=f"{card.uuid or whole.id}-{index}", healthy=whole.healthy and _is_known(card))
+        for card, _, whole in cards
+        for index in range(config.split)
+    )
+    offer = replace(make_offer(vendor, resource.name, shares), env=resource.env, assigned=True)
+    missing = [path for path in hami.limiter_files(config.directory) if path not in facts.found_files]
+    trouble = None
+    if missing:
+        trouble = failed(
+            "limiter-missing",
+            f"{missing[0]} does not exist, so pods would run without their limits",
+            "Copy it from HAMi's image. The chart's init container does so.",
+        )
+    elif any(whole.healthy for *_, whole in cards) and not offer.healthy:
+        trouble = waiting("identifying", "HAMi needs each card's UUID and memory, which NVML has not given")
+    return Stock(resource, [offer], trouble)
+
+
+def _is_known(card: Card) -> bool:
+    return bool(card.uuid) and card.traits.get("memory", "").isdecimal()
+
+
+def registration(offer: Offer, cards: Mapping[str, Card], config: HamiConfig) -> dict[str, str]:
+    shares = {device.card: device for device in offer.devices.values() if device.card}
+    listed = [
+        hami.Registration(
+            id=share.variables["uuid"],
+            count=config.split,
+            devmem=int(int(card.traits["memory"]) * config.memory_scaling),
+            devcore=int(100 * config.core_scaling),
+            type=_type(card.product or "unknown"),
+            numa=share.numa_node or 0,
+            health=share.healthy,
+            index=index,
+        )
+        for index, (address, share) in enumerate(shares.items())
+        if _is_known(card := cards[address])
+    ]
+    return {hami.REGISTER: hami.encode_register(listed, config.encoding)} if listed else {}
+
+
+def _type(product: str) -> str:
+    return re.sub("[,:;]", "", product if product.startswith("NVIDIA") else f"NVIDIA-{product}")
+
+
+def displaced(resource: str, rival: str) -> Verdict:
+    return failed(
+        "displaced",
+        f"{rival} has taken {resource}, so new pods get whole cards without HAMi's limits",
+        "Keep that plugin off this node: switch off the cloud's GPU add-on, or add a node affinity to its "
+        "DaemonSet. The agent registers again when it has left.",
+    )

@@ -1,0 +1,181 @@
+"""Faults: what the kernel log and the vendors' checks say of each card, and when it may serve again."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from msgspec import structs
+
+from agent.config import Config
+from agent.memory import Fault, Memory
+from agent.state import DeviceState, LogNews, Sample, VendorState
+from modules.verdict import Verdict, failed, ready
+from probes.facts import Device, HostFacts, VendorFacts
+from probes.profile import FaultSeverity, Profile
+
+_EVERY_VENDOR: Mapping[str, FaultSeverity] = {
+    "aer-corrected": "count",
+    "aer-nonfatal": "observe",
+    "aer-fatal": "fatal",
+}
+_MOST_CODES = 64  # for each card
+
+
+def severity_of(code: str, profile: Profile, config: Config) -> FaultSeverity:
+    """The user's table beats the profile's. In each, the longest pattern that matches decides."""
+    severity: FaultSeverity = "transient"
+    for table in (_EVERY_VENDOR, profile.health.severities, config.health.severities):
+        if patterns := [pattern for pattern in table if fnmatchcase(code, pattern)]:
+            severity = table[max(patterns, key=lambda pattern: (pattern == code, len(pattern)))]
+    return "observe" if config.health.observe_only and severity != "count" else severity
+
+
+@dataclass(frozen=True)
+class Health:
+    facts: HostFacts
+    config: Config
+    samples: Mapping[str, Sample]
+    now: float
+    unsampled: Container[str] = ()  # vendors whose readings nobody wants
+
+    def note(self, memory: Memory, news: LogNews | None) -> Memory:
+        faults = {address: dict(codes) for address, codes in memory.boot.faults.items()}
+        for incident in news.incidents if news else ():
+            for address in self._concerned(str(incident.address), memory):
+                _record(faults.setdefault(address, {}), incident.code, incident.at, incident.line)
+        for vendor in self.facts.vendors:
+            for card in vendor.cards:
+                if codes := self._checked(vendor, card, faults.get(str(card.address), {})):
+                    faults[str(card.address)] = codes
+        working = {
+            f"{card.address}/{port.number}" for card in self.facts.devices for port in card.ports if port.up
+        }
+        return memory.with_boot(
+            faults=faults, log=news.cursor if news else memory.boot.log, ports=memory.boot.ports | working
+        )
+
+    def _concerned(self, address: str, memory: Memory) -> list[str]:
+        """An error of a bridge is one of every card below it. A card that has gone still has its faults."""
+        below = [
+            str(card)
+            for card, route in self.facts.routes.items()
+            if address in (p.address for p in route.bridges)
+        ]
+        known = address in memory.cards or any(str(card) == address for card in self.facts.routes)
+        return [address] if known else below
+
+    def _checked(self, vendor: VendorFacts, card: Device, before: Mapping[str, Fault]) -> dict[str, Fault]:
+        codes, sample = dict(before), self.samples.get(vendor.name)
+        readings = sample.devices.get(str(card.address)) if sample else None
+        # Without any source, being bound and quiet is all the check that there can be.
+        answered = vendor.name in self.unsampled or (sample is not None and sample.verdict.done)
+        if (
+            sample
+            and sample.verdict.state == "ready"
+            and vendor.profile.telemetry.source not in (None, "hwmon")
+        ):
+            answered = readings is not None and "index" in readings.traits  # it could open this very card
+        failing = readings.faults if readings else {}
+        for code, said in failing.items():
+            if code not in codes or not (codes[code].ongoing and codes[code].active):
+                _record(codes, code, self.now, said, ongoing=True)
+        for code, fault in codes.items():
+            if fault.ongoing and answered and code not in failing:
+                codes[code] = fault = structs.replace(fault, ongoing=False, at=self.now)
+            quiet = not fault.ongoing and self.now >= fault.at + self.config.health.quiet_seconds
+            passes = answered and card.function.driver is not None and not failing
+            if (
+                fault.active
+                and quiet
+                and passes
+                and severity_of(code, vendor.profile, self.config) != "fatal"
+            ):
+                codes[code] = structs.replace(fault, active=False)
+        return codes
+
+    def active(
+        self, memory: Memory, vendor: VendorFacts, card: Device
+    ) -> Iterator[tuple[str, Fault, FaultSeverity]]:
+        for code, fault in sorted(memory.boot.faults.get(str(card.address), {}).items()):
+            if fault.active:
+                yield code, fault, severity_of(code, vendor.profile, self.config)
+
+    def judge(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
+        """Withdraws the cards that have a fault, and adds the `health` component."""
+        if state.components["driver"].state == "skipped":
+            return state
+        devices, troubles = [], []
+        for each in state.devices:
+            faults = tuple(self.active(memory, vendor, each.device)) if each.device in vendor.cards else ()
+            serious = sorted(
+                (f for f in faults if f[2] in ("fatal", "transient")), key=lambda f: f[2] != "fatal"
+            )
+            troubles += [self._verdict(each, *serious[0])] if serious else []
+            verdict = troubles[-1] if serious and each.verdict.state == "ready" else each.verdict
+            observed = tuple((code, fault.line) for code, fault, severity in faults if severity == "observe")
+            devices.append(replace(each, verdict=verdict, healthy=not serious, observed=observed))
+        troubles += missing_cards(self.facts, self.config, memory).get(vendor.name, {}).values()
+        return replace(
+            state, devices=tuple(devices), components={**state.components, "health": summary(troubles)}
+        )
+
+    def _verdict(self, state: DeviceState, code: str, fault: Fault, severity: FaultSeverity) -> Verdict:
+        address = state.device.address
+        remedy = (
+            f"Reset the card and run `accelnode clear-fault {address}`, or reboot."
+            if severity == "fatal"
+            else f"It returns after {self.config.health.quiet_seconds:g} quiet seconds and a passing check."
+        )
+        return Verdict(
+            "failed", "device-fault", f"{address} has a {severity} fault, {code}", remedy, (fault.line,)
+        )
+
+    def deadlines(self, memory: Memory) -> list[float]:
+        faults = (fault for codes in memory.boot.faults.values() for fault in codes.values())
+        return [fault.at + self.config.health.quiet_seconds for fault in faults if fault.active]
+
+
+def _record(codes: dict[str, Fault], code: str, at: float, line: str, *, ongoing: bool = False) -> None:
+    if code in codes or len(codes) < _MOST_CODES:
+        # The first line of a burst stays, so that the burst is one incident and one Event.
+        before = codes.get(code)
+        count, first = (before.count + 1, before.line if before.active else line) if before else (1, line)
+        codes[code] = Fault(count, at, first, active=True, ongoing=ongoing)
+
+
+def summary(troubles: list[Verdict]) -> Verdict:
+    if not troubles:
+        return ready("healthy", "no device has a fault")
+    evidence = tuple(line for trouble in troubles for line in trouble.evidence)
+    return structs.replace(
+        troubles[0], message="; ".join(each.message for each in troubles), evidence=evidence
+    )
+
+
+def missing_cards(facts: HostFacts, config: Config, memory: Memory) -> dict[str, dict[str, Verdict]]:
+    """By vendor and address: cards that were usable once, and are not on the bus."""
+    missing: dict[str, dict[str, Verdict]] = {}
+    present = {*(str(device.address) for device in facts.devices), *facts.unreadable}
+    for address, card in sorted(memory.cards.items()) if facts.bus_readable else ():
+        wanted = config.vendor(card.vendor)
+        if address not in present and card.id and wanted.enabled and not wanted.excludes(address, card.uuid):
+            when = "has left the bus" if address in memory.boot.seen else "did not come back after a reboot"
+            remedy = (
+                f"Check its seating and power. If it was taken out, run `accelnode clear-fault {address}`."
+            )
+            missing.setdefault(card.vendor, {})[address] = failed("card-missing", f"{address} {when}", remedy)
+    return missing
+
+
+def clear_faults(memory: Memory, addresses: frozenset[str], missing: frozenset[str]) -> Memory:
+    """Counts stay. A `missing` card is forgotten, as if it had never been there."""
+    faults = {
+        address: {code: structs.replace(fault, active=False) for code, fault in codes.items()}
+        if address in addresses
+        else codes
+        for address, codes in memory.boot.faults.items()
+    }
+    cards = {address: card for address, card in memory.cards.items() if address not in missing}
+    return structs.replace(memory, cards=cards).with_boot(faults=faults)

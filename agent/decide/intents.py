@@ -1,0 +1,167 @@
+"""What people ask of this node, through its labels and annotations or through a command."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import get_args
+
+from msgspec import structs
+
+from agent.config import Config, ReloadOptions
+from agent.memory import Hold, Memory, Reload
+from agent.state import ShownHold
+from modules.plan import Policy, installer_at_work, left_alone, opted_out
+from probes.facts import HostFacts, VendorFacts
+from probes.installers import pausing_labels
+from probes.kernel import module_name
+from probes.profile import Operand, Profile
+
+EVERY_VENDOR = "all"
+OPERANDS = "accelnode.io/deploy.operands"
+_DEPLOY = "accelnode.io/deploy."
+_HOLD = "accelnode.io/hold"
+RELOAD = "accelnode.io/reload."
+RELOAD_STATUS = "accelnode.io/reload-status."
+_TEXT_LENGTH = 256
+
+
+def remember_node(
+    memory: Memory, profiles: Sequence[Profile], labels: Mapping[str, str], annotations: Mapping[str, str]
+) -> Memory:
+    """Keeps what matters of the Node, for when the API server is away."""
+    known = {
+        key for profile in profiles for key in (*pausing_labels(profile.driver, labels), *profile.opt_outs)
+    }
+    # Should the state file have been lost, the Node still says which token was acted on.
+    acted = {
+        RELOAD + key.removeprefix(RELOAD_STATUS): value.partition(": ")[0]
+        for key, value in annotations.items()
+        if key.startswith(RELOAD_STATUS)
+    }
+    return structs.replace(
+        memory,
+        node_labels={key: value for key, value in labels.items() if key in known or key.startswith(_DEPLOY)},
+        node_annotations={
+            key: " ".join(value.split())[:_TEXT_LENGTH]
+            for key, value in annotations.items()
+            if key.startswith((_HOLD, RELOAD))
+        },
+        tokens=acted | memory.tokens,
+    )
+
+
+def stands_down(memory: Memory) -> bool:
+    return (memory.node_labels or {}).get(OPERANDS, "").lower() == "false"
+
+
+def policy_of(facts: HostFacts, config: Config, memory: Memory, wall: float) -> Policy:
+    labels = memory.node_labels or {}
+    policy = Policy(
+        disabled=frozenset(name for name, vendor in config.vendors.items() if not vendor.enabled),
+        without_peermem=frozenset(name for name, vendor in config.vendors.items() if not vendor.peermem),
+        parameters={
+            module_name(module): tuple(f"{name}={value}" for name, value in parameters.items())
+            for vendor in config.vendors.values()
+            for module, parameters in vendor.module_parameters.items()
+        },
+        node_labels=labels,
+        settle_seconds=config.modules.settle_seconds,
+        opt_outs={
+            (vendor.name, operand): key
+            for vendor in facts.vendors
+            for key, operand in _opt_out_keys(vendor.profile, config).items()
+            if labels.get(key, "").lower() == "false"
+        },
+        holds={
+            vendor.name: hold.reason
+            for hold in asked_holds(memory, wall)
+            for vendor in facts.vendors
+            if hold.vendor in (vendor.name, EVERY_VENDOR)
+        },
+    )
+    wanted = (vendor.name for vendor in facts.vendors if _wants_container(vendor, config, policy))
+    return replace(policy, containerised=frozenset(wanted))
+
+
+def _opt_out_keys(profile: Profile, config: Config) -> dict[str, Operand]:
+    keys: dict[str, Operand] = {f"{_DEPLOY}{profile.name}.{each}": each for each in get_args(Operand)}
+    keys |= {OPERANDS: "all", _DEPLOY + profile.name: "all"}
+    return keys | (profile.opt_outs if config.maintenance.vendor_labels else {})
+
+
+def _wants_container(vendor: VendorFacts, config: Config, policy: Policy) -> bool:
+    unwanted = vendor.host_driver or left_alone(vendor, policy) or opted_out(vendor.name, "driver", policy)
+    return config.vendor(vendor.name).driver_image is not None and not unwanted
+
+
+def asked_holds(memory: Memory, wall: float) -> Iterator[ShownHold]:
+    for vendor, hold in sorted(memory.holds.items()):
+        if hold.until is None or wall < hold.until:
+            yield ShownHold(vendor, "command", hold.reason, hold.until)
+    for key, reason in sorted(memory.node_annotations.items()):
+        if (key == _HOLD or key.startswith(f"{_HOLD}.")) and reason.lower() != "false":
+            yield ShownHold(
+                key[len(_HOLD) + 1 :] or EVERY_VENDOR, "annotation", reason or f"the Node has {key}"
+            )
+    if memory.reload and memory.reload.between("withdraw", "unload"):
+        yield ShownHold(memory.reload.vendor, "reload", "its driver is being reloaded")
+
+
+def with_hold(memory: Memory, vendor: str, hold: Hold | None) -> Memory:
+    """None releases. Releasing every vendor releases each one's own hold too."""
+    holds = {
+        name: each
+        for name, each in memory.holds.items()
+        if name != vendor and (hold or vendor != EVERY_VENDOR)
+    }
+    return structs.replace(memory, holds=holds | ({vendor: hold} if hold else {}))
+
+
+def shown_holds(facts: HostFacts, policy: Policy, memory: Memory, wall: float) -> tuple[ShownHold, ...]:
+    installers = ((vendor.name, installer_at_work(vendor, policy)) for vendor in facts.vendors)
+    pauses = (ShownHold(name, "installer", verdict.message) for name, verdict in installers if verdict)
+    return (*asked_holds(memory, wall), *pauses)
+
+
+def take_requests(facts: HostFacts, config: Config, policy: Policy, memory: Memory) -> Memory:
+    """Opens the journal for a new token or a new driver image, once nothing else is under way."""
+    images = {
+        name: memory.driver_images.get(name) or config.vendor(name).driver_image or ""
+        for name in policy.containerised
+    }
+    if facts.bus_readable and images != memory.driver_images:
+        memory = structs.replace(memory, driver_images=images)
+    for vendor in facts.vendors if facts.live else ():
+        if not can_begin(memory, vendor.name) or vendor.name in policy.holds:
+            continue
+        image = config.vendor(vendor.name).driver_image
+        requests = {
+            RELOAD + vendor.name: config.maintenance.remote_reloads
+            and memory.node_annotations.get(RELOAD + vendor.name),
+            f"image.{vendor.name}": images.get(vendor.name, image) != image and image,
+        }
+        for source, token in requests.items():
+            if token and memory.tokens.get(source) != token:
+                memory = structs.replace(memory, tokens=memory.tokens | {source: token})
+                return open_journal(memory, vendor.name, token, config.maintenance, takes_turn=True)
+    return memory
+
+
+def can_begin(memory: Memory, vendor: str) -> bool:
+    return memory.reload is None or (memory.reload.stranded and memory.reload.vendor == vendor)
+
+
+def is_still_asked(reload: Reload, config: Config, memory: Memory) -> bool:
+    asked = memory.node_annotations.get(RELOAD + reload.vendor), config.vendor(reload.vendor).driver_image
+    return not reload.takes_turn or reload.token in asked
+
+
+def open_journal(
+    memory: Memory, vendor: str, token: str, options: ReloadOptions, *, takes_turn: bool
+) -> Memory:
+    """It inherits from a stranded reload what that one has yet to put back."""
+    choices = ReloadOptions(**{name: getattr(options, name) for name in ReloadOptions.__struct_fields__})
+    before = memory.reload
+    left = {"services": before.services, "modules": before.modules} if before else {}
+    return structs.replace(memory, reload=structs.replace(Reload(vendor, token, choices, takes_turn), **left))

@@ -1,0 +1,197 @@
+"""Node labels as a function of the facts."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import get_args
+
+from agent.config import Config
+from agent.memory import Card, Memory, Reload
+from agent.state import OWN_FAMILY, GpuDirect, Labels, VendorState
+from modules.plan import Policy
+from modules.verdict import Verdict
+from probes.facts import Device, HostFacts, VendorFacts
+from probes.profile import LABELLED_TRAITS
+
+_OWN = "accelnode.io/"
+_NFD = "feature.node.kubernetes.io/"
+_MAX_LENGTH = 63
+_MODES = {"0302": "compute", "0300": "graphics"}
+
+
+def sanitise(text: str, limit: int = _MAX_LENGTH) -> str:
+    """As GPU Feature Discovery does it: drop what a label cannot hold, and join the words with dashes."""
+    words = re.sub(r"[^-A-Za-z0-9_. ]", "", text).split()
+    return "-".join(words).strip("-_.")[:limit].rstrip("-_.")
+
+
+def wanted_labels(
+    facts: HostFacts,
+    vendors: Sequence[VendorState],
+    drivers: Verdict,
+    config: Config,
+    memory: Memory,
+    policy: Policy,
+) -> dict[str, dict[str, str]]:
+    cards = memory.cards
+    own = {f"{_OWN}wait": _flag(drivers)}
+    labels = {OWN_FAMILY: own}
+    for vendor, state in zip(facts.vendors, vendors, strict=True):
+        own |= _own_labels(vendor, state, cards)
+        if config.vendor(vendor.name).driver_image:
+            runs = vendor.name in policy.containerised and not _is_being_replaced(vendor.name, memory.reload)
+            own[f"{_OWN}{vendor.name}.driver-container"] = str(runs).lower()
+        if not config.vendor(vendor.name).enabled:
+            continue
+        labels.setdefault("nfd", _host_labels(facts)).update(_pci_labels(vendor.devices))
+        variables = _variables(facts, vendor, state, config, cards)
+        for family, templates in vendor.profile.labels.items():
+            labels.setdefault(family, {}).update(_fill(templates, variables))
+    if any(card.role == "accelerator" for vendor in facts.vendors for card in vendor.cards):
+        routes = [vendor.gpudirect for vendor in vendors if vendor.gpudirect]
+        own[f"{_OWN}gpudirect"] = min(routes, key=get_args(GpuDirect).index, default="none")
+    unwanted = {family for family, mode in config.labels.families.items() if mode == "off"}
+    return {family: keys for family, keys in labels.items() if keys and family not in unwanted}
+
+
+def wait_flags(facts: HostFacts, vendor: VendorFacts) -> set[str]:
+    """The labels that a reload of this vendor's driver raises."""
+    riders = facts.vendors if vendor.profile.provides_rdma else [vendor]
+    theirs = (
+        key for keys in vendor.profile.labels.values() for key, value in keys.items() if value == "{wait}"
+    )
+    return {
+        f"{_OWN}wait",
+        f"{_OWN}{vendor.name}.wait",
+        *theirs,
+        *(f"{_OWN}{v.name}.peermem.wait" for v in riders),
+    }
+
+
+def _is_being_replaced(vendor: str, reload: Reload | None) -> bool:
+    """Its DaemonSet deletes the driver's pod meanwhile, and makes the next from the current template."""
+    return reload is not None and reload.vendor == vendor and reload.between("stop", "unload")
+
+
+def _own_labels(vendor: VendorFacts, state: VendorState, cards: Mapping[str, Card]) -> dict[str, str]:
+    models = Counter(_model(device, cards) for device in vendor.cards)
+    values = {
+        "present": "true",
+        "count": str(len(vendor.cards)),
+        "model": _common(models),
+        "device-id": _common(device.function.device_id for device in vendor.cards),
+        "memory": _trait("memory", vendor, cards),
+        "driver-version": state.driver_version and sanitise(state.driver_version),
+        "wait": _flag(state.components["driver"]),
+        "peermem.wait": _flag(state.components["peermem"]) if "peermem" in state.components else None,
+        "gpudirect": state.gpudirect,
+        "reload-pending": str(any(module.outdated for module in vendor.modules)).lower(),
+    }
+    if len(models) > 1:
+        room = _MAX_LENGTH - len(f"{vendor.name}.count.")
+        short = Counter(sanitise(model, room) for model in models.elements())
+        values |= {f"count.{model}": str(count) for model, count in short.items()}
+    return {f"{_OWN}{vendor.name}.{name}": value for name, value in values.items() if value}
+
+
+def _product(device: Device, cards: Mapping[str, Card]) -> str | None:
+    """The driver's own name for the card, remembered so that a reload does not change it."""
+    card = cards.get(str(device.address))
+    return sanitise(device.identity.product or (card and card.product) or "") or None
+
+
+def _model(device: Device, cards: Mapping[str, Card]) -> str:
+    return _product(device, cards) or sanitise(device.model or "") or device.function.device_id or "unknown"
+
+
+def _trait(name: str, vendor: VendorFacts, cards: Mapping[str, Card]) -> str | None:
+    """Selectors compare these as numbers, so cards that differ give none."""
+    found = {
+        cards[address].traits.get(name) for d in vendor.cards if (address := str(d.address)) in cards
+    } - {None}
+    return sanitise(found.pop() or "") if len(found) == 1 else None
+
+
+def _common(values: Iterable[str | None]) -> str | None:
+    distinct = set(values)
+    if not distinct or None in distinct:
+        return None
+    return distinct.pop() if len(distinct) == 1 else "mixed"
+
+
+def _flag(verdict: Verdict) -> str:
+    return "false" if verdict.done else "true"
+
+
+def _host_labels(facts: HostFacts) -> dict[str, str]:
+    values = {f"system-os_release.{key}": sanitise(value) for key, value in facts.platform.os_release.items()}
+    values |= {
+        f"kernel-version.{part}": str(number)
+        for part, number in zip(("major", "minor", "revision"), facts.kernel.version, strict=False)
+    }
+    values["kernel-version.full"] = sanitise(re.sub(r"[^-A-Za-z0-9_.]", "_", facts.kernel.release or ""))
+    return {_NFD + name: value for name, value in values.items() if value}
+
+
+def _pci_labels(devices: Sequence[Device]) -> dict[str, str]:
+    names = []
+    for device in devices:
+        function = device.function
+        for prefix in (f"pci-{function.vendor_id}", f"pci-{function.class_code[:4]}_{function.vendor_id}"):
+            names += [f"{prefix}.present"] + [f"{prefix}.sriov.capable"] * (function.total_vfs is not None)
+        if device.role == "nic":
+            names += ["network-sriov.capable"] * bool(function.total_vfs)
+            names += ["network-sriov.configured"] * bool(function.active_vfs)
+    return {_NFD + name: "true" for name in names}
+
+
+def _variables(
+    facts: HostFacts, vendor: VendorFacts, state: VendorState, config: Config, cards: Mapping[str, Card]
+) -> dict[str, str]:
+    values = {"wait": _flag(state.components["driver"]), "loaded": "true" if vendor.loaded else None}
+    if vendor.cards:
+        replicas, wanted = config.replicas(vendor.profile), config.vendor(vendor.name)
+        product = _common(_product(device, cards) for device in vendor.cards)
+        if product and replicas > 1 and not wanted.rename_shared:  # the resource's name does not tell
+            product = f"{product[: _MAX_LENGTH - 7]}-SHARED"
+        mode = _common(_MODES.get(device.function.class_code[:4]) for device in vendor.cards)
+        values |= {
+            "count": str(len(vendor.cards)),
+            "model": _common(_model(device, cards) for device in vendor.cards),
+            "product": product,
+            "migStrategy": None if wanted.mig_strategy == "none" else wanted.mig_strategy,
+            "machine": facts.platform.machine,
+            "mode": mode if mode in _MODES.values() else "unknown",
+            "replicas": str(replicas),
+            "sharing": "time-slicing" if replicas > 1 else "none",
+        }
+    values |= {name: _trait(name, vendor, cards) for name in LABELLED_TRAITS}
+    if state.driver_version:
+        major, minor, revision, *_ = (*state.driver_version.split("."), "", "")
+        values |= {"driverVersion": state.driver_version, "driverMajor": major}
+        values |= {"driverMinor": minor, "driverRevision": revision}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _fill(templates: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """A label that needs something unknown is left out."""
+    return {
+        key: sanitise(template.format_map(variables))
+        for key, template in templates.items()
+        if all(name in variables for name in re.findall(r"\{(\w+)\}", template))
+    }
+
+
+def setbacks(published: Labels, wanted: Labels) -> dict[str, tuple[str, str]]:
+    """Changes that would evict the DaemonSet pods selecting on a label: key -> family, value to keep."""
+    found = {}
+    for family, keys in published.items():
+        for key, value in keys.items():
+            new = wanted.get(family, {}).get(key)
+            raised = key.endswith(("/wait", ".wait")) and (value, new) == ("false", "true")
+            lost = key.startswith(_OWN) and key.endswith("gpudirect") and value not in (new, "none")
+            if new is None or raised or lost:
+                found[key] = family, value
+    return found

@@ -1,0 +1,71 @@
+"""What to offer the kubelet of RDMA NICs: pools that pods share, and virtual functions that they own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from agent.decide.offers import Stock, make_offer
+from agent.offer import OfferedDevice
+from agent.pools import RdmaConfig, SharedPool
+from agent.state import DeviceState, VendorState
+from probes.facts import Device, VendorFacts
+from probes.profile import Resource
+
+
+def nic_stocks(
+    vendor: VendorFacts, state: VendorState, usual: Resource, config: RdmaConfig
+) -> Iterator[Stock]:
+    nics = [each for each in state.devices if each.device.role != "fabric-management"]
+    parents = {each.device.address: each for each in nics}
+    # A virtual function has no verdict of its own: it works if it is bound and its parent works.
+    free = {
+        nic.address: (nic, parent)
+        for nic in (each.device for each in nics if not (each.device.reserved or each.device.excluded))
+        if nic.function.physical_function and (parent := parents.get(nic.function.physical_function))
+    }
+    for pool in config.sriov:
+        taken = [
+            free.pop(nic.address) for nic, up in list(free.values()) if pool.selectors.select(nic, up.device)
+        ]
+        if taken:
+            offer = make_offer(vendor, pool.resource_name, (_function(vendor, *pair) for pair in taken))
+            variable = "PCIDEVICE_" + re.sub("[./]", "_", pool.resource_name).upper()
+            resource = Resource(pool.resource_name, aliases=(pool.resource_name,))
+            yield Stock(resource, [replace(offer, env={variable: "{address}"})])
+    for shared in config.pools or [SharedPool(usual.name, usual.replicas)]:
+        selectors = shared.selectors
+        members = [
+            (each.device, each.verdict.state == "ready")
+            for each in nics
+            if each.device.managed and selectors.select(each.device)
+        ]
+        members += [
+            (nic, _works(vendor, nic, up))
+            for nic, up in free.values()
+            if selectors.single_out(nic) and selectors.select(nic, up.device)
+        ]
+        # One configuration serves a whole fleet, so a pool that matches nothing here is no fault.
+        if (members and shared.replicas) or not config.pools:
+            name = shared.resource_name
+            resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=usual.rival_sockets)
+            yield Stock(resource, [make_offer(vendor, name, _seats(members, shared.replicas))])
+
+
+def _works(vendor: VendorFacts, nic: Device, parent: DeviceState) -> bool:
+    return vendor.loaded and parent.verdict.done and nic.function.driver is not None
+
+
+def _function(vendor: VendorFacts, nic: Device, parent: DeviceState) -> OfferedDevice:
+    """Multus hands the device id to the CNI plugin, which takes it for the PCI address."""
+    nodes, address = tuple(node.path for node in nic.nodes if node.usable), str(nic.address)
+    return OfferedDevice(
+        address, _works(vendor, nic, parent), nic.function.numa_node, nodes, {"address": address}
+    )
+
+
+def _seats(members: Sequence[tuple[Device, bool]], count: int) -> list[OfferedDevice]:
+    nodes = tuple(node.path for nic, works in members if works for node in nic.nodes if node.usable)
+    listed = any(nic.nodes for nic, _ in members)
+    return [OfferedDevice(str(index), bool(nodes), nodes=nodes) for index in range(count if listed else 0)]

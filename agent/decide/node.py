@@ -1,0 +1,191 @@
+"""The decision itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from agent.config import Config
+from agent.decide.actions import Action, possible_actions
+from agent.decide.cards import await_identity, remember_cards
+from agent.decide.claims import claim_spec, with_verdicts
+from agent.decide.components import judge_metrics, judge_reload, judge_vendor, no_readings, summarise
+from agent.decide.delivery import Delivery, cdi_spec
+from agent.decide.diagnosis import diagnose
+from agent.decide.diagnosis.case import Case
+from agent.decide.grace import Grace, changes
+from agent.decide.health import Health, missing_cards, summary
+from agent.decide.intents import policy_of, shown_holds, take_requests
+from agent.decide.labels import wait_flags, wanted_labels
+from agent.decide.rivals import Rivals
+from agent.decide.serving import Serving
+from agent.memory import Memory, Reload
+from agent.state import Change, KubeletFacts, LogNews, NodeState, Sample, ShownHold, VendorState
+from modules.history import note_modules
+from modules.plan import Policy, Step, installer_at_work, keeps_off, opted_out, plan
+from modules.verdict import Verdict
+from modules.verify import verify_library
+from probes.facts import HostFacts, VendorFacts
+from probes.nccl_topology import StatedPlace
+from probes.pci import PciAddress
+from probes.topology import work_out
+
+_DISPENSABLE = (".peermem", ".metrics", ".container-toolkit", ".reload")  # a pod can run without them
+
+
+@dataclass(frozen=True)
+class Situation:
+    facts: HostFacts
+    config: Config
+    now: float
+    kubelet: KubeletFacts | None = None  # None: no kubelet is served
+    # Resource -> since when its rival has been gone. Not stored: only time spent watching counts.
+    rivals_gone: Mapping[str, float] = field(default_factory=dict)
+    force_peermem: bool = False
+    samples: Mapping[str, Sample] | None = None  # None: nothing is being sampled
+    log: LogNews | None = None
+    stated_places: Mapping[PciAddress, StatedPlace] = field(default_factory=dict)
+    wall: float = 0.0  # Unix time
+    cdi_directory: str | None = None  # as the host names it; None while specs cannot be written
+    toolkit: Verdict | None = None  # None: the runtime's configuration is not ours to edit
+    dra: Verdict | None = None  # what is wrong with publishing slices or with serving claims
+
+
+@dataclass(frozen=True)
+class Decision:
+    state: NodeState
+    memory: Memory
+    actions: Mapping[str, Sequence[Action]]
+    changes: tuple[Change, ...]
+    rivals_gone: Mapping[str, float]
+    wake_at: float | None  # when the same facts would give another decision
+
+
+def decide(situation: Situation, memory: Memory) -> Decision:
+    facts, config, now, kubelet = situation.facts, situation.config, situation.now, situation.kubelet
+    memory = memory.in_boot(facts.kernel.boot_id)
+    policy = replace(policy_of(facts, config, memory, situation.wall), force_peermem=situation.force_peermem)
+    memory = take_requests(facts, config, policy, memory)
+
+    excused = {vendor.name for vendor in facts.vendors if keeps_off(vendor, policy)}
+    memory = memory.with_boot(modules=note_modules(memory.boot.modules, facts, excused, now))
+    steps = plan(facts, policy, memory.boot.modules, now)
+    verified = [_verify(situation, memory, policy, vendor, steps) for vendor in facts.vendors]
+
+    unsampled = {v.name for v in facts.vendors if no_readings(v.name, config, policy)} - policy.holds.keys()
+    health = Health(facts, config, situation.samples or {}, now, unsampled)
+    memory = health.note(remember_cards(memory, verified, health.samples), situation.log)
+    topology = work_out(facts, situation.stated_places)
+    delivery = Delivery(
+        config.allocation.delivery, kubelet.runtime if kubelet else None, situation.cdi_directory
+    )
+    rivals = Rivals(config, now, dict(memory.rivals), situation.rivals_gone)
+    serving = Serving(facts, config, policy, kubelet, topology, delivery, rivals, situation.dra)
+    vendors = []
+    for vendor, each in zip(facts.vendors, verified, strict=True):
+        each = health.judge(memory, vendor, each)
+        if situation.samples is not None:
+            each = judge_metrics(each, situation.samples.get(vendor.name), config, policy)
+        each = _with_toolkit(situation, memory, policy, vendor, each)
+        vendors.append(judge_reload(serving.judge(memory, vendor, each), memory))
+
+    missing = missing_cards(facts, config, memory)
+    case = Case(facts, config, vendors, steps, topology, kubelet, memory, missing, situation.log, delivery)
+    grace = Grace(config.labels, memory.boot, now)
+    state, reported = _node_state(case, policy, grace, shown_holds(facts, policy, memory, situation.wall))
+    times = [step.wake_at for step in steps if step.wake_at]
+    times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
+    times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
+    return Decision(
+        state=state,
+        memory=structs.replace(memory, rivals=rivals.known).with_boot(
+            labels=state.labels, setbacks=grace.since, reported=reported
+        ),
+        actions={
+            v.name: possible_actions(v, _steps_of(v, steps), policy) for v in facts.vendors if facts.live
+        },
+        changes=changes(memory.boot.reported, reported),
+        rivals_gone=rivals.gone,
+        wake_at=min((time for time in times if time > now), default=None),
+    )
+
+
+def _steps_of(vendor: VendorFacts, steps: list[Step]) -> list[Step]:
+    return [step for step in steps if step.vendor == vendor.name]
+
+
+def _verify(
+    situation: Situation, memory: Memory, policy: Policy, vendor: VendorFacts, steps: list[Step]
+) -> VendorState:
+    sample = (situation.samples or {}).get(vendor.name)
+    state = judge_vendor(situation.facts, vendor, _steps_of(vendor, steps), policy, memory, sample)
+    if situation.samples is None or not situation.facts.live:
+        return state
+    sampling = sample is None and not no_readings(vendor.name, situation.config, policy)
+    return await_identity(vendor, state, memory, situation.config, sampling=sampling)
+
+
+def _with_toolkit(
+    situation: Situation, memory: Memory, policy: Policy, vendor: VendorFacts, state: VendorState
+) -> VendorState:
+    """The CDI spec follows the loaded driver through holds and faults: running containers may restart."""
+    driver = state.components["driver"]
+    if vendor.loaded and not (
+        installer_at_work(vendor, policy) or verify_library(vendor) or driver.state == "skipped"
+    ):
+        state = replace(state, cdi=cdi_spec(vendor, memory.cards))
+    if situation.toolkit is None or vendor.profile.provides_rdma:
+        return state
+    unwanted = driver if driver.state == "skipped" else opted_out(vendor.name, "container-toolkit", policy)
+    return replace(state, components={**state.components, "container-toolkit": unwanted or situation.toolkit})
+
+
+def _node_state(
+    case: Case, policy: Policy, grace: Grace, holds: tuple[ShownHold, ...]
+) -> tuple[NodeState, dict[str, Verdict]]:
+    """Also returns each component's verdict as it is reported."""
+    facts, memory, kubelet, diagnosis = case.facts, case.memory, case.kubelet, diagnose(case)
+    broken = {path.accelerator.vendor for path in diagnosis.paths if path.verdict == "broken"}
+    vendors = [replace(v, gpudirect="none") if v.gpudirect and v.name in broken else v for v in case.vendors]
+    vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]
+    drivers = summarise(facts, {f"{v.name}.driver": v.components["driver"] for v in vendors})
+    wanted = wanted_labels(facts, vendors, drivers, case.config, memory, policy)
+    labels = grace.labels(wanted, facts, vendors, _reload_flags(facts, memory.reload))
+    # An opt-out leaves a vendor's spec where it is.
+    specs = {v.name: v.cdi for v in vendors if v.components["driver"].state != "skipped"}
+
+    # A vendor whose last card has gone has nothing left but that.
+    for name in sorted(case.missing.keys() - {vendor.name for vendor in vendors}):
+        vendors.append(
+            VendorState(name, None, (), {"health": summary(list(case.missing[name].values()))}, None)
+        )
+    reported = grace.verdicts(
+        {f"{v.name}.{name}": each for v in vendors for name, each in v.components.items()}
+    )
+    needed = {name: each for name, each in reported.items() if not name.endswith(_DISPENSABLE)}
+    state = NodeState(
+        facts=facts,
+        vendors=tuple(vendors),
+        steps=tuple(case.steps),
+        labels=labels,
+        drivers=drivers,
+        condition=summarise(facts, needed),
+        diagnosis=diagnosis,
+        faults=memory.boot.faults,
+        missing=case.missing,
+        attributed=kubelet.missing_socket is None if kubelet and kubelet.present else None,
+        specs={**specs, "claim": claim_spec(memory.claims, vendors)},
+        holds=holds,
+        policy=policy,
+    )
+    return state, reported
+
+
+def _reload_flags(facts: HostFacts, reload: Reload | None) -> set[str] | None:
+    if reload is None or not reload.between("withdraw", "verify"):
+        return None
+    return {
+        key for vendor in facts.vendors if vendor.name == reload.vendor for key in wait_flags(facts, vendor)
+    }

@@ -1,0 +1,148 @@
+"""What to offer the kubelet of a vendor's accelerators."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+from msgspec import structs
+
+from agent.config import Config
+from agent.decide.partitions import Partition, partitions_of
+from agent.memory import Card, Memory
+from agent.offer import Offer, OfferedDevice
+from agent.state import DeviceState, VendorState
+from modules.verdict import Verdict, failed
+from probes.facts import VendorFacts
+from probes.profile import Profile, Resource
+
+
+@dataclass(frozen=True)
+class Stock:
+    """Devices that one plugin owns whole, and the resources that they are offered as."""
+
+    resource: Resource
+    offers: Sequence[Offer]
+    trouble: Verdict | None = None  # why none of them is usable
+
+
+def resource_of(profile: Profile, config: Config) -> Resource | None:
+    """The profile's resource as configured. Its stock name still stands for the same cards."""
+    name = config.resource_name(profile)
+    if name is None:
+        return None
+    stock = profile.resource or Resource(name)
+    names = (name, *config.vendor(profile.name).resource_by_model.values(), stock.name)
+    # Two pools can share a NIC, but two resources cannot both own a card.
+    aliases = (*names, *(f"{each}.shared" for each in names), _partition_resource(name, "*"), *stock.aliases)
+    return structs.replace(
+        stock, name=name, replicas=config.replicas(profile), aliases=(name,) if stock.pooled else aliases
+    )
+
+
+def make_offer(vendor: VendorFacts, resource: str, devices: Iterable[OfferedDevice]) -> Offer:
+    usual = vendor.profile.resource is not None and resource == vendor.profile.resource.name
+    return Offer(
+        resource=resource,
+        devices={device.id: device for device in devices},
+        shared_nodes=tuple(node.path for node in vendor.shared_nodes if node.usable),
+        # A socket's path has room for 107 bytes, and a resource's name for 316.
+        name=vendor.name if usual else f"{vendor.name}-{zlib.crc32(resource.encode()):08x}",
+    )
+
+
+def card_stock(
+    vendor: VendorFacts, state: VendorState, resource: Resource, config: Config, memory: Memory
+) -> Stock:
+    wanted = config.vendor(vendor.name)
+    units: dict[str, list[OfferedDevice]] = {}
+    shapes = set()
+    for card, each, whole in cards_of(state, memory):
+        name = _model_resource(wanted.resource_by_model, card, each) or resource.name
+        partitions = (
+            partitions_of(each.device if each else None, card) if wanted.mig_strategy != "none" else None
+        )
+        if partitions is None:
+            units.setdefault(name, []).append(whole)
+            shapes.add("whole cards")
+        for part in partitions or ():
+            mixed = wanted.mig_strategy == "mixed"
+            own = _partition_resource(resource.name, part.shape) if mixed else name
+            units.setdefault(own, []).append(_partition(whole, part))
+            shapes.add(part.shape)
+    shared = resource.replicas > 1
+    offers = [
+        replace(
+            make_offer(
+                vendor, name + ".shared" * (shared and wanted.rename_shared), _replicas(some, resource)
+            ),
+            env=resource.env,
+            pack=wanted.replica_policy == "pack",
+            one_per_container=shared and wanted.one_per_container,
+        )
+        for name, some in sorted(units.items()) or [(resource.name, [])]
+    ]
+    if wanted.mig_strategy == "single" and len(shapes) > 1:
+        message = f"migStrategy is single, but this host has {' and '.join(sorted(shapes))}"
+        return Stock(
+            resource, offers, failed("mig-not-uniform", message, "Partition all alike, or use mixed.")
+        )
+    return Stock(resource, offers)
+
+
+def cards_of(state: VendorState, memory: Memory) -> Iterator[tuple[Card, DeviceState | None, OfferedDevice]]:
+    """A card that has left the bus stays listed, so that capacity shows what is missing."""
+    on_bus = {str(each.device.address): each for each in state.devices}
+    for address, card in sorted(memory.cards.items()):
+        if card.vendor != state.name or card.id is None or address not in memory.boot.seen:
+            continue
+        each = on_bus.get(address)
+        if each is None:
+            yield card, None, OfferedDevice(card.id, healthy=False)
+        elif each.verdict.state != "skipped":
+            yield card, each, _offered(card.id, card, each)
+
+
+def _model_resource(by_model: dict[str, str], card: Card, state: DeviceState | None) -> str | None:
+    model = (card.product or (state and state.device.model) or "").lower()
+    return next((name for pattern, name in by_model.items() if fnmatchcase(model, pattern.lower())), None)
+
+
+def _partition_resource(resource: str, shape: str) -> str:
+    return f"{resource.partition('/')[0]}/mig-{shape.replace('+', '.')}"
+
+
+def _partition(whole: OfferedDevice, part: Partition) -> OfferedDevice:
+    return replace(
+        whole,
+        id=part.uuid,
+        unit=part.uuid,
+        healthy=whole.healthy and bool(part.nodes),
+        nodes=(*whole.nodes, *part.nodes),
+        variables={**whole.variables, "uuid": part.uuid},
+    )
+
+
+def _replicas(units: Sequence[OfferedDevice], resource: Resource) -> Sequence[OfferedDevice]:
+    if resource.replicas == 1:
+        return units
+    return [replace(unit, id=f"{unit.id}::{index}") for unit in units for index in range(resource.replicas)]
+
+
+def _offered(card_id: str, card: Card, state: DeviceState) -> OfferedDevice:
+    device, address = state.device, str(state.device.address)
+    return OfferedDevice(
+        id=card_id,
+        unit=card_id,
+        healthy=state.verdict.state == "ready",
+        numa_node=device.function.numa_node,
+        nodes=tuple(node.path for node in device.nodes if node.usable),
+        # The last resort: NVIDIA's runtime takes a PCI address in its legacy mode only.
+        variables={
+            "uuid": device.identity.uuid or card.uuid or card.traits.get("uuid", address),
+            "address": address,
+            "minor": str(device.identity.minor),
+        },
+    )

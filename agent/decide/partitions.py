@@ -1,0 +1,32 @@
+"""MIG devices that an administrator has created. The library names them; the kernel says that they exist."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from agent.memory import Card
+from probes.facts import Device
+from probes.readings import WHOLE
+
+_LISTED = re.compile(r"(?a)(?<!\S)([\w/]+),([a-z0-9][-\w.+]{0,30}),(\w[-\w]{0,54})(?!\S)")
+
+
+@dataclass(frozen=True)
+class Partition:
+    uuid: str
+    shape: str  # such as 1g.10gb
+    nodes: tuple[str, ...]  # empty until they are usable
+
+
+def partitions_of(device: Device | None, card: Card) -> list[Partition] | None:
+    """None for a card that is whole."""
+    existing = device.partitions if device else {}
+    listing = card.traits.get("partitions", WHOLE)
+    if listing == WHOLE and not existing:
+        return None
+    return [
+        Partition(uuid, shape, tuple(node.path for node in nodes) if all(n.usable for n in nodes) else ())
+        for name, shape, uuid in _LISTED.findall(listing)
+        if (nodes := existing.get(name))
+    ]

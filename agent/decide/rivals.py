@@ -1,0 +1,87 @@
+"""Whether another plugin has a resource, and when it may be taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from agent.config import Config
+from agent.decide.hami import displaced
+from agent.decide.offers import Stock
+from agent.state import KubeletFacts
+from modules.verdict import Verdict, skipped, waiting
+from probes.profile import matches
+
+_HAMI_PATIENCE = 15.0  # that plugin was an intruder, and not the resource's rightful owner
+
+
+@dataclass
+class Rivals:
+    config: Config
+    now: float
+    known: dict[str, str]  # resource -> the plugin that it is left to
+    gone_before: Mapping[str, float]
+    gone: dict[str, float] = field(default_factory=dict)  # resource -> since when its rival has been away
+    deadlines: list[float] = field(default_factory=list)
+
+    def left_to(self, vendor: str, stock: Stock, kubelet: KubeletFacts) -> Verdict | None:
+        """A resource is taken back only after an absence during which the kubelet ran."""
+        resource, seen = stock.resource.name, _find_rival(stock, kubelet)
+        hami, take_over = any(offer.assigned for offer in stock.offers), self.config.vendor(vendor).take_over
+        if seen and (hami or not take_over):
+            self.known[resource] = seen
+            return (
+                displaced(resource, seen)
+                if hami
+                else skipped("other-plugin", f"{resource} is left to {seen}")
+            )
+        if take_over:
+            self.known.pop(resource, None)
+        if resource not in self.known:
+            return None
+        patience = self.config.allocation.take_over_after_seconds
+        patience = min(patience, _HAMI_PATIENCE) if hami else patience
+        if kubelet.present:
+            since = self.gone_before.get(resource, self.now)
+            if self.now >= since + patience:
+                del self.known[resource]
+                return None
+            self.gone[resource] = since
+            self.deadlines.append(since + patience)
+        return waiting(
+            "other-plugin-away",
+            f"{resource} was left to {self.known[resource]}, which has {patience:g} s to return",
+            f"To serve it now, set vendors.{vendor}.takeOver.",
+        )
+
+
+def _find_rival(stock: Stock, kubelet: KubeletFacts) -> str | None:
+    """Describes another live plugin of these cards.
+
+    A plugin cannot be asked its resource, and a second ListAndWatch steals health events from some,
+    so the evidence is its socket's name or what the kubelet counts.
+    """
+
+    def describe(path: str) -> str:
+        return f"{kubelet.listeners.get(path, 'the plugin')} at {path}"
+
+    resource = stock.resource
+    domain, _, short = resource.name.partition("/")
+    patterns = (*resource.rival_sockets, f"{short}.sock", f"{domain}[-_]{short}*")
+    for path in kubelet.other_sockets:
+        if matches(path.rpartition("/")[2], patterns):
+            return describe(path)
+    if not kubelet.other_sockets:
+        return None
+    offered = {offer.resource: offer.devices for offer in stock.offers}
+    counted = kubelet.checkpointed if kubelet.allocatable is None else kubelet.allocatable
+    for name, ids in sorted(counted.items()):
+        # The kubelet counts nothing of ours while we have no stream; its checkpoint may.
+        may_be_ours = name in kubelet.engaged or kubelet.allocatable is None
+        ours = {*offered.get(name, ()), *kubelet.published.get(name, ())} if may_be_ours else set()
+        if matches(name, resource.aliases) and ids - ours:
+            suspects = " or ".join(
+                describe(path) for path in kubelet.other_sockets[:3] if path in kubelet.listeners
+            )
+            return f"another plugin of {name}" + (f", {suspects}" if suspects else "")
+    return None

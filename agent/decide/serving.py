@@ -1,0 +1,183 @@
+"""Whether each resource is ours to serve, and how that is going."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
+
+from agent.config import Config
+from agent.decide.affinity import affinity_of
+from agent.decide.claims import claimable, claims_of
+from agent.decide.delivery import Delivery
+from agent.decide.hami import hami_stock, registration, uses_hami
+from agent.decide.holders import attribute, held_by_others, withhold
+from agent.decide.nic_pools import nic_stocks
+from agent.decide.offers import Stock, card_stock, resource_of
+from agent.decide.rivals import Rivals
+from agent.memory import Memory
+from agent.offer import DRA_DRIVER, Offer
+from agent.state import KubeletFacts, VendorState
+from modules.plan import Policy, opted_out
+from modules.verdict import Verdict, failed, ready, skipped, waiting
+from probes.facts import HostFacts, VendorFacts
+from probes.profile import matches
+from probes.topology import Topology
+
+
+@dataclass
+class Serving:
+    facts: HostFacts
+    config: Config
+    policy: Policy
+    kubelet: KubeletFacts | None
+    topology: Topology
+    delivery: Delivery
+    rivals: Rivals
+    dra: Verdict | None  # what is wrong with publishing slices or with serving claims
+    taken: set[str] = field(default_factory=set)  # a pool's name may match the NICs of two vendors
+
+    def judge(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
+        """Adds the offers, the owners of their devices, and the `device-plugin` component."""
+        stocks = self._stocks(memory, vendor, state)
+        if stocks is None:
+            return state
+        kubelet, by_claims = self.kubelet, self.config.allocation.mode == "dra"
+        if kubelet and kubelet.containers:
+            state = attribute(state, stocks, kubelet, memory.cards)
+        if by_claims or memory.claims:
+            state = replace(state, claimable=tuple(claimable(state, memory, self.topology)))
+        idle = self._unwanted(state) or (None if by_claims else _awaits_claims(vendor.name, memory))
+        if idle or kubelet is None:
+            idle = idle or skipped("no-kubelet", "no kubelet is served")
+            names = (
+                [DRA_DRIVER] if by_claims else [offer.resource for stock in stocks for offer in stock.offers]
+            )
+            state = replace(state, resources=dict.fromkeys(names, idle))
+        elif by_claims:
+            state = self._offer_to_claims(state, stocks, kubelet)
+        else:
+            for stock in stocks:
+                state = self._offer(state, stock, kubelet, memory)
+        verdict = idle or _overall(list(state.resources.values()))
+        return replace(state, components={**state.components, "device-plugin": verdict})
+
+    def _offer(self, state: VendorState, stock: Stock, kubelet: KubeletFacts, memory: Memory) -> VendorState:
+        left = self.rivals.left_to(state.name, stock, kubelet)
+        held = held_by_others(stock, state, kubelet.holdings, memory.cards)
+        for offer in stock.offers:
+            offer = replace(withhold(offer, None if stock.trouble else held), yielded=left is not None)
+            verdict = left or stock.trouble or _progress(offer, state, kubelet, held)
+            state = replace(
+                state, offers=(*state.offers, offer), resources={**state.resources, offer.resource: verdict}
+            )
+            if offer.assigned and not (left or stock.trouble):
+                state = replace(
+                    state, annotations=registration(offer, memory.cards, self.config.allocation.hami)
+                )
+        return state
+
+    def _offer_to_claims(
+        self, state: VendorState, stocks: Sequence[Stock], kubelet: KubeletFacts
+    ) -> VendorState:
+        rivals = (self.rivals.left_to(state.name, stock, kubelet) for stock in stocks)
+        obstacle = next(filter(None, rivals), None) or _awaits_pods(stocks, kubelet)
+        if obstacle is None and self.delivery.reads_our_specs is False:
+            message = "claims are delivered by CDI, and the container runtime does not read our specs"
+            obstacle = failed("cdi-disabled", message, "Run `accelnode runtime configure --restart`.")
+        devices = tuple(replace(each, offered=not (obstacle or each.trouble)) for each in state.claimable)
+        count = sum(each.offered for each in devices)
+        serving = ready("serving", f"serving {count} of {len(devices)} devices as {DRA_DRIVER}")
+        verdict = obstacle or self.dra or (serving if count else _none_usable("device", state))
+        return replace(state, claimable=devices, resources={DRA_DRIVER: verdict})
+
+    def _stocks(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> list[Stock] | None:
+        resource, config = resource_of(vendor.profile, self.config), self.config
+        if resource is None or not any(device.role in ("accelerator", "nic") for device in vendor.devices):
+            return None
+        if resource.pooled:
+            stocks = [
+                s
+                for s in nic_stocks(vendor, state, resource, config.rdma)
+                if s.resource.name not in self.taken
+            ]
+            self.taken.update(stock.resource.name for stock in stocks)
+            return stocks
+        if uses_hami(vendor.name, config):
+            stock = hami_stock(self.facts, vendor, state, resource, config.allocation.hami, memory)
+        else:
+            stock = card_stock(vendor, state, resource, config, memory)
+        delivery = self.delivery
+        if opted_out(vendor.name, "container-toolkit", self.policy):
+            delivery = replace(delivery, wanted="runtime")
+        affinity = affinity_of(vendor.name, self.topology, memory.cards)
+        offers = [
+            delivery.equip(replace(offer, affinity=affinity), vendor, state.cdi) for offer in stock.offers
+        ]
+        return [replace(stock, offers=offers)]
+
+    def _unwanted(self, state: VendorState) -> Verdict | None:
+        if state.components["driver"].state == "skipped":
+            return state.components["driver"]
+        if self.config.allocation.mode == "off":
+            return skipped("disabled", "allocation.mode is off")
+        if not self.config.vendor(state.name).device_plugin:
+            return skipped("disabled", f"vendors.{state.name}.devicePlugin is false")
+        return opted_out(state.name, "device-plugin", self.policy)
+
+
+def _awaits_claims(vendor: str, memory: Memory) -> Verdict | None:
+    """The kubelet's books and the scheduler's know nothing of each other."""
+    names = sorted(f"{claim.namespace}/{claim.name}" for claim in claims_of(vendor, memory))
+    message = f"the mode changes once the claims {', '.join(names)} have been released"
+    return waiting("mode-change", message, "Let their pods end, or go back to dra.") if names else None
+
+
+def _awaits_pods(stocks: Sequence[Stock], kubelet: KubeletFacts) -> Verdict | None:
+    aliases = [alias for stock in stocks for alias in stock.resource.aliases]
+    resources = sorted({each.resource for each in kubelet.holdings if matches(each.resource, aliases)})
+    pods = sorted({"/".join(h.owner[:2]) for h in kubelet.containers if h.owner and h.resource in resources})
+    message = (
+        f"the mode changes once no pod holds {', '.join(resources)}"
+        + f"; now: {', '.join(pods)}" * bool(pods)
+    )
+    return (
+        waiting("mode-change", message, "Let them end, or go back to the earlier mode.")
+        if resources
+        else None
+    )
+
+
+def _none_usable(what: str, state: VendorState) -> Verdict:
+    driver = state.components["health" if state.components["driver"].done else "driver"]
+    unnamed = next((each.verdict for each in state.devices if each.verdict.reason == "nodes-unknown"), None)
+    return unnamed or waiting("no-devices", f"no {what} is usable: {driver.message}")
+
+
+def _overall(verdicts: Sequence[Verdict]) -> Verdict:
+    if not verdicts:
+        return skipped("no-match", "no configured pool selects a NIC of this host")
+    worst = min(verdicts, key=lambda each: ("failed", "waiting", "ready", "skipped").index(each.state))
+    alike = (each.message for each in verdicts if worst.done or each.state == worst.state)
+    return structs.replace(worst, message="; ".join(dict.fromkeys(alike)))
+
+
+def _progress(offer: Offer, state: VendorState, kubelet: KubeletFacts, held: set[str]) -> Verdict:
+    if not kubelet.present:
+        return skipped("no-kubelet", f"no kubelet listens at {kubelet.socket}")
+    held = held & {device.card for device in offer.devices.values()}
+    if not offer.devices or not (offer.healthy or held):
+        return _none_usable(offer.resource, state)
+    if offer.resource in kubelet.errors:
+        return failed(
+            "not-registered",
+            f"{offer.resource} cannot be registered: {kubelet.errors[offer.resource]}",
+            "Check that the agent runs, its --device-plugin-dir, and the kubelet's log.",
+        )
+    if offer.resource not in kubelet.registered:
+        return waiting("registering", f"registering {offer.resource} with the kubelet")
+    message = f"serving {offer.healthy} of {len(offer.devices)} {offer.resource}"
+    if held:
+        return ready("withholding", f"{message}; pods hold, under other ids, {', '.join(sorted(held))}")
+    return ready("serving", message)

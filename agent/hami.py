@@ -1,0 +1,95 @@
+"""HAMi's node protocol: the annotations through which its scheduler and a device plugin talk. Pure."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+
+VENDOR = "nvidia"
+REGISTER = "hami.io/node-nvidia-register"
+HANDSHAKE = "hami.io/node-handshake"
+LOCK = "hami.io/mutex.lock"
+NODE = "hami.io/vgpu-node"
+BIND_TIME = "hami.io/bind-time"
+PHASE = "hami.io/bind-phase"
+TO_ALLOCATE = "hami.io/vgpu-devices-to-allocate"
+PRELOAD = "/etc/ld.so.preload"
+
+_SHARE = re.compile(r"(?a)([-\w]{1,64}),([^,:;]{0,64}),([0-9]{1,9}),([0-9]{1,4})")
+_NO_SHARE = ",,0,0"  # some schedulers write this in the slot of a container without a GPU
+_SHARE_ID = re.compile(r"GPU-[-0-9a-fA-F]{36}-[0-9]{1,4}")
+
+
+@dataclass(frozen=True)
+class Registration:
+    """The names are those of the JSON form, and the order that of the comma form."""
+
+    id: str
+    count: int
+    devmem: int  # MiB
+    devcore: int
+    type: str
+    numa: int
+    health: bool
+    index: int
+    mode: str = "hami-core"
+
+
+@dataclass(frozen=True)
+class Share:
+    uuid: str
+    type: str
+    mebibytes: int
+    cores: int  # percent
+
+
+def is_share(device_id: str) -> bool:
+    """Whether the kubelet's id is one that HAMi's scheduler keeps the books for, under any split."""
+    return _SHARE_ID.fullmatch(device_id) is not None
+
+
+def limiter_files(directory: str) -> tuple[str, str]:
+    """The library that enforces the limits, and the file that makes every program load it."""
+    return f"{directory.rstrip('/')}/libvgpu.so", f"{directory.rstrip('/')}/ld.so.preload"
+
+
+def encode_register(cards: Sequence[Registration], encoding: str) -> str:
+    if encoding == "json":
+        return json.dumps([asdict(card) for card in cards], separators=(",", ":"))
+    records = (
+        (str(field).lower() if isinstance(field, bool) else str(field) for field in astuple(card))
+        for card in cards
+    )
+    return "".join(",".join(record) + ":" for record in records)
+
+
+def parse_slots(text: str) -> list[list[Share]]:
+    """One slot for each container, empty for those without a GPU. Raises ValueError."""
+    slots = []
+    for slot in text.removesuffix(";").split(";"):
+        records = [record for record in slot.split(":") if record not in ("", _NO_SHARE)]
+        found = [share for record in records if (share := _SHARE.fullmatch(record))]
+        if len(found) != len(records):
+            raise ValueError(f"{slot[:200]!r} is not a list of uuid,type,MiB,cores")
+        slots.append([Share(share[1], share[2], int(share[3]), int(share[4])) for share in found])
+    return slots
+
+
+def encode_slots(slots: Sequence[Sequence[Share]]) -> str:
+    return "".join(
+        "".join(",".join(map(str, astuple(share))) + ":" for share in slot) + ";" for slot in slots
+    )
+
+
+def lock_holder(lock: str) -> tuple[str, str] | None:
+    """The namespace and the pod. An old scheduler writes only the time."""
+    found = re.fullmatch(r"[^,]*,([a-z0-9][-a-z0-9]*),([a-z0-9][-a-z0-9.]*)", lock)
+    return (found[1], found[2]) if found else None
+
+
+def limits(shares: Sequence[Share], cache: str, *, oversubscribed: bool) -> dict[str, str]:
+    env = {f"CUDA_DEVICE_MEMORY_LIMIT_{index}": f"{share.mebibytes}m" for index, share in enumerate(shares)}
+    env |= {"CUDA_DEVICE_SM_LIMIT": str(shares[0].cores), "CUDA_DEVICE_MEMORY_SHARED_CACHE": cache}
+    return env | ({"CUDA_OVERSUBSCRIBE": "true"} if oversubscribed else {})

@@ -1,0 +1,116 @@
+"""Ask the running container runtime what it does, over the kubelet's own interface to it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import grpc
+import msgspec
+
+from agent.concurrency import in_thread
+from agent.kubelet.wire import Messages, call
+from probes.root import HostRoot
+from probes.runtime import Runtime, runtime_sockets
+
+_DEADLINE = 3.0
+
+cri = Messages(
+    "runtime.v1",
+    Empty={},
+    Version={2: "name string", 3: "version string"},
+    StatusRequest={1: "verbose bool"},
+    Status={2: "info Pair[]", 3: "handlers Handler[]"},
+    Pair={1: "key string", 2: "value string"},
+    Handler={1: "name string"},
+)
+
+
+class _Options(msgspec.Struct, rename="pascal"):
+    binary_name: str = ""
+
+
+class _Handler(msgspec.Struct):
+    options: _Options | None = None
+
+
+class _Handlers(msgspec.Struct, rename="camel"):
+    default_runtime_name: str = ""
+    runtimes: dict[str, _Handler] | None = None
+
+
+class _CrioHandler(msgspec.Struct, rename="pascal"):
+    runtime_path: str = ""
+
+
+class _Crio(msgspec.Struct, rename="pascal"):
+    default_runtime: str = ""
+    runtimes: dict[str, _CrioHandler] | None = None
+    cdi_directories: list[str] | None = msgspec.field(name="CDISpecDirs", default=None)
+
+
+class _Config(msgspec.Struct):
+    """The verbose status is each runtime's own structure as JSON."""
+
+    containerd: _Handlers | None = None
+    cdi: bool | None = msgspec.field(name="enableCDI", default=None)
+    cdi_directories: list[str] | None = msgspec.field(name="cdiSpecDirs", default=None)
+    crio: _Crio | None = None
+
+
+async def ask_runtime(host: HostRoot, socket: str | None) -> Runtime | None:
+    """None if nothing answers. Without a socket, the kubelet's runtime is looked for."""
+    if not host.live:
+        return None
+    for each in [socket] if socket else await in_thread(lambda: runtime_sockets(host)):
+        try:
+            path = host.locate(each)
+            service = "/runtime.v1.RuntimeService"
+            version = await call(path, f"{service}/Version", cri.Empty(), cri.Version, _DEADLINE)
+            verbose = cri.StatusRequest(verbose=True)
+            status = await call(path, f"{service}/Status", verbose, cri.Status, _DEADLINE)
+        except (grpc.RpcError, OSError):
+            continue
+        if version is not None and status is not None:  # gRPC's way to say that a reply did not parse
+            return _describe(each, version, status)
+    return None
+
+
+def _describe(socket: str, version: Any, status: Any) -> Runtime:
+    name = version.name.replace("cri-o", "crio")
+    runtime = Runtime(
+        name,
+        version.version.removeprefix("v"),
+        socket,
+        cdi={"crio": True, "docker": False}.get(name),  # cri-dockerd passes no CDI devices on
+        handlers=tuple(sorted(each.name for each in status.handlers if each.name)),
+    )
+    info = {pair.key: pair.value for pair in status.info}
+    try:
+        config = msgspec.json.decode(info.get("config", ""), type=_Config)
+    except (msgspec.DecodeError, RecursionError):
+        return runtime
+    if containerd := config.containerd:
+        # The switch came with 1.7, and 2.x is on unless it says otherwise.
+        cdi = not runtime.version.startswith("1.") if config.cdi is None else config.cdi
+        programs = {
+            handler: each.options.binary_name if each.options else ""
+            for handler, each in (containerd.runtimes or {}).items()
+        }
+        runtime = replace(runtime, cdi=cdi, cdi_directories=tuple(config.cdi_directories or ()))
+        return _with_handlers(runtime, programs, containerd.default_runtime_name)
+    if crio := config.crio:
+        programs = {handler: each.runtime_path for handler, each in (crio.runtimes or {}).items()}
+        runtime = replace(runtime, cdi_directories=tuple(crio.cdi_directories or ()))
+        return _with_handlers(runtime, programs, crio.default_runtime)
+    return runtime
+
+
+def _with_handlers(runtime: Runtime, programs: dict[str, str], default: str) -> Runtime:
+    program = programs.get(default, "")
+    return replace(
+        runtime,
+        handlers=tuple(sorted(programs)) or runtime.handlers,
+        default_handler=default or None,
+        default_program=None if program.rpartition("/")[2] in ("", "runc", "crun") else program,
+    )

@@ -1,0 +1,1 @@
+"""Files that the agent keeps on the host."""

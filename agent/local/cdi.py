@@ -1,0 +1,73 @@
+"""CDI specs, as files that container runtimes read."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from agent.local.files import write_if_changed
+from agent.offer import CdiSpec, Mount
+
+OWN_SPECS = "accelnode.io-*.json"
+COMPATIBLE = ".compat"  # ends the name of a copy under the kind that the vendor's own tools use
+_VERSION = "0.5.0"  # the oldest that lets a name start with a digit; a runtime refuses one newer than itself
+
+
+def spec_path(directory: Path, name: str) -> Path:
+    return directory / OWN_SPECS.replace("*", name)
+
+
+def spec_json(spec: CdiSpec) -> dict[str, Any]:
+    devices = [(name, _edits(each.nodes, (), each.env)) for each in spec.devices for name in each.names]
+    if everything := [node for each in spec.devices if each.whole for node in each.nodes]:
+        devices.append(("all", _edits(everything, (), {})))
+    shared = _edits(spec.shared_nodes, spec.mounts, spec.env)
+    return {
+        "cdiVersion": _VERSION,
+        "kind": spec.kind,
+        "devices": [{"name": name, "containerEdits": edits} for name, edits in devices],
+        **({"containerEdits": shared} if shared else {}),
+    }
+
+
+def _edits(nodes: Iterable[str], mounts: Iterable[Mount], env: Mapping[str, str]) -> dict[str, Any]:
+    edits = {
+        "env": [f"{key}={value}" for key, value in env.items()],
+        # No numbers: the runtime reads them from the host, so a reloaded driver cannot leave them stale.
+        "deviceNodes": [{"path": path, "permissions": "rw"} for path in nodes],
+        "mounts": [
+            {
+                "hostPath": mount.host_path,
+                "containerPath": mount.container_path,
+                "options": ["rw" if mount.writable else "ro", "nosuid", "nodev", "rbind", "rprivate"],
+            }
+            for mount in mounts
+        ],
+    }
+    return {key: values for key, values in edits.items() if values}
+
+
+def publish_specs(directory: Path, specs: Mapping[str, CdiSpec | None]) -> None:
+    """None removes a spec: a container should fail to start rather than get an earlier driver's files."""
+    for name, spec in sorted(specs.items(), key=lambda pair: pair[1] is not None):
+        if spec is None:
+            spec_path(directory, name).unlink(missing_ok=True)
+            continue
+        _write(spec_path(directory, name), spec)
+        copy = spec_path(directory, name + COMPATIBLE)
+        if name + COMPATIBLE not in specs and (kind := _kind_of(copy)):
+            _write(copy, replace(spec, kind=kind))
+
+
+def _write(path: Path, spec: CdiSpec) -> None:
+    write_if_changed(path, json.dumps(spec_json(spec), indent=1).encode() + b"\n")
+
+
+def _kind_of(path: Path) -> str | None:
+    try:
+        return str(json.loads(path.read_bytes())["kind"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None

@@ -1,0 +1,212 @@
+"""What a reload would do, and what stands in its way. Nothing here changes anything."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from agent.cluster.api import Api, ApiError
+from agent.cluster.node import Node
+from agent.cluster.pods import Pod, list_pods
+from agent.config import Config, ReloadOptions
+from agent.decide.claims import claims_of
+from agent.decide.intents import EVERY_VENDOR, asked_holds
+from agent.decide.labels import wait_flags
+from agent.decide.offers import resource_of
+from agent.memory import Memory
+from agent.state import NodeState, VendorState
+from modules.plan import installer_at_work, left_alone, opted_out
+from modules.unload import removal_order
+from probes.document import Section
+from probes.facts import VendorFacts
+from probes.network import lifelines
+from probes.processes import Process, find_users
+from probes.profile import matches
+from probes.root import HostRoot
+from probes.versions import OnDisk, read_module_file
+
+DRIVER_POD = "accelnode.io/driver"  # the label of a driver container's pod; its value is the vendor
+
+
+class Plan(Section, frozen=True):
+    vendor: str
+    objections: tuple[str, ...] = ()
+    loaded_version: str | None = None
+    new_version: str | None = None
+    pods: tuple[str, ...] = ()
+    services: tuple[str, ...] = ()  # of these, the ones that run
+    modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Users:
+    """Who is using a vendor's devices now."""
+
+    pods: Sequence[Pod]
+    strangers: Sequence[Process]  # that neither an eviction nor stopping a service would end
+
+
+@dataclass(frozen=True)
+class Subject:
+    host: HostRoot
+    config: Config
+    state: NodeState
+    memory: Memory
+    vendor: VendorFacts
+    verdicts: VendorState
+    api: Api | None
+    node: str
+
+    @property
+    def containerised(self) -> bool:
+        return self.vendor.name in self.state.policy.containerised
+
+    def users(self) -> Users:
+        """Blocks. Raises ApiError."""
+        pods = list_pods(self.api, self.node) if self.api else []
+        return sort_users(self, pods, find_users(self.host, self.vendor.nodes))
+
+    def assess(self, options: ReloadOptions) -> Plan:
+        """Blocks."""
+        vendor = self.vendor
+        files = {
+            module.name: read_module_file(self.host.nested(module.file.root), module.file.path)
+            for module in (*vendor.modules, *vendor.peer_modules)
+            if module.file and not self.containerised
+        }
+        objections = [*_standing(self), *_unloadable(self, files)]
+        users = Users((), ())
+        try:
+            users = self.users()
+            if vendor.profile.provides_rdma and self.host.live:
+                objections += cut_off(vendor, self._lifelines())
+        except (ApiError, OSError) as error:
+            objections.append(f"it cannot be told who depends on the devices: {error}")
+        return Plan(
+            vendor=vendor.name,
+            objections=(*objections, *irremovable(self, users, options)),
+            loaded_version=vendor.driver.version,
+            new_version=self.config.vendor(vendor.name).driver_image
+            if self.containerised
+            else next((file.version for file in files.values()), None),
+            pods=tuple(map(str, users.pods)),
+            services=vendor.profile.driver.services,
+            modules=tuple(removal_order(vendor, self.state.facts.kernel)),
+        )
+
+    def _lifelines(self) -> dict[str, str]:
+        if self.api is None:
+            return lifelines(self.host, None, ())
+        # In a pod the server's address is a Service's, whose route says nothing of the real one.
+        return lifelines(self.host, self.api.server(), Node.fetch(self.api, self.node).addresses)
+
+
+def sort_users(subject: Subject, pods: Sequence[Pod], processes: Sequence[Process]) -> Users:
+    """A pod uses the devices if it was given one, or if it has one open, as a privileged pod can."""
+    vendor, resource = subject.vendor, resource_of(subject.vendor.profile, subject.config)
+    names = (*subject.verdicts.resources, *(resource.aliases if resource else ()))
+    if vendor.profile.provides_rdma:
+        names += tuple(pool.resource_name for pool in subject.config.rdma.pools)
+        names += tuple(pool.resource_name for pool in subject.config.rdma.sriov)
+    uids = {process.pod_uid for process in processes}
+    uids.update(uid for claim in claims_of(vendor.name, subject.memory) for uid in claim.pods)
+    owners = {owner[:2] for device in subject.verdicts.devices for owner in device.owners}
+    using = [
+        pod
+        for pod in pods
+        if pod.cgroup_uid in uids
+        or any(matches(name, names) for name in pod.resources)
+        or (pod.namespace, pod.name) in owners
+    ]
+    listed, services = {pod.cgroup_uid for pod in pods}, vendor.profile.driver.services
+    return Users(
+        pods=[
+            pod for pod in using if not (subject.containerised and pod.labels.get(DRIVER_POD) == vendor.name)
+        ],
+        strangers=[
+            process
+            for process in processes
+            if os.getpid() not in (process.pid, process.parent)
+            and process.pod_uid not in listed
+            and (process.unit or "").removesuffix(".service") not in services
+        ],
+    )
+
+
+def countermanded(subject: Subject) -> str | None:
+    """What a person has asked that would keep the driver from being loaded again."""
+    vendor, policy = subject.vendor, subject.state.policy
+    if verdict := left_alone(vendor, policy) or opted_out(vendor.name, "driver", policy):
+        return verdict.message
+    for hold in asked_holds(subject.memory, time.time()):
+        if hold.by != "reload" and hold.vendor in (vendor.name, EVERY_VENDOR):
+            return f"{vendor.name} is on hold ({hold.reason}); release it first"
+    return None
+
+
+def _standing(subject: Subject) -> Iterator[str]:
+    if reason := countermanded(subject):
+        yield reason
+    if not subject.containerised and (installer := installer_at_work(subject.vendor, subject.state.policy)):
+        yield installer.message
+
+
+def _unloadable(subject: Subject, files: Mapping[str, OnDisk]) -> Iterator[str]:
+    """What would be unloaded and could not be loaded again. A driver container brings its own modules."""
+    vendor, facts = subject.vendor, subject.state.facts
+    release, present = facts.kernel.release, facts.kernel.modules or {}
+    for link in () if subject.containerised else (*vendor.chain, vendor.peer_modules):
+        peermem, loaded = link is vendor.peer_modules, [module for module in link if module.loaded]
+        if (peermem and not loaded) or any(module.name not in present for module in loaded):
+            continue  # not wanted, or built in
+        module = next((module for module in (*loaded, *link) if module.file), None)
+        if module is None or module.file is None:
+            if not any(each.name in facts.modprobe.renamed for each in link):
+                yield f"{link[0].name if link else 'the driver'} is not installed for kernel {release}"
+            continue
+        file, path = files[module.name], module.file.path
+        if file.signed is None:
+            yield f"{path} is missing or cannot be read"
+        # A distribution with a stable module interface links other kernels' modules there on purpose.
+        elif file.kernel not in (None, release) and "/weak-updates/" not in path:
+            yield f"{path} was built for kernel {file.kernel}, and this is {release}"
+        elif facts.kernel.lockdown and not file.signed:
+            yield f"{path} has no signature, and the kernel demands one ({facts.kernel.lockdown})"
+        elif place := facts.modprobe.forbidden.get(module.name):
+            yield f"{module.name} is blacklisted by {place}"
+
+
+def cut_off(vendor: VendorFacts, carrying: Mapping[str, str]) -> list[str]:
+    return [
+        f"{name} ({device.address}) carries {carrying[name]}; upgrade this driver by a reboot"
+        for device in vendor.devices
+        for name in device.interfaces
+        if name in carrying
+    ]
+
+
+def irremovable(subject: Subject, users: Users, options: ReloadOptions) -> Iterator[str]:
+    for process in users.strangers:
+        yield f"{process} has a device open"
+    if subject.api is None:
+        for owner in sorted({"/".join(o[:2]) for device in subject.verdicts.devices for o in device.owners}):
+            yield f"the pod {owner} holds a device, and without a kubeconfig it cannot be evicted"
+    flags = wait_flags(subject.state.facts, subject.vendor)
+    for pod in (pod for pod in users.pods if not pod.terminating):
+        if pod.controller == "DaemonSet" and any(pod.node_selector.get(key) == "false" for key in flags):
+            continue  # its controller deletes it when the flag goes up
+        if pod.pinned:
+            kind = "static pod" if pod.controller == "Node" else "DaemonSet's pod"
+            yield f"the {kind} {pod} uses a device, and eviction would not keep it away"
+        elif (options.evict or options.drain) and (reason := would_lose(pod, options)):
+            yield reason
+
+
+def would_lose(pod: Pod, options: ReloadOptions) -> str | None:
+    if pod.controller is None and not options.force:
+        return f"no controller would recreate the pod {pod}; --force evicts it anyway"
+    if pod.has_empty_dir and not options.delete_empty_dir_data:
+        return f"the pod {pod} would lose its emptyDir; --delete-emptydir-data evicts it anyway"
+    return None

@@ -1,0 +1,108 @@
+"""Removes what the agent has published and stored, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from agent.cluster import cordon, writes
+from agent.cluster.api import Api, ApiError
+from agent.cluster.node import Node
+from agent.cluster.slices import delete_slices
+from agent.cluster.turns import Turns
+from agent.config import Config
+from agent.decide.intents import RELOAD
+from agent.local.cdi import OWN_SPECS
+from agent.offer import OWN_SOCKETS
+from agent.settings import Settings
+
+_CONFLICTS = 5
+
+Removal = Callable[[Node, Config], writes.Write | None]
+
+
+def _own_labels(node: Node, _: Config) -> writes.Write | None:
+    owned = node.owned_by(writes.OWN_MANAGER)
+    return writes.apply(node, writes.OWN_MANAGER, force=True, metadata={}) if owned else None
+
+
+def _annotations(node: Node, _: Config) -> writes.Write | None:
+    keys = [*node.annotated_by(writes.NOTES_MANAGER), *node.annotated_by(writes.HAMI_MANAGER)]
+    # With no record that it was acted on, a token would start a reload after the next installation.
+    keys += [key for key in node.annotations if key.startswith(RELOAD)]
+    body = {"metadata": {"annotations": dict.fromkeys(keys)}}
+    return writes.merge(node, writes.NOTES_MANAGER, body) if keys else None
+
+
+def _condition(node: Node, _: Config) -> writes.Write | None:
+    if writes.CONDITION not in node.conditions:
+        return None
+    return writes.apply(node, writes.OWN_MANAGER, force=True, metadata={}, status={"conditions": []})
+
+
+def _taints(node: Node, config: Config) -> writes.Write | None:
+    """Nothing would ever lift the startup taint again."""
+    kept = [taint for taint in node.taints if taint["key"] != config.cluster.startup_taint]
+    return writes.taints(node, kept) if len(kept) < len(node.taints) else None
+
+
+_REMOVALS: dict[str, Removal] = {
+    "our labels": _own_labels,
+    "the labels that we kept for other projects": lambda node, config: writes.share(node, {}, config),
+    "our annotations": _annotations,
+    f"the condition {writes.CONDITION}": _condition,
+    "the startup taint": _taints,
+    "our cordon": lambda node, _: cordon.uncordon(node),
+}
+
+
+def clean_cluster(api: Api, name: str, config: Config, *, dry_run: bool) -> Iterator[str]:
+    """Yields what it has removed. Raises ApiError."""
+    for what, removal in _REMOVALS.items():
+        if _remove(api, name, config, removal, dry_run=dry_run):
+            yield what
+    turns = Turns(api, name, config.maintenance)
+    for what, delete in (("ResourceSlice", partial(delete_slices, api, name)), ("Lease", turns.give_up)):
+        try:
+            yield from (f"the {what} {each}" for each in delete(dry_run=dry_run))
+        except ApiError as error:
+            if error.status not in (403, 404):  # a role without that feature, or a cluster
+                raise
+
+
+def _remove(api: Api, name: str, config: Config, removal: Removal, *, dry_run: bool) -> bool:
+    for left in reversed(range(_CONFLICTS)):
+        try:
+            write = removal(Node.fetch(api, name), config)
+            if write and not dry_run:
+                write.send(api)
+            break
+        except ApiError as error:
+            if error.status == 404:
+                return False
+            if error.status != 409 or not left:
+                raise
+    return write is not None
+
+
+def clean_host(settings: Settings, *, dry_run: bool) -> Iterator[Path]:
+    """By name, never a whole tree: any of these directories may be one that others use too."""
+    kubelet, feature_file = settings.kubelet, settings.config.labels.feature_file
+    places = [
+        (settings.cdi_dir, OWN_SPECS),
+        (kubelet and kubelet.device_plugins, OWN_SOCKETS),
+        (kubelet and kubelet.root / "plugins_registry", OWN_SOCKETS),
+        (settings.run_dir, "ready/*"),
+        (settings.run_dir, "control.sock"),
+        (settings.state_dir, "state.json*"),
+    ]
+    paths = [path for directory, pattern in places if directory for path in sorted(directory.glob(pattern))]
+    for path in paths + [Path(name) for name in [feature_file] if name and Path(name).exists()]:
+        if not dry_run:
+            path.unlink(missing_ok=True)
+        yield path
+    if settings.run_dir and not dry_run:
+        with suppress(OSError):
+            (settings.run_dir / "ready").rmdir()

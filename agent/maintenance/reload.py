@@ -1,0 +1,284 @@
+"""Walks the journal of a reload from step to step, and back out when one fails."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Literal, Protocol
+
+from msgspec.structs import replace
+
+from agent.cluster import cordon
+from agent.cluster.api import ApiError
+from agent.cluster.service import ClusterService
+from agent.cluster.turns import Turns
+from agent.concurrency import Broadcast, backoff, in_thread
+from agent.decide.intents import is_still_asked
+from agent.maintenance.assess import Subject, countermanded
+from agent.maintenance.steps import StepError, Steps
+from agent.memory import RELOAD_STEPS, Memory, Outcome, Reload, ReloadStep
+from agent.settings import Settings
+from agent.state import NodeState
+from modules.history import forgive
+from modules.unload import removal_order
+
+log = logging.getLogger(__name__)
+
+_POLL = 2.0
+_LOOKS_PER_LEASE = 5  # thousands of nodes may be waiting for their turn
+_UNLOAD_PATIENCE = 20.0  # for the kernel to let go of processes that have just ended
+
+
+class Agent(Protocol):
+    settings: Settings
+    state: NodeState | None
+    memory: Memory
+    cycles: Broadcast
+    cluster: ClusterService | None
+
+    def hands_off(self, vendor: str) -> bool: ...
+
+    async def commit(self, change: Callable[[Memory], Memory]) -> bool:
+        """Returns once a node state has been decided from it, and says whether it is on disk."""
+
+
+def subject_of(agent: Agent, vendor: str) -> Subject | None:
+    state, settings = agent.state, agent.settings
+    if state is None or (found := state.vendor(vendor)) is None:
+        return None
+    api = agent.cluster.api if agent.cluster else None
+    return Subject(settings.host, settings.config, state, agent.memory, *found, api, settings.node_name)
+
+
+def cancel(memory: Memory) -> Memory:
+    """Once the driver is out, going on is the way back."""
+    reload = memory.reload
+    if reload is None or reload.failure or not reload.between("turn", "stop"):
+        return memory
+    return replace(memory, reload=replace(reload, failure="it was cancelled", step=_way_back(reload)))
+
+
+def dismiss(vendor: str, memory: Memory) -> Memory:
+    """Forgets how the last reload ended."""
+    outcomes = {name: outcome for name, outcome in memory.boot.reloads.items() if name != vendor}
+    return memory.with_boot(reloads=outcomes)
+
+
+def _way_back(reload: Reload) -> ReloadStep:
+    if reload.between("turn", "evict"):
+        return "load" if reload.has_taken_away else "uncordon"
+    return "load" if reload.between("stop", "unload") else _after(reload.step)
+
+
+def _after(step: ReloadStep) -> ReloadStep:
+    return RELOAD_STEPS[RELOAD_STEPS.index(step) + 1]
+
+
+class Reloader:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    async def run(self) -> None:
+        agent = self._agent
+        while True:
+            await agent.cycles.until(lambda: agent.state and (agent.memory.reload or self._has_orphan()))
+            if (reload := agent.memory.reload) is None:
+                await self._undo_orphan()
+            elif reload.step == "finish":
+                await self._finish(reload)
+            else:
+                await self._walk(reload)
+
+    async def renew_turn(self) -> None:
+        """On a task of its own, since one step may take longer than a Lease lasts."""
+        agent = self._agent
+        while True:
+            await agent.cycles.until(lambda: agent.memory.reload and agent.memory.reload.step != "turn")
+            if (reload := agent.memory.reload) and reload.takes_turn and (turns := self._turns):
+                with suppress(ApiError):
+                    await in_thread(partial(turns.renew, reload.failure))
+            await asyncio.sleep(agent.settings.config.maintenance.lease_seconds / 3)
+
+    @property
+    def _turns(self) -> Turns | None:
+        cluster, settings = self._agent.cluster, self._agent.settings
+        return Turns(cluster.api, settings.node_name, settings.config.maintenance) if cluster else None
+
+    async def _walk(self, reload: Reload) -> None:
+        """One step, until it is done, has failed, or the journal has been changed from outside."""
+        options, began, tries = reload.options, time.monotonic(), 0
+        patience = _UNLOAD_PATIENCE if reload.step == "unload" else options.timeout_seconds
+        while (current := self._agent.memory.reload) and replace(current, progress=reload.progress) == reload:
+            try:
+                pending = await self._attempt(current)
+            except StepError as error:
+                if not (reload.stranded and error.driverless):
+                    return await self._fail(current, str(error), driverless=error.driverless)
+                pending = str(error)
+            except (ApiError, OSError) as error:
+                pending = str(error)
+            if pending is None:
+                return await self._advance(current)
+            endless = reload.stranded or reload.step in ("turn", "uncordon")
+            if not endless and time.monotonic() - began > patience:
+                if options.drain and not reload.draining and reload.step in ("evict", "unload"):
+                    return await self._rewrite(current, replace(current, step="evict", draining=True))
+                message = f"{pending} (after {patience:g} s)"
+                return await self._fail(current, message, driverless=reload.between("load", "verify"))
+            if pending != current.progress:
+                log.info("%s: %s: %s", reload.vendor, reload.step, pending)
+                await self._rewrite(current, replace(current, progress=pending))
+            tries += 1
+            longest = self._agent.settings.config.maintenance.lease_seconds / _LOOKS_PER_LEASE
+            await self._pause(backoff(tries, longest) if reload.step == "turn" else _POLL, reload)
+        return None
+
+    async def _pause(self, seconds: float, reload: Reload) -> None:
+        """The steps that wait for the loop go on as soon as it has turned."""
+        agent, state, journal = self._agent, self._agent.state, self._agent.memory.reload
+        eager = reload.step in ("withdraw", "load", "verify")
+        await agent.cycles.until(
+            lambda: agent.memory.reload != journal or (eager and agent.state is not state), seconds
+        )
+
+    async def _attempt(self, reload: Reload) -> str | None:
+        agent = self._agent
+        if (subject := subject_of(agent, reload.vendor)) is None:
+            raise StepError(f"this host has no {reload.vendor} card")
+        if reload.step == "turn":
+            return await self._take_turn(reload, subject)
+        if reload.between("withdraw", "unload") and reload.boot_id != agent.memory.boot.id:
+            return None  # a reboot has done the work
+        if reload.between("withdraw", "evict") and (reason := countermanded(subject)):
+            raise StepError(reason)
+        node = agent.cluster.node if agent.cluster else None
+        return await Steps(subject, reload, node, agent.hands_off(reload.vendor)).named(reload.step)()
+
+    async def _take_turn(self, reload: Reload, subject: Subject) -> str | None:
+        if not is_still_asked(reload, subject.config, subject.memory):
+            raise StepError("the request was withdrawn")
+        if reload.takes_turn and (turns := self._turns):
+            if reload.vendor in subject.state.policy.holds:
+                return "waiting for the hold to be released"
+            if reason := await in_thread(turns.take):
+                return reason
+        plan = await in_thread(partial(subject.assess, reload.options))
+        if plan.objections:
+            raise StepError("; ".join(plan.objections))
+        return None
+
+    async def _advance(self, reload: Reload) -> None:
+        agent, ahead = self._agent, replace(reload, step=_after(reload.step), progress="")
+        subject = subject_of(agent, reload.vendor)
+        if ahead.step == "withdraw":
+            ahead = replace(
+                ahead,
+                boot_id=agent.memory.boot.id,
+                draining=reload.options.drain and not reload.options.evict,
+            )
+        if ahead.step == "stop" and subject:  # what is to be put back is written down before it is taken away
+            services = await Steps(subject, reload, None, True).running_services()
+            modules = removal_order(subject.vendor, subject.state.facts.kernel)
+            ahead = replace(
+                ahead,
+                services=tuple(dict.fromkeys((*reload.services, *services))),
+                modules=tuple(dict.fromkeys((*reload.modules, *modules))),
+            )
+        log.info("%s: reload: %s", reload.vendor, ahead.step)
+        await self._rewrite(reload, ahead)
+
+    async def _fail(self, reload: Reload, message: str, *, driverless: bool) -> None:
+        if reload.step == "turn" and reload.has_taken_away:  # a retry, of one that is still stranded
+            return await self._rewrite(reload, replace(reload, step="load", failure=message, stranded=True))
+        if reload.step == "turn":
+            return await self._close(reload, "refused", message)
+        failure = f"{reload.failure}; then " if reload.failure else ""
+        failure += f"{reload.step}: {message}"
+        step = reload.step if driverless else _way_back(reload)
+        return await self._rewrite(
+            reload, replace(reload, step=step, progress="", failure=failure, stranded=driverless)
+        )
+
+    async def _rewrite(self, before: Reload, after: Reload) -> None:
+        def change(memory: Memory) -> Memory:
+            if memory.reload != before:  # cancelled or replaced meanwhile
+                return memory
+            memory = replace(memory, reload=after)
+            if after.step == "load" != before.step:
+                memory = self._ready_to_load(memory, after)
+            if after.failure and after.failure != before.failure:
+                memory = _with_outcome(memory, after, "failed", after.setback)
+            return memory
+
+        # No step that takes something away begins before the journal says so.
+        if not await self._agent.commit(change) and after.between("withdraw", "unload"):
+            await self._agent.commit(partial(_abandon, after))
+            return
+        if after.failure and after.takes_turn and (turns := self._turns):
+            with suppress(ApiError):
+                await in_thread(partial(turns.renew, after.failure))
+
+    def _ready_to_load(self, memory: Memory, reload: Reload) -> Memory:
+        subject = subject_of(self._agent, reload.vendor)
+        names = {*reload.modules, *(module.name for module in (subject.vendor.modules if subject else ()))}
+        # With no image on record, the configured one is: the next driver pod is made from it.
+        images = {name: image for name, image in memory.driver_images.items() if name != reload.vendor}
+        return replace(memory, driver_images=images).with_boot(modules=forgive(memory.boot.modules, names))
+
+    async def _finish(self, reload: Reload) -> None:
+        subject = subject_of(self._agent, reload.vendor)
+        version = (subject and subject.vendor.driver.version) or "the driver"
+        if reload.failure:
+            await self._close(reload, "failed", f"{reload.failure.rstrip('.')}. The node is back in service")
+        else:
+            await self._close(reload, "done", f"{version} is loaded and verified")
+
+    async def _close(
+        self, reload: Reload, result: Literal["done", "refused", "failed"], message: str
+    ) -> None:
+        if turns := self._turns:
+            try:
+                if result == "failed":
+                    await in_thread(partial(turns.renew, reload.failure))
+                elif result == "done" or reload.takes_turn:
+                    await in_thread(partial(turns.give_up, even_if_failed=result == "done"))
+            except ApiError as error:
+                if reload.takes_turn and error.status not in (403, 404):
+                    return await asyncio.sleep(_POLL)
+
+        def change(memory: Memory) -> Memory:
+            return _with_outcome(replace(memory, reload=None), reload, result, message)
+
+        await self._agent.commit(change)
+        return None
+
+    def _has_orphan(self) -> bool:
+        """A cordon of ours without a journal, as after the state file was lost."""
+        agent = self._agent
+        node = agent.cluster.node if agent.cluster else None
+        return bool(node and cordon.MARK in node.annotations and agent.state and agent.state.drivers.done)
+
+    async def _undo_orphan(self) -> None:
+        cluster = self._agent.cluster
+        if cluster and cluster.node and (write := cordon.uncordon(cluster.node)):
+            with suppress(ApiError):  # such as a conflict, when the watch has yet to bring our own uncordon
+                await in_thread(partial(write.send, cluster.api))
+                log.warning("undid a cordon that an earlier reload had left")
+        await asyncio.sleep(_POLL)
+
+
+def _abandon(reload: Reload, memory: Memory) -> Memory:
+    failure = "the journal cannot be written"
+    return replace(memory, reload=replace(reload, failure=failure, step=_way_back(reload)))
+
+
+def _with_outcome(
+    memory: Memory, reload: Reload, result: Literal["done", "refused", "failed"], message: str
+) -> Memory:
+    return memory.with_boot(
+        reloads=memory.boot.reloads | {reload.vendor: Outcome(reload.token, result, message)}
+    )

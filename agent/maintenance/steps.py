@@ -1,0 +1,160 @@
+"""The steps of a reload. Each can be repeated, so that a killed agent goes on where its journal says.
+
+A step returns None when it is done, and otherwise what it is waiting for, to be called again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from agent.cluster import cordon
+from agent.cluster.node import Node
+from agent.cluster.pods import Pod, evict, list_pods
+from agent.cluster.writes import Write
+from agent.concurrency import in_thread
+from agent.maintenance.assess import DRIVER_POD, Subject, would_lose
+from agent.memory import Reload, ReloadStep
+from modules.command import Completed, find_program, run
+from modules.explain import explain
+from modules.modprobe import Load, attempt_load
+from modules.unload import removal_order, remove_module
+from probes.kernel import read_kernel
+from probes.processes import find_users
+
+_SYSTEMCTL_DEADLINE = 120.0
+
+
+class StepError(Exception):
+    """Waiting would not help. With `driverless`, the node cannot go back into service as it is."""
+
+    def __init__(self, message: str, *, driverless: bool = False) -> None:
+        super().__init__(message)
+        self.driverless = driverless
+
+
+@dataclass(frozen=True)
+class Steps:
+    subject: Subject
+    reload: Reload
+    node: Node | None
+    hands_off: bool  # our library is closed, and no modprobe of ours runs
+
+    def named(self, step: ReloadStep) -> Callable[[], Awaitable[str | None]]:
+        steps: Mapping[ReloadStep, Callable[[], Awaitable[str | None]]] = {
+            "withdraw": self._withdraw,
+            "cordon": partial(self._write, partial(cordon.cordon, why=f"to reload {self.reload.vendor}")),
+            "evict": partial(in_thread, self._evict),
+            "stop": self._stop,
+            "unload": self._unload,
+            "load": self._load,
+            "start": self._start,
+            "verify": self._verify,
+            "uncordon": partial(self._write, cordon.uncordon),
+        }
+        return steps[step]
+
+    async def running_services(self) -> list[str]:
+        names = self.subject.vendor.profile.driver.services
+        return [name for name in names if (await self._systemctl("is-active", name)).status == 0]
+
+    async def _withdraw(self) -> str | None:
+        """The loop does it, on seeing the journal."""
+        flag = f"accelnode.io/{self.reload.vendor}.wait"
+        if self.subject.api and (self.node is None or self.node.labels.get(flag) != "true"):
+            return "raising the wait flags"
+        return None if self.hands_off else "closing the driver's library"
+
+    async def _write(self, plan: Callable[[Node], Write | None]) -> None:
+        if api := self.subject.api:
+            # Afresh: the watch may not have brought our own last write.
+            node = await in_thread(partial(Node.fetch, api, self.subject.node))
+            if write := plan(node):
+                await in_thread(partial(write.send, api))
+
+    def _evict(self) -> str | None:
+        subject, options = self.subject, self.reload.options
+        using = subject.users().pods
+        doomed: Sequence[Pod] = using if options.evict else ()
+        if self.reload.draining and subject.api:
+            doomed = [*using, *list_pods(subject.api, subject.node, options.pod_selector)]
+        doomed = list({pod.uid: pod for pod in doomed if not pod.pinned}.values())
+        if losses := [loss for pod in doomed if not pod.terminating and (loss := would_lose(pod, options))]:
+            raise StepError(losses[0])
+        refusals = {
+            str(pod): subject.api and evict(subject.api, pod) for pod in doomed if not pod.terminating
+        }
+        if blocked := [f"{name} cannot be evicted: {why}" for name, why in refusals.items() if why]:
+            return "; ".join(blocked)
+        left = sorted({str(pod) for pod in (*using, *doomed)})
+        return f"waiting for {', '.join(left)} to end" if left else None
+
+    async def _stop(self) -> str | None:
+        subject = self.subject
+        for service in reversed(self.reload.services):
+            if (done := await self._systemctl("stop", service)).status != 0:
+                raise StepError(f"{service} cannot be stopped: {done.output}")
+        if subject.containerised and subject.api:
+            selector = f"{DRIVER_POD}={self.reload.vendor}"
+            if pods := await in_thread(partial(list_pods, subject.api, subject.node, selector)):
+                return f"waiting for the driver's pod {pods[0]} to end"
+        return None
+
+    async def _unload(self) -> str | None:
+        host, vendor = self.subject.host, self.subject.vendor
+        for name in removal_order(vendor, await in_thread(partial(read_kernel, host))):
+            done = await remove_module(host, name, self.subject.config.modules.timeout_seconds)
+            if done.status != 0:
+                users = await in_thread(partial(find_users, host, vendor.nodes))
+                said = done.output.removeprefix("rmmod: ERROR: ") or f"rmmod {name} did not finish"
+                return said + "".join(f"; {process} has a device open" for process in users)
+        return None
+
+    async def _load(self) -> str | None:
+        """The loop loads the driver's own modules. Those that merely used it are put back here."""
+        subject, vendor = self.subject, self.subject.vendor
+        for step in (
+            step for step in subject.state.steps if step.vendor == vendor.name and step.part == "driver"
+        ):
+            if step.verdict.state == "failed" and not subject.containerised:
+                raise StepError(f"{step.verdict.message}. {step.verdict.remedy}", driverless=True)
+            if step.verdict.state != "ready":
+                return step.verdict.message
+        theirs = {m.name for each in subject.state.facts.vendors for m in (*each.modules, *each.peer_modules)}
+        root = next((module.file.root for module in vendor.modules if module.file), "/")
+        present = subject.state.facts.kernel.modules or {}
+        for name in reversed([name for name in self.reload.modules if name not in {*theirs, *present}]):
+            load = Load(vendor.name, name, root)
+            attempt = await attempt_load(subject.host, load, subject.config.modules.timeout_seconds)
+            if not attempt.loaded:
+                raise StepError(explain(attempt).message)
+        return None
+
+    async def _start(self) -> str | None:
+        results = {name: await self._systemctl("start", name) for name in self.reload.services}
+        for service, done in results.items():
+            if done.status != 0:
+                raise StepError(f"{service} does not start: {done.output}")
+        return None
+
+    async def _verify(self) -> str | None:
+        state, components = self.subject.state, self.subject.verdicts.components
+        for verdict in (components[name] for name in ("driver", "fabric") if name in components):
+            if verdict.reason == "reboot-required":
+                raise StepError(verdict.message, driverless=True)
+            if not verdict.done:
+                return verdict.message
+        for step in (s for s in state.steps if s.part == "peermem" and s.module in self.reload.modules):
+            if step.verdict.state == "failed":  # it costs GPUDirect only, but no other node should follow
+                raise StepError(f"{step.verdict.message}. {step.verdict.remedy}")
+            if not step.verdict.done and step.verdict.reason != "held":
+                return step.verdict.message
+        plugin = components.get("device-plugin")
+        return plugin.message if plugin and plugin.reason in ("registering", "no-devices") else None
+
+    async def _systemctl(self, verb: str, service: str) -> Completed:
+        program = find_program(self.subject.host, "systemctl")
+        if program is None:
+            return Completed(None, "the host has no systemctl")
+        return await run(self.subject.host, [program, verb, "--", service], _SYSTEMCTL_DEADLINE)

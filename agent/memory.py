@@ -1,0 +1,137 @@
+"""What the agent must not forget when it restarts. Times are seconds since boot."""
+
+from __future__ import annotations
+
+import time
+from typing import Literal, get_args
+
+from msgspec.structs import replace
+
+from agent.config import ReloadOptions
+from modules.history import ModuleHistory
+from modules.verdict import Verdict
+from modules.verify import Firmware
+from probes.document import Section
+
+FORMAT_VERSION = 1
+
+
+class Card(Section, frozen=True, omit_defaults=True):
+    vendor: str
+    id: str | None = None  # as the kubelet knows it; set when the card is first usable
+    uuid: str | None = None
+    product: str | None = None
+    traits: dict[str, str] = {}  # from the vendor's library, kept so that labels outlast its silence
+
+
+class Fault(Section, frozen=True):
+    """All that one card has had of one code."""
+
+    count: int
+    at: float
+    line: str
+    active: bool
+    ongoing: bool = False  # the vendor's check still says so
+
+
+class LogCursor(Section, frozen=True):
+    next: int = 0  # a sequence number of the kernel log
+    lost: int = 0  # records that were overwritten before we read them
+
+
+class Hold(Section, frozen=True):
+    reason: str
+    until: float | None = None  # Unix time, since a hold outlives a reboot
+
+
+ReloadStep = Literal[
+    "turn", "withdraw", "cordon", "evict", "stop", "unload", "load", "start", "verify", "uncordon", "finish"
+]
+RELOAD_STEPS: tuple[ReloadStep, ...] = get_args(ReloadStep)
+
+
+class Reload(Section, frozen=True):
+    """The journal. A step is written before it begins, and can be repeated."""
+
+    vendor: str
+    token: str
+    options: ReloadOptions
+    takes_turn: bool
+    step: ReloadStep = "turn"
+    boot_id: str | None = None
+    progress: str = ""
+    draining: bool = False  # evicting the devices' own pods was not enough
+    services: tuple[str, ...] = ()  # that were running
+    modules: tuple[str, ...] = ()  # that were loaded, in the order of their removal
+    failure: str | None = None  # from then on, the remaining steps only put things back
+    stranded: bool = False  # the driver has not come back, and the rest waits until it does
+
+    @property
+    def has_taken_away(self) -> bool:
+        """Also at an early step, after falling back to a drain or in the retry of a stranded reload."""
+        return bool(self.modules or self.services)
+
+    @property
+    def setback(self) -> str:
+        rest = "The node stays out of service until the driver works" if self.stranded else "Backing out"
+        return f"{(self.failure or '').rstrip('.')}. {rest}"
+
+    def between(self, first: ReloadStep, last: ReloadStep) -> bool:
+        return RELOAD_STEPS.index(first) <= RELOAD_STEPS.index(self.step) <= RELOAD_STEPS.index(last)
+
+
+class Outcome(Section, frozen=True):
+    token: str
+    result: Literal["done", "refused", "failed"]
+    message: str
+
+
+class Claim(Section, frozen=True):
+    """A ResourceClaim that the kubelet has had prepared."""
+
+    namespace: str
+    name: str
+    devices: dict[str, tuple[str, ...]]  # each device's requests
+    pods: tuple[str, ...] = ()  # UIDs
+    observes: bool = False  # with admin access, beside the owner
+
+
+class BootMemory(Section, frozen=True):
+    """Void after a reboot."""
+
+    id: str | None = None
+    modules: dict[str, ModuleHistory] = {}
+    firmware: dict[str, Firmware] = {}
+    seen: frozenset[str] = frozenset()  # addresses of the cards that have been on the bus
+    labels: dict[str, dict[str, str]] = {}
+    setbacks: dict[str, float] = {}  # since when a label or a component has been worse than published
+    reported: dict[str, Verdict] = {}
+    faults: dict[str, dict[str, Fault]] = {}  # by address and code
+    log: LogCursor = LogCursor()
+    ports: frozenset[str] = frozenset()  # RDMA ports that have been up, as address/number
+    reloads: dict[str, Outcome] = {}  # each vendor's last
+
+
+class Memory(Section, frozen=True):
+    format_version: int = FORMAT_VERSION
+    cards: dict[str, Card] = {}  # by PCI address
+    rivals: dict[str, str] = {}  # resource -> the plugin that it was left to
+    node_labels: dict[str, str] | None = None  # those that pause or opt out; None: the Node was never seen
+    node_annotations: dict[str, str] = {}  # those that hold or ask for a reload
+    holds: dict[str, Hold] = {}  # by vendor, or `all`
+    reload: Reload | None = None
+    tokens: dict[str, str] = {}  # the last that was acted on, by where it came from
+    driver_images: dict[str, str] = {}  # that each vendor's driver container was started from
+    claims: dict[str, Claim] = {}  # by UID
+    boot: BootMemory = BootMemory()
+
+    def in_boot(self, boot_id: str | None) -> Memory:
+        return self if boot_id in (None, self.boot.id) else replace(self, boot=BootMemory(boot_id))
+
+    def with_boot(self, **changes: object) -> Memory:
+        return replace(self, boot=replace(self.boot, **changes))
+
+
+def uptime() -> float:
+    """Unlike the wall clock it never steps, and it means the same to the next process."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -1,0 +1,1 @@
+"""Prometheus metrics. A scrape reads the latest node state and nothing else."""

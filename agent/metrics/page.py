@@ -1,0 +1,51 @@
+"""The page that Prometheus scrapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from agent.config import MetricsConfig
+from agent.metrics.compatible import compatible_families
+from agent.metrics.counters import Counter
+from agent.metrics.readings import health_metrics, measured, reading_metrics
+from agent.metrics.state import state_metrics
+from agent.state import NodeState, Sample
+from modules.verdict import Verdict
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Families(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return (family for family in self._families if family.samples)
+
+
+def node_page(
+    state: NodeState,
+    *,
+    outputs: Mapping[str, Verdict],
+    samples: Mapping[str, Sample],
+    read_errors: Mapping[str, int],
+    counters: Sequence[Counter],
+    config: MetricsConfig,
+    node: str,
+) -> bytes:
+    devices = measured(state, samples)
+    families = (
+        *state_metrics(state, outputs),
+        *health_metrics(state, read_errors),
+        *reading_metrics(devices),
+        *compatible_families(devices, state.faults, counters, node, vendor_names=config.vendor_names),
+    )
+    page = generate_latest(_Families(families))
+    # The library would add _total to a counter's name, and the vendors' exporters do not.
+    for name in (counter.field for counter in counters if counter.type == "counter"):
+        page = page.replace(f"# TYPE {name} gauge\n".encode(), f"# TYPE {name} counter\n".encode())
+    return page

@@ -1,0 +1,209 @@
+"""Readings and faults as vendor-neutral metrics."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from agent.memory import uptime
+from agent.metrics.state import gauge
+from agent.state import DeviceState, NodeState, Sample, VendorState
+from probes.readings import Readings
+from probes.readings.sysfs import RDMA_ERRORS
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    about: str
+    readings: Mapping[str, str]  # reading -> the value of `label`
+    label: str | None = None
+
+
+def _one(name: str, about: str, reading: str) -> Series:
+    return Series(name, about, {reading: ""})
+
+
+SERIES = (
+    Series(
+        "device_temperature_celsius",
+        "Temperature.",
+        {"temperature": "chip", **{f"{each}_temperature": each for each in ("memory", "board", "junction")}},
+        "sensor",
+    ),
+    _one("device_power_watts", "Power drawn.", "power"),
+    _one("device_power_limit_watts", "The enforced power limit.", "power_limit"),
+    _one("device_energy_joules_total", "Energy used since the driver was loaded.", "energy"),
+    *(
+        _one(
+            f"device_memory_{part}_bytes",
+            f"Device memory: {part}.",
+            f"memory_{part.replace('size', 'total')}",
+        )
+        for part in ("size", "used", "free", "reserved")
+    ),
+    Series(
+        "device_utilization_ratio",
+        "The share of time that an engine was busy.",
+        {
+            "utilization": "compute",
+            **{f"{each}_utilization": each for each in ("memory", "encoder", "decoder")},
+        },
+        "engine",
+    ),
+    Series("device_clock_hertz", "Clock rate.", {"clock": "compute", "memory_clock": "memory"}, "clock"),
+    Series(
+        "device_ecc_errors_total",
+        "ECC errors.",
+        {"ecc_corrected": "corrected", "ecc_uncorrected": "uncorrected"},
+        "type",
+    ),
+    Series(
+        "device_remapped_rows_total",
+        "Memory rows that were replaced.",
+        {"rows_correctable": "correctable", "rows_uncorrectable": "uncorrectable"},
+        "cause",
+    ),
+    Series("device_links", "NVLink or MLULink ports.", {"links_up": "up", "links_down": "down"}, "state"),
+    _one("device_pcie_replays_total", "PCIe replays.", "pcie_replays"),
+    Series(
+        "device_aer_errors_total",
+        "PCIe errors, as AER counts them.",
+        {f"aer_{each}": each for each in ("correctable", "nonfatal", "fatal")},
+        "severity",
+    ),
+)
+_TRAFFIC = {
+    "rdma_port_transmit_bytes_total": "port_xmit_data",
+    "rdma_port_receive_bytes_total": "port_rcv_data",
+    "rdma_port_transmit_packets_total": "port_xmit_packets",
+    "rdma_port_receive_packets_total": "port_rcv_packets",
+}
+_DEVICE = ("vendor", "address", "namespace", "pod", "container")
+_PORT = ("vendor", "address", "port")
+
+
+@dataclass(frozen=True)
+class Measured:
+    vendor: VendorState
+    state: DeviceState
+    readings: Readings
+
+    @property
+    def owner(self) -> tuple[str, str, str]:
+        """Empty for a shared device: a series for each pod would count it several times."""
+        owners = self.state.owners
+        return owners[0] if len(owners) == 1 else ("", "", "")
+
+    @property
+    def labels(self) -> list[str]:
+        return [self.vendor.name, str(self.state.device.address), *self.owner]
+
+
+def measured(state: NodeState, samples: Mapping[str, Sample]) -> list[Measured]:
+    return [
+        Measured(vendor, each, samples[vendor.name].devices[str(each.device.address)])
+        for vendor in state.vendors
+        for each in vendor.devices
+        if vendor.name in samples and str(each.device.address) in samples[vendor.name].devices
+    ]
+
+
+def _family(name: str, about: str, labels: tuple[str, ...]) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(f"accelnode_{name}", about, labels=labels)
+
+
+def reading_metrics(devices: list[Measured]) -> Iterator[Metric]:
+    for series in SERIES:
+        family = _family(series.name, series.about, (*_DEVICE, *filter(None, [series.label])))
+        for device in devices:
+            for reading, label in series.readings.items():
+                if reading in device.readings.values:
+                    family.add_metric([*device.labels, label], device.readings.values[reading])
+        yield family
+    ports = [([*d.labels[:2], port], counts) for d in devices for port, counts in d.readings.ports.items()]
+    for name, counter in _TRAFFIC.items():
+        family = _family(name, f"The port's {counter}.", _PORT)
+        for labels, counts in ports:
+            if counter in counts:
+                family.add_metric(labels, counts[counter])
+        yield family
+    family = _family("rdma_port_errors_total", "The port's error counters.", (*_PORT, "counter"))
+    for labels, counts in ports:
+        for counter in filter(counts.__contains__, RDMA_ERRORS):
+            family.add_metric([*labels, counter], counts[counter])
+    yield family
+
+
+def health_metrics(state: NodeState, read_errors: Mapping[str, int]) -> Iterator[Metric]:
+    cards = [
+        (vendor.name, str(each.device.address), each) for vendor in state.vendors for each in vendor.devices
+    ]
+    gone = [(vendor, address) for vendor, found in state.missing.items() for address in found]
+    yield gauge(
+        "device_healthy",
+        "0 if a fault has withdrawn the device, or it has left the bus.",
+        "vendor address",
+        [
+            *((v, a, each.healthy) for v, a, each in cards if each.healthy is not None),
+            *((*key, 0) for key in gone),
+        ],
+    )
+    yield gauge(
+        "device_allocated",
+        "1 for each container that holds the device.",
+        " ".join(_DEVICE),
+        ((vendor, address, *owner, 1) for vendor, address, each in cards for owner in each.owners),
+    )
+    if state.attributed is not None:
+        yield gauge(
+            "pod_attribution_up",
+            "Whether the kubelet says which pods hold devices.",
+            "",
+            [(state.attributed,)],
+        )
+    vendors = {address: vendor for vendor, address, *_ in (*cards, *gone)}
+    faults = [
+        ([vendors[a], a, code], f)
+        for a, codes in state.faults.items()
+        if a in vendors
+        for code, f in codes.items()
+    ]
+    counts = _family("device_faults_total", "Faults since boot.", ("vendor", "address", "code"))
+    for labels, fault in faults:
+        counts.add_metric(labels, fault.count)
+    yield counts
+    booted = time.time() - uptime()
+    yield gauge(
+        "device_last_fault_timestamp_seconds",
+        "When a fault was last seen.",
+        "vendor address code",
+        ((*labels, round(booted + fault.at)) for labels, fault in faults),
+    )
+    ports = [(v, a, port) for v, a, each in cards if each.device.role == "nic" for port in each.device.ports]
+    yield gauge(
+        "rdma_port_up",
+        "Whether the port is active.",
+        " ".join(_PORT),
+        ((v, a, port.name, port.up) for v, a, port in ports if port.up is not None),
+    )
+    rates = [
+        (v, a, port.name, re.match(r"[0-9]+(\.[0-9]+)?(?= Gb/sec)", port.rate or ""))
+        for v, a, port in ports
+        if port.up
+    ]
+    yield gauge(
+        "rdma_port_rate_bytes_per_second",
+        "The signalling rate of an active port.",
+        " ".join(_PORT),
+        ((*labels, float(rate[0]) * 1e9 / 8) for *labels, rate in rates if rate),
+    )
+    errors = _family("read_errors_total", "Counters that could not be read, and were left out.", ("vendor",))
+    for vendor, count in read_errors.items():
+        errors.add_metric([vendor], count)
+    yield errors

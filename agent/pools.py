@@ -1,0 +1,130 @@
+"""Pools of RDMA NICs, in our configuration or in k8s-rdma-shared-dev-plugin's."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from probes.devices import AddressText
+from probes.document import MAX_BYTES, Document, DocumentError, Section, decode_text, read_bounded, shaped
+from probes.facts import Device
+from probes.pci import PciAddress
+from probes.profile import HexId, ResourceName, is_resource_name
+
+Seats = Annotated[int, Meta(ge=0, le=10_000)]
+
+
+class Selectors(Section, frozen=True, omit_defaults=True):
+    """A NIC must match every key that is given, by any of its values."""
+
+    vendors: tuple[HexId, ...] = ()
+    device_ids: tuple[HexId, ...] = ()
+    drivers: tuple[str, ...] = ()
+    if_names: tuple[str, ...] = ()
+    link_types: tuple[Literal["ether", "infiniband"], ...] = ()
+    pci_addresses: tuple[AddressText, ...] = ()
+    pf_names: tuple[str, ...] = ()
+
+    def select(self, nic: Device, parent: Device | None = None) -> bool:
+        """A pod takes a virtual function's interface away, so its `parent` answers for the link."""
+        function = nic.function
+        tests = (
+            (self.vendors, [function.vendor_id]),
+            (self.device_ids, [function.device_id]),
+            (self.drivers, [function.driver]),
+            (self.if_names, nic.interfaces),
+            (self.link_types, (parent or nic).link_types),
+            (
+                [PciAddress.parse(text) for text in self.pci_addresses],
+                [nic.address, function.physical_function],
+            ),
+            (self.pf_names, parent.interfaces if parent else ()),
+        )
+        return all(not wanted or any(each in wanted for each in actual) for wanted, actual in tests)
+
+    def single_out(self, function: Device) -> bool:
+        """A virtual function joins a shared pool only by a key that tells it from its parent."""
+        listed = function.address in map(PciAddress.parse, self.pci_addresses)
+        return listed or bool(self.if_names or self.device_ids or self.pf_names)
+
+
+class SharedPool(Section, frozen=True):
+    resource_name: ResourceName
+    replicas: Seats = 63
+    selectors: Selectors = Selectors()
+
+
+class SriovPool(Section, frozen=True):
+    resource_name: ResourceName
+    selectors: Selectors = Selectors()
+
+    def __post_init__(self) -> None:
+        if self.selectors.if_names:
+            raise ValueError("select virtual functions by pfNames: a pod takes their own interface away")
+
+
+class RdmaConfig(Section, frozen=True):
+    pools: tuple[SharedPool, ...] = ()
+    shared_config: str | None = None
+    sriov: tuple[SriovPool, ...] = ()
+    ipoib: bool = False
+
+
+class _Entry(Section, frozen=True):
+    resource_name: Annotated[str, shaped(r"(?a)\w{1,63}", "a name of letters, digits and underscores")]
+    rdma_hca_max: Seats
+    resource_prefix: str = ""
+    selectors: Selectors = Selectors()
+    devices: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if bool(self.devices) == (self.selectors != Selectors()):
+            raise ValueError("give either 'selectors' or 'devices'")
+        if not is_resource_name(self.resource):
+            raise ValueError(f"{self.resource!r} is not an extended resource name")
+
+    @property
+    def resource(self) -> str:
+        return f"{self.resource_prefix or 'rdma'}/{self.resource_name}"
+
+
+class _SharedConfig(Section, frozen=True):
+    config_list: tuple[_Entry, ...]
+    periodic_update_interval: int = 0  # unused: the kernel says when a NIC changes
+
+
+def read_shared_config(path: Path) -> tuple[SharedPool, ...]:
+    return parse_shared_config(str(path), read_bounded(path, MAX_BYTES))
+
+
+def _json_document(source: str, data: bytes) -> Document:
+    if len(data) > MAX_BYTES:
+        return Document(source, data)
+    text = decode_text(source, data)
+    try:  # JSON is YAML, except that it may be indented with tabs
+        return Document(source, text.replace("\t", " ").encode())
+    except DocumentError:
+        try:
+            json.loads(text, parse_int=str)
+        except json.JSONDecodeError as error:
+            raise DocumentError(f"{source}:{error.lineno}: not valid JSON: {error.msg}") from None
+        except RecursionError:
+            pass
+        raise
+
+
+def parse_shared_config(source: str, data: bytes) -> tuple[SharedPool, ...]:
+    document = _json_document(source, data)
+    entries = document.decode(_SharedConfig).config_list
+    if not entries:
+        raise document.error("configList", "lists no pool")
+    for index, entry in enumerate(entries):
+        if any(entry.resource == earlier.resource for earlier in entries[:index]):
+            raise document.error(f"configList[{index}].resourceName", f"{entry.resource} is given twice")
+    return tuple(
+        SharedPool(e.resource, e.rdma_hca_max, Selectors(if_names=e.devices) if e.devices else e.selectors)
+        for e in entries
+    )

@@ -1,0 +1,1 @@
+"""Changing a container runtime's configuration, and taking the change back."""

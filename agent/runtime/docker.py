@@ -1,0 +1,52 @@
+"""Ask Docker what it does. cri-dockerd does not pass that on, and a host may have no cri-dockerd."""
+
+from __future__ import annotations
+
+import http.client
+import socket
+from contextlib import closing
+from typing import Any
+
+import msgspec
+
+from agent.concurrency import in_thread
+from probes.root import HostRoot
+from probes.runtime import Runtime
+
+SOCKET = "/run/docker.sock"
+_DEADLINE = 5.0
+_MAX_BYTES = 4 << 20
+
+
+class _Info(msgspec.Struct, rename="pascal"):
+    server_version: str
+    default_runtime: str = ""
+    runtimes: dict[str, Any] | None = None
+    cdi_directories: list[str] | None = msgspec.field(
+        name="CDISpecDirs", default=None
+    )  # none while it is off
+
+
+async def ask_docker(host: HostRoot, path: str | None = None) -> Runtime | None:
+    return await in_thread(lambda: _ask(host, path or SOCKET)) if host.live else None
+
+
+def _ask(host: HostRoot, path: str) -> Runtime | None:
+    try:
+        with closing(http.client.HTTPConnection("docker")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(_DEADLINE)
+            connection.sock.connect(str(host.locate(path)))
+            connection.request("GET", "/info")
+            info = msgspec.json.decode(connection.getresponse().read(_MAX_BYTES), type=_Info)
+    except (OSError, http.client.HTTPException, msgspec.DecodeError):
+        return None
+    return Runtime(
+        "docker",
+        info.server_version,
+        path,
+        cdi=bool(info.cdi_directories),
+        cdi_directories=tuple(info.cdi_directories or ()),
+        handlers=tuple(sorted(info.runtimes or ())),
+        default_handler=info.default_runtime or None,
+    )

@@ -1,0 +1,138 @@
+"""Read and edit a runtime's TOML or JSON file, leaving the rest of it as its owner wrote it."""
+
+from __future__ import annotations
+
+import json
+import re
+import stat
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from agent.runtime.toml import Keys, Tree, dotted, drafts, parse_toml, with_key
+from probes.document import MAX_BYTES, MAX_DEPTH, DocumentError, read_bounded
+from probes.root import HostRoot
+
+Syntax = Literal["toml", "json"]
+
+_BOM = "\ufeff"
+# The runtime would refuse these too, so they are named and not forgiven.
+_SLIPS = {
+    "\xa0": "a no-break space",
+    r"\r(?!\n)": "a CR without an LF",
+    r",\s*}": "a comma before a closing brace",
+    r"(?m)^[ \t]*//": "a // comment",
+}
+
+
+@dataclass(frozen=True)
+class ConfigFile:
+    path: str  # as the host names it
+    syntax: Syntax
+    data: bytes | None  # None: there is no such file
+
+    @classmethod
+    def read(cls, host: HostRoot, path: str, syntax: Syntax) -> ConfigFile:
+        try:
+            local = host.locate(path)
+            if not stat.S_ISREG(local.stat().st_mode):
+                raise DocumentError(f"{path}: not a regular file")
+        except FileNotFoundError:
+            return cls(path, syntax, None)
+        data = read_bounded(local, MAX_BYTES)
+        if len(data) > MAX_BYTES:
+            raise DocumentError(f"{path}: larger than the limit of {MAX_BYTES >> 10} KiB")
+        return cls(path, syntax, data)
+
+    @cached_property
+    def text(self) -> str:
+        data = self.data or b""
+        try:
+            return data.decode()
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise DocumentError(f"{self.path}:{line}: not UTF-8 text") from None
+
+    @cached_property
+    def tree(self) -> Tree:
+        try:
+            tree = _parse(self.text.removeprefix(_BOM), self.syntax)
+        except ValueError as error:
+            hints = "".join(f"; it has {what}" for mark, what in _SLIPS.items() if re.search(mark, self.text))
+            raise DocumentError(f"{self.path}: not valid {self.syntax.upper()}: {error}{hints}") from None
+        except RecursionError:
+            tree = None
+        if tree is None or _deeper(tree, MAX_DEPTH):
+            raise DocumentError(f"{self.path}: nested deeper than the limit of {MAX_DEPTH}")
+        return tree
+
+    def table(self, *keys: str) -> Tree:
+        """Empty if it is absent."""
+        found = self.tree
+        for depth, key in enumerate(keys, 1):
+            found = {} if found.get(key) is None else found[key]
+            if not isinstance(found, dict):
+                raise DocumentError(f"{self.path}: {dotted(keys[:depth])} is a value, where a table belongs")
+        return found
+
+    def get(self, keys: Keys) -> Any:
+        return self.table(*keys[:-1]).get(keys[-1])
+
+    def put(self, keys: Keys, value: Any) -> ConfigFile:
+        """None removes the key. The result is read back, and must differ in that key alone."""
+        if self.get(keys) == value:
+            return self
+        expected = with_key(self.tree, keys, value)
+        text = self.text.removeprefix(_BOM)
+        crlf = 0 < text.count("\r\n") == text.count("\n")
+        text = text.replace("\r\n", "\n") if crlf else text
+        for draft in [_json_like(text, expected)] if self.syntax == "json" else drafts(text, keys, value):
+            whole = _BOM * self.text.startswith(_BOM) + (draft.replace("\n", "\r\n") if crlf else draft)
+            result = replace(self, data=whole.encode())
+            with suppress(DocumentError):
+                if _same(result.tree, expected, keys):
+                    return result
+        raise DocumentError(
+            f"{self.path}: {dotted(keys)} cannot be changed safely in this layout; edit it by hand"
+        )
+
+
+def _parse(text: str, syntax: Syntax) -> Tree:
+    if syntax == "toml":
+        return parse_toml(text)
+    tree = json.loads(text, object_pairs_hook=_unique) if text.strip() else {}
+    if not isinstance(tree, dict):
+        raise ValueError("expected an object")
+    return tree
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Tree:
+    tree: Tree = {}
+    for key, value in pairs:
+        if key in tree:
+            raise ValueError(f"{key!r} is given twice")
+        tree[key] = value
+    return tree
+
+
+def _deeper(value: Any, limit: int) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return limit < 0 or any(_deeper(child, limit - 1) for child in children)
+
+
+def _same(tree: Tree, expected: Tree, keys: Keys) -> bool:
+    """A table without a header of its own goes with its last key."""
+
+    def pruned(table: Any, keys: Keys) -> Any:
+        if not keys or not isinstance(table, dict) or keys[0] not in table:
+            return table
+        inner = pruned(table[keys[0]], keys[1:])
+        return with_key(table, keys[:1], None if inner == {} else inner)
+
+    return bool(pruned(tree, keys[:-1]) == pruned(expected, keys[:-1]))
+
+
+def _json_like(text: str, tree: Tree) -> str:
+    indent = re.search(r'^([ \t]+)"', text, re.M)
+    return json.dumps(tree, indent=indent[1] if indent else 4, ensure_ascii=False) + "\n"

@@ -1,0 +1,152 @@
+"""Restart a runtime on a changed file, and go back if it does not come up as wanted.
+
+Each step is noted before it is taken and can be taken twice, because the restart may end this process.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from msgspec.structs import replace
+
+from agent.concurrency import in_thread
+from agent.runtime.documents import ConfigFile
+from agent.runtime.journal import Journal, Trial, digest, write
+from agent.runtime.plan import Plan
+from agent.runtime.wanted import RefusedError, Wanted
+from modules import command
+from modules.verdict import Verdict, failed, ready
+from probes.root import HostRoot
+from probes.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+Ask = Callable[[], Awaitable[Runtime | None]]
+
+_RESTART_SECONDS = 180.0
+_ANSWER_SECONDS = 90.0  # containerd answers only once it has found every container again
+_POLL_SECONDS = 0.5
+_MAX_RESTARTS = 2  # the second is for a process that died without learning whether the first had begun
+_MAX_FAILURES = 50
+
+
+def fingerprint(plan: Plan, wanted: Wanted, running: Runtime | None) -> str:
+    """Another wish, another file or another release of the runtime deserves another try."""
+    return str(digest(repr((wanted, plan.after.path, plan.after.data, running and running.version)).encode()))
+
+
+def configured(runtime: Runtime, wanted: Wanted) -> Verdict:
+    if wanted.met_by(runtime):
+        return ready("runtime-configured", f"{runtime.name} {runtime.version} runs with {wanted}")
+    message = f"{runtime.name} {runtime.version} is configured for {wanted}, but does not report all of that"
+    return ready("runtime-configured", message)
+
+
+def retry_remedy(name: str) -> str:
+    return f"See `journalctl -u {name}`. To try again, run `accelnode runtime configure` with --restart."
+
+
+async def check_unit(host: HostRoot, name: str) -> None:
+    done = await _systemctl(host, "show", "--property=LoadState", f"{name}.service")
+    if "LoadState=loaded" not in done.output:
+        message = f"systemd cannot restart {name}.service ({_complaint(done)})"
+        remedy = "Run `accelnode runtime configure` without --restart, then restart the runtime yourself."
+        raise RefusedError(failed("runtime-unit-missing", message, remedy))
+
+
+async def begin(host: HostRoot, journal: Journal, name: str, plan: Plan, wanted: Wanted, mark: str) -> None:
+    await check_unit(host, name)
+    # An earlier edit that still waits for its restart is on trial too.
+    waiting = [each for each in journal.record.changes[-1:] if each.after == digest(plan.after.data)]
+    trial = Trial(name, wanted, mark, waiting[0] if waiting else None)
+    if plan.edits:
+        await in_thread(lambda: journal.apply(host, name, plan, trial))
+    else:
+        journal.save(trial=trial)
+
+
+async def conclude(host: HostRoot, journal: Journal, ask: Ask) -> Verdict | None:
+    """Takes the journal's trial to its end. None: there is none, or it never touched the file."""
+    if not (trial := journal.record.trial):
+        return None
+    if trial.failure is None:
+        change = trial.change
+        unwritten = change and digest(ConfigFile.read(host, change.path, change.syntax).data) == change.before
+        if change and unwritten and not trial.restarts:
+            journal.forget([change])
+            journal.save(trial=None)
+            return None
+        outcome = await _try(host, journal, trial, ask)
+        if isinstance(outcome, Runtime):
+            failures = {
+                key: each for key, each in journal.record.failures.items() if key != trial.fingerprint
+            }
+            journal.save(trial=None, failures=failures)
+            return configured(outcome, trial.wanted)
+        log.error("%s", outcome)
+        journal.save(trial=(trial := replace(trial, failure=outcome, restarts=0)))
+    verdict = await _go_back(host, journal, trial, ask)
+    failures = dict([*journal.record.failures.items(), (trial.fingerprint, verdict)][-_MAX_FAILURES:])
+    changes = tuple(each for each in journal.record.changes if each != trial.change)
+    journal.save(trial=None, failures=failures, changes=changes)
+    return verdict
+
+
+async def restart(host: HostRoot, name: str, ask: Ask) -> Runtime | str:
+    """The runtime as it came back, or why it did not."""
+    log.info("Restarting %s", name)
+    await _systemctl(host, "reset-failed", f"{name}.service")  # or a run of crashes would block the start
+    done = await _systemctl(host, "restart", f"{name}.service")
+    if done.status != 0:
+        return f"{name} did not start ({_complaint(done)})"
+    return await _answer(ask) or f"{name} did not answer within {_ANSWER_SECONDS:.0f} s of its restart"
+
+
+async def _try(host: HostRoot, journal: Journal, trial: Trial, ask: Ask) -> Runtime | str:
+    outcome: Runtime | str = f"{trial.runtime} did not answer after its restart"
+    if trial.restarts:
+        outcome = await _answer(ask) or outcome
+    if trial.restarts < _MAX_RESTARTS and not (isinstance(outcome, Runtime) and trial.wanted.met_by(outcome)):
+        journal.save(trial=replace(trial, restarts=trial.restarts + 1))
+        outcome = await restart(host, trial.runtime, ask)
+    if isinstance(outcome, Runtime) and trial.wanted.met_by(outcome) is False:
+        return f"{trial.runtime} came back, but not with {trial.wanted}"
+    return outcome
+
+
+async def _go_back(host: HostRoot, journal: Journal, trial: Trial, ask: Ask) -> Verdict:
+    remedy = retry_remedy(trial.runtime)
+    if not (change := trial.change):
+        return failed("runtime-restart-failed", f"{trial.failure}; its file was not edited", remedy)
+    await in_thread(lambda: write(host, journal.reversal(host, [change])[0]))
+    if trial.restarts < _MAX_RESTARTS:
+        journal.save(trial=replace(trial, restarts=trial.restarts + 1))
+        back = isinstance(await restart(host, trial.runtime, ask), Runtime)
+    else:
+        back = await _answer(ask) is not None
+    if back:
+        return failed("runtime-rolled-back", f"{trial.failure}; {change.path} was restored", remedy)
+    message = f"{trial.failure}; {change.path} was restored, but {trial.runtime} did not come back on that"
+    return failed("runtime-down", message, f"No pod can start here. See `journalctl -u {trial.runtime}`.")
+
+
+async def _answer(ask: Ask) -> Runtime | None:
+    give_up = time.monotonic() + _ANSWER_SECONDS
+    while True:
+        if (runtime := await ask()) or time.monotonic() >= give_up:
+            return runtime
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _systemctl(host: HostRoot, *arguments: str) -> command.Completed:
+    # From a pod we come by chroot, where systemctl may do nothing and report success.
+    return await command.run(
+        host, ["env", "SYSTEMD_IGNORE_CHROOT=1", "systemctl", *arguments], _RESTART_SECONDS
+    )
+
+
+def _complaint(done: command.Completed) -> str:
+    return "systemctl timed out" if done.timed_out else done.output.partition("\n")[0].rstrip(".")

@@ -1,0 +1,229 @@
+"""Flags, variables, the configuration file and the defaults, resolved into one answer."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import re
+import shutil
+import socket
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msgspec import structs
+
+from agent.config import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
+from agent.hami import limiter_files
+from agent.pools import read_shared_config
+from agent.snapshot.context import CONFIG, TOPOLOGY
+from probes.document import Document
+from probes.nccl_topology import StatedPlace, read_topology_file
+from probes.observer import Observer
+from probes.pci import PciAddress
+from probes.profile import Module, Profile
+from probes.root import HostRoot
+from probes.vendors import load_profiles, profile_files
+
+DEFAULT_CONFIG = Path("/etc/accelnode/config.yaml")
+DEFAULT_STATE_DIR = Path("/var/lib/accelnode")
+DEFAULT_RUN_DIR = Path("/run/accelnode")
+DEFAULT_LISTEN = "127.0.0.1:9412"
+_HOST_VENDORS_DIR = "/etc/accelnode/vendors.d"
+_CDI_DIR = "/var/run/cdi"
+_KUBELET_DIR = "/var/lib/kubelet"
+
+
+class SettingsError(Exception):
+    """Bad usage, in words for the person who typed it."""
+
+
+@dataclass(frozen=True)
+class KubeletPaths:
+    # The device-plugin directory does not follow the kubelet's --root-dir; the others do.
+    device_plugins: Path
+    root: Path
+
+
+@dataclass(frozen=True)
+class ClusterAccess:
+    node_name: str
+    kubeconfig: Path | None  # None: the pod's service account
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: HostRoot
+    config: Config
+    profiles: tuple[Profile, ...]
+    profile_files: tuple[Path, ...]  # the user's
+    topology_file: Path | None
+    stated_places: Mapping[PciAddress, StatedPlace]
+    # None: temporary, because the default is for the live host and for root.
+    state_dir: Path | None
+    run_dir: Path | None
+    listen: tuple[str, int]
+    kubelet: KubeletPaths | None
+    cluster: ClusterAccess | None
+    node_name: str
+    usage_dir: Path | None  # None: no PodUsageMonitor is served
+    cdi_dir: Path | None  # None: no spec is written
+    log_format: str
+    log_level: str
+    config_path: Path | None = None  # None: the configuration is not one that can be edited
+    config_optional: bool = False
+
+    @property
+    def config_files(self) -> list[Path]:
+        shared = self.config.rdma.shared_config
+        return [self.config_path, *([Path(shared)] if shared else [])] if self.config_path else []
+
+    @property
+    def host_cdi_dir(self) -> str | None:
+        """As the container runtime names it."""
+        if self.cdi_dir is None:
+            return None
+        return "/" + str(self.cdi_dir).removeprefix(self.host.directory).lstrip("/")
+
+    def reread(self) -> Settings:
+        """With the file as it is now. What the options say stays as it was. Raises DocumentError."""
+        if self.config_path is None:
+            return self
+        document = _document(self.config_path, optional=self.config_optional)
+        return replace(self, config=_complete(document.decode(Config), self.profiles, document))
+
+    def observer(self, *, hurried: bool = False) -> Observer:
+        elsewhere = self.cdi_dir and self.cdi_dir != self.host.locate(_CDI_DIR)
+        cdi = [HostRoot.open("/").at(str(self.cdi_dir))] if elsewhere else []
+        allocation = self.config.allocation
+        return Observer(
+            self.host,
+            [_with_ipoib(each) if self.config.rdma.ipoib else each for each in self.profiles],
+            self.config.vendors,
+            cdi,
+            hurried=hurried,
+            look_for=limiter_files(allocation.hami.directory) if allocation.mode == "hami" else (),
+        )
+
+
+def _with_ipoib(profile: Profile) -> Profile:
+    modules = (*profile.driver.modules, *[Module(names=("ib_ipoib",))] * profile.provides_rdma)
+    return structs.replace(profile, driver=structs.replace(profile.driver, modules=modules))
+
+
+def _document(path: Path, *, optional: bool) -> Document:
+    return Document(str(path), b"") if optional and not os.path.lexists(path) else Document.read(path)
+
+
+def _complete(config: Config, profiles: Sequence[Profile], document: Document) -> Config:
+    if config.rdma.shared_config:
+        pools = (*config.rdma.pools, *read_shared_config(Path(config.rdma.shared_config)))
+        config = structs.replace(config, rdma=structs.replace(config.rdma, pools=pools))
+    check_against_profiles(config, profiles, document)
+    return config
+
+
+def resolve(options: Mapping[str, str | None]) -> Settings:
+    """`options` holds what flags and variables gave, under the names of `Config`'s fields."""
+    config_path = Path(options.get("config") or DEFAULT_CONFIG)
+    optional = not options.get("config")
+    document = _document(config_path, optional=optional)
+    config = document.decode(Config)
+
+    def option(name: str) -> str | None:
+        value: str | None = options.get(name) or getattr(config, name)
+        return value
+
+    def path(name: str) -> Path | None:
+        return Path(value).absolute() if (value := option(name)) else None
+
+    host = _open_host(option("host_root") or "/")
+    if stored := optional and _stored(host, CONFIG):
+        document = Document.read(stored)
+        config = document.decode(Config).deciding(config)
+    topology_file = path("topology_file") or _stored(host, TOPOLOGY)
+    files = _profile_files(host, path("vendors_dir"), config_path)
+    profiles = load_profiles(files)
+    config = _complete(config, profiles, document)
+    owns_host = host.live and os.geteuid() == 0
+    node_name = option("node_name") or socket.gethostname().lower()
+    return Settings(
+        host=host,
+        config=config,
+        profiles=profiles,
+        profile_files=tuple(files),
+        topology_file=topology_file,
+        stated_places=read_topology_file(topology_file) if topology_file else {},
+        state_dir=path("state_dir") or (DEFAULT_STATE_DIR if owns_host else None),
+        run_dir=path("run_dir") or (DEFAULT_RUN_DIR if owns_host else None),
+        listen=_parse_listen(option("listen") or DEFAULT_LISTEN),
+        kubelet=_kubelet_paths(host, path("device_plugin_dir"), path("kubelet_dir")),
+        cluster=_cluster_access(host, path("kubeconfig"), node_name),
+        node_name=node_name,
+        usage_dir=_usage_dir(host, config.monitors),
+        cdi_dir=path("cdi_dir") or (host.locate(_CDI_DIR) if owns_host else None),
+        log_format=option("log_format") or "plain",
+        log_level=option("log_level") or "info",
+        config_path=None if stored else config_path,
+        config_optional=optional,
+    )
+
+
+def _open_host(name: str) -> HostRoot:
+    if os.path.isfile(name):
+        from agent.snapshot.archive import unpack
+
+        scratch = tempfile.mkdtemp(prefix="accelnode-snapshot-")
+        atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+        return HostRoot.open(unpack(Path(name), Path(scratch)))
+    if not os.path.isdir(name):
+        raise SettingsError(f"--host-root: {name} is neither a directory nor an archive")
+    return HostRoot.open(name)
+
+
+def _stored(host: HostRoot, name: str) -> Path | None:
+    """A setting that a snapshot was taken with."""
+    return host.locate(name) if not host.live and host.exists(name) else None
+
+
+def _profile_files(host: HostRoot, given: Path | None, config_path: Path) -> list[Path]:
+    if given and not given.is_dir():
+        raise SettingsError(f"--vendors-dir: {given} is not a directory")
+    own = given or config_path.absolute().with_name("vendors.d")
+    files = [*profile_files(host, _HOST_VENDORS_DIR), *profile_files(HostRoot.open("/"), str(own))]
+    return list(dict.fromkeys(files))
+
+
+def _parse_listen(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"(?a)(?:\[([0-9a-fA-F:.]+)\]|([-\w.]*)):([0-9]{1,5})", text)
+    if not found or int(found[3]) > 65535:
+        raise SettingsError(f"--listen: {text!r} is not HOST:PORT, such as {DEFAULT_LISTEN} or [::1]:9412")
+    return found[1] or found[2], int(found[3])
+
+
+def _kubelet_paths(host: HostRoot, device_plugins: Path | None, root: Path | None) -> KubeletPaths | None:
+    if host.live:
+        default = host.locate(_KUBELET_DIR)
+        return KubeletPaths(device_plugins or host.locate(f"{_KUBELET_DIR}/device-plugins"), root or default)
+    # A snapshot's cards must never reach this machine's kubelet by default.
+    if device_plugins:
+        return KubeletPaths(device_plugins, root or device_plugins.parent)
+    return KubeletPaths(root / "device-plugins", root) if root else None
+
+
+def _usage_dir(host: HostRoot, monitors: MonitorsConfig) -> Path | None:
+    if not monitors.enabled:
+        return None
+    if host.live:
+        return host.locate(monitors.directory)
+    return None if monitors.directory == DEFAULT_USAGE_DIR else Path(monitors.directory)
+
+
+def _cluster_access(host: HostRoot, kubeconfig: Path | None, name: str) -> ClusterAccess | None:
+    in_pod = host.live and "KUBERNETES_SERVICE_HOST" in os.environ
+    if not kubeconfig and not in_pod:
+        return None
+    if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name):
+        raise SettingsError(f"--node-name: {name!r} is not a Node's name (lower case, digits, '-' and '.')")
+    return ClusterAccess(name, kubeconfig)

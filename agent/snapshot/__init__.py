@@ -1,0 +1,1 @@
+"""Snapshots as archives: save what the probes read, and unpack it again."""

@@ -1,0 +1,226 @@
+"""The node state: one immutable answer that labels, wait files, the kubelet, metrics and status all read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from agent.memory import Fault, LogCursor, Memory
+from agent.offer import CdiSpec, Claimable, Offer
+from modules.plan import Policy, Step
+from modules.verdict import Verdict
+from probes.document import Section
+from probes.facts import Device, HostFacts, VendorFacts
+from probes.incidents import Incident
+from probes.readings import Readings
+from probes.runtime import Runtime
+from probes.topology import Pair, Topology
+
+Component = Literal[
+    "driver", "peermem", "fabric", "health", "metrics", "container-toolkit", "device-plugin", "reload"
+]
+Owner = tuple[str, str, str]  # namespace, pod, container
+GpuDirect = Literal["none", "dmabuf", "builtin", "peermem"]
+Severity = Literal["error", "warning", "info"]
+
+OWN_FAMILY = "own"
+Labels = Mapping[str, Mapping[str, str]]  # family -> key -> value
+
+
+@dataclass(frozen=True)
+class DeviceState:
+    device: Device
+    verdict: Verdict
+    healthy: bool | None = None  # None: not judged
+    observed: tuple[tuple[str, str], ...] = ()  # code and evidence of the faults that withdraw nothing
+    owners: tuple[Owner, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One vendor's latest readings, by address."""
+
+    verdict: Verdict
+    devices: Mapping[str, Readings]
+
+    @property
+    def decisive(self) -> object:
+        """The part that decisions depend on."""
+        return self.verdict, {address: (each.traits, each.faults) for address, each in self.devices.items()}
+
+
+@dataclass(frozen=True)
+class LogNews:
+    incidents: tuple[Incident, ...]
+    cursor: LogCursor
+    readable: bool
+
+
+@dataclass(frozen=True)
+class VendorState:
+    name: str
+    driver_version: str | None
+    devices: tuple[DeviceState, ...]
+    components: Mapping[Component, Verdict]
+    gpudirect: GpuDirect | None  # None: the vendor has no accelerator here, or no way to do it
+    offers: tuple[Offer, ...] = ()
+    readable: bool = False  # its driver is up, and nobody wants us to keep off it
+    resources: Mapping[str, Verdict] = field(default_factory=dict)  # how serving each is going
+    cdi: CdiSpec | None = None
+    annotations: Mapping[str, str] = field(default_factory=dict)  # for the Node
+    claimable: tuple[Claimable, ...] = ()
+
+
+class Finding(Section, frozen=True):
+    code: str
+    severity: Severity
+    subject: str
+    evidence: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class PathVerdict:
+    """Whether one accelerator can do GPUDirect RDMA."""
+
+    accelerator: Device
+    pair: Pair | None
+    verdict: Literal["peermem", "dmabuf", "builtin", "broken", "unknown", "none"]
+    message: str
+
+
+@dataclass(frozen=True)
+class ResourceVerdict:
+    """Whether a pod can get a resource now. None is unknown."""
+
+    name: str
+    vendor: str
+    allocatable: bool | None
+    step: Literal["driver", "device-nodes", "kubelet-registration", "another-plugin", "all-in-use"] | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    topology: Topology
+    resources: tuple[ResourceVerdict, ...]
+    paths: tuple[PathVerdict, ...]
+    findings: tuple[Finding, ...]
+
+
+@dataclass(frozen=True)
+class Change:
+    """A component's new verdict, worth a log line and an Event."""
+
+    name: str  # vendor.component
+    verdict: Verdict
+    before: Verdict | None
+
+    @property
+    def notable(self) -> bool:
+        """An outcome, or the loss of one. The steps on the way are not."""
+        if self.name.endswith((".health", ".metrics")):  # their usual state is no achievement
+            return any(each and each.state == "failed" for each in (self.verdict, self.before))
+        if self.verdict.state == "waiting":
+            return self.before is not None and self.before.state == "ready"
+        return (
+            self.verdict.state != "skipped"
+            or self.before is not None
+            or self.verdict.reason == "other-plugin"
+        )
+
+
+@dataclass(frozen=True)
+class ShownHold:
+    vendor: str  # or `all`
+    by: Literal["command", "annotation", "reload", "installer"]
+    reason: str
+    until: float | None = None
+
+
+@dataclass(frozen=True)
+class NodeState:
+    facts: HostFacts
+    vendors: tuple[VendorState, ...]
+    steps: tuple[Step, ...]
+    labels: Labels
+    drivers: Verdict  # of all vendors together
+    condition: Verdict  # drivers, fabric, health and device plugins
+    diagnosis: Diagnosis
+    faults: Mapping[str, Mapping[str, Fault]]
+    missing: Mapping[str, Mapping[str, Verdict]]  # by vendor and address
+    attributed: bool | None  # the kubelet says which pods hold devices; None without a kubelet
+    specs: Mapping[str, CdiSpec | None] = field(default_factory=dict)  # by name; None is to be removed
+    holds: tuple[ShownHold, ...] = ()
+    policy: Policy = field(default_factory=Policy)
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        return {key: value for vendor in self.vendors for key, value in vendor.annotations.items()}
+
+    @property
+    def claimable(self) -> dict[str, Claimable]:
+        return {device.name: device for vendor in self.vendors for device in vendor.claimable}
+
+    def vendor(self, name: str) -> tuple[VendorFacts, VendorState] | None:
+        pairs = zip(self.facts.vendors, self.vendors, strict=False)
+        return next(((facts, state) for facts, state in pairs if facts.name == name), None)
+
+    @property
+    def readable(self) -> dict[str, VendorFacts]:
+        names = {vendor.name for vendor in self.vendors if vendor.readable}
+        return {vendor.name: vendor for vendor in self.facts.vendors if vendor.name in names}
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.diagnosis.findings
+
+    @property
+    def offers(self) -> dict[str, Offer]:
+        return {offer.name: offer for vendor in self.vendors for offer in vendor.offers}
+
+    @property
+    def components(self) -> dict[str, Verdict]:
+        return {f"{v.name}.{name}": verdict for v in self.vendors for name, verdict in v.components.items()}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """Devices that the kubelet has given to a pod, through us or through an earlier plugin."""
+
+    resource: str
+    ids: tuple[str, ...]
+    nodes: tuple[str, ...] = ()
+    owner: Owner | None = None
+
+
+@dataclass(frozen=True)
+class KubeletFacts:
+    socket: str
+    looked_at: float = field(default=0.0, compare=False)
+    present: bool = False
+    own_sockets: tuple[str, ...] = ()  # the names of the offers for which an agent listens
+    other_sockets: tuple[str, ...] = ()  # of other plugins, and live
+    # Resource -> the healthy ids that the kubelet counts. None: it does not say.
+    allocatable: Mapping[str, frozenset[str]] | None = None
+    checkpointed: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the same, perhaps stale
+    holdings: tuple[Holding, ...] = ()
+    containers: tuple[Holding, ...] = ()  # those that the kubelet lists, each with its owner
+    missing_socket: str | None = None  # of the pod-resources API
+    registered: frozenset[str] = frozenset()  # our resources that have an open stream
+    engaged: frozenset[str] = frozenset()  # those too that are being registered, or just were
+    published: Mapping[str, frozenset[str]] = field(default_factory=dict)  # every id that we have listed
+    errors: Mapping[str, str] = field(default_factory=dict)  # resource -> why it is not registered
+    listeners: Mapping[str, str] = field(default_factory=dict)  # another plugin's socket -> its process
+    runtime: Runtime | None = None
+
+
+@dataclass(frozen=True)
+class Look:
+    """A node state, with what it was decided from."""
+
+    state: NodeState
+    memory: Memory
+    kubelet: KubeletFacts | None
+    samples: Mapping[str, Sample]

@@ -1,0 +1,1 @@
+"""Samples devices and follows the kernel log. Readings are kept apart from the node state."""

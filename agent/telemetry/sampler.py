@@ -1,0 +1,114 @@
+"""One vendor's readings, from whichever source its profile names."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from concurrent.futures import Future
+from functools import partial
+
+from agent.state import Sample
+from agent.telemetry.library import LibraryWorker, SourceError
+from modules.command import run
+from modules.verdict import Verdict, failed, ready, skipped
+from probes.facts import Device, VendorFacts
+from probes.readings import Readings, mx_smi, sysfs
+from probes.root import HostRoot
+from probes.slow_reads import start_thread
+
+_REMEDY = "Read dmesg. The devices stay allocatable, and the agent keeps trying."
+
+
+class Sampler:
+    def __init__(self, host: HostRoot) -> None:
+        self._host = host
+        self._deadline = 0.0
+        self._worker: LibraryWorker | None = None
+        self._files: Future[dict[str, Readings]] | None = None
+        self._tool: tuple[str | None, bool] | None = None  # its stamp, and whether it is the vendor's
+        self._fields = mx_smi.FIELDS
+
+    @property
+    def has_worker(self) -> bool:
+        return self._worker is not None and self._worker.running
+
+    async def sample(self, vendor: VendorFacts, deadline: float) -> Sample:
+        self._deadline = deadline
+        cards = [card for card in vendor.cards if card.function.driver]
+        devices: dict[str, Readings] = {}
+        try:
+            verdict, devices = await self._from_vendor(vendor, [str(card.address) for card in cards])
+        except SourceError as error:
+            verdict = failed(error.reason, str(error), _REMEDY)
+        except OSError as error:
+            verdict = failed("library-failed", f"no worker could be started: {error}", _REMEDY)
+        # Never a second read while one is stuck.
+        if self._files is None or self._files.done():
+            self._files = start_thread(partial(self._from_sysfs, vendor, cards, devices))
+            await asyncio.wait([asyncio.wrap_future(self._files)], timeout=self._deadline)
+            if self._files.done():
+                return Sample(verdict, self._files.result())
+        return Sample(
+            failed("sysfs-hung", f"a sysfs file of {vendor.name} does not answer", _REMEDY), devices
+        )
+
+    async def close(self) -> None:
+        if self._worker:
+            await self._worker.stop()
+
+    async def _from_vendor(
+        self, vendor: VendorFacts, addresses: list[str]
+    ) -> tuple[Verdict, dict[str, Readings]]:
+        telemetry = vendor.profile.telemetry
+        if telemetry.source in (None, "hwmon"):
+            return ready("sampling", "reading sysfs"), {}
+        if not self._host.live:
+            return skipped("no-source", "no library or tool is run in a snapshot"), {}
+        if telemetry.source == "mx-smi":
+            return await self._from_tool(telemetry.program or "")
+        if vendor.library is None:
+            await self.close()
+            return skipped("no-source", f"{telemetry.library} is not installed, so readings are unknown"), {}
+        self._worker = self._worker or LibraryWorker(telemetry.source)
+        root = self._host.nested(vendor.library.root).directory
+        devices = await self._worker.read(root, vendor.library.path, addresses, self._deadline)
+        return ready("sampling", f"reading {vendor.library.path}"), devices
+
+    async def _from_tool(self, program: str) -> tuple[Verdict, dict[str, Readings]]:
+        stamp = self._host.stamp(program)
+        if stamp is None:
+            return skipped("no-source", f"{program} is not installed, so readings are unknown"), {}
+        if self._tool is None or self._tool[0] != stamp:
+            self._tool, self._fields = (stamp, mx_smi.BANNER in await self._output(program)), mx_smi.FIELDS
+        if not self._tool[1]:
+            return skipped("no-source", f"{program} is another vendor's tool of that name"), {}
+        for fields in dict.fromkeys((self._fields, mx_smi.OLDER_FIELDS)):
+            output = await self._output(program, "select", "-f", *fields, check=False)
+            if devices := mx_smi.parse(output):
+                self._fields = fields
+                return ready("sampling", f"reading {program}"), devices
+        raise SourceError("library-failed", f"{program} listed no device: {output[:200]}")
+
+    async def _output(self, *command: str, check: bool = True) -> str:
+        completed = await run(self._host, command, self._deadline)
+        if completed.timed_out:
+            raise SourceError("library-hung", f"{command[0]} did not answer in {self._deadline:g} s")
+        if check and completed.status != 0:
+            raise SourceError("library-failed", f"{command[0]} failed: {completed.output[:200]}")
+        return completed.output
+
+    def _from_sysfs(
+        self, vendor: VendorFacts, cards: list[Device], known: Mapping[str, Readings]
+    ) -> dict[str, Readings]:
+        devices = {}
+        for card in cards:
+            entry, before = self._host.at(card.function.path), known.get(str(card.address), Readings())
+            devices[str(card.address)] = readings = Readings(
+                dict(before.values), dict(before.traits), before.faults
+            )
+            sysfs.add_aer(entry, readings)
+            if vendor.profile.telemetry.source == "hwmon":
+                sysfs.add_hwmon(entry, readings)
+            if card.role == "nic":
+                sysfs.add_rdma_counters(entry.at("infiniband"), readings)
+        return devices

@@ -1,0 +1,1 @@
+"""PodUsageMonitor: what a pod uses, recorded on its own node."""

@@ -1,0 +1,135 @@
+"""Usage logs. Whoever may create a monitor chooses part of a path that root writes to."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+from agent.config import MonitorsConfig
+
+_NAME = re.compile(r"(?a)\w[-\w.]{0,62}")
+_DEPTH = 4
+_ROTATED = 2
+_FILE_COST = 64 << 10  # on top of its size, so that a quota bounds the number of files too
+
+
+class LogError(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+def log_name(base: str, namespace: str, logdir: str, pod: str) -> PurePosixPath:
+    """Below `base`, and always inside the namespace's own folder."""
+    path = PurePosixPath(logdir.strip())
+    if path.is_absolute():
+        if not path.is_relative_to(base):
+            raise LogError("InvalidLogDir", f"logdir must be relative, or inside {base}")
+        path = path.relative_to(base)
+        path = path.relative_to(namespace) if path.is_relative_to(namespace) else path
+    if len(path.parts) > _DEPTH or not all(
+        _NAME.fullmatch(part) and ".jsonl" not in part for part in path.parts
+    ):
+        raise LogError(
+            "InvalidLogDir", f"logdir may have {_DEPTH} levels of letters, digits, '-', '_' and '.'"
+        )
+    if not _NAME.fullmatch(namespace) or not re.fullmatch(r"[a-z0-9][-a-z0-9.]*", pod):
+        raise LogError("InvalidName", "the namespace or the pod has a name that cannot be a file's")
+    return PurePosixPath(namespace, path, f"{pod[:240]}.jsonl")
+
+
+class UsageLogs:
+    def __init__(self, base: Path, config: MonitorsConfig) -> None:
+        self._base = base
+        self._quota = int(config.namespace_quota_mebibytes * (1 << 20))
+        self._file_limit = min(int(config.file_mebibytes * (1 << 20)), self._quota // 4)
+        self._total_quota = int(config.total_quota_mebibytes * (1 << 20))
+        self._free_share = config.min_free_percent / 100
+        self._used: Counter[str] | None = None  # by namespace; an estimate that errs upwards between counts
+
+    def append(self, name: PurePosixPath, line: bytes) -> None:
+        try:
+            self._base.mkdir(parents=True, exist_ok=True)
+            disk = os.statvfs(self._base)
+            if disk.f_bavail < disk.f_blocks * self._free_share:
+                raise LogError("DiskFull", "the disk is nearly full, so samples are dropped")
+            with self._folder(name.parent) as folder:
+                created = self._write(folder, name.name, line)
+            self._keep_to_quota(name, len(line) + created * _FILE_COST)
+        except OSError as error:
+            raise LogError("WriteFailed", f"cannot write {name}: {error.strerror}") from None
+
+    @contextmanager
+    def _folder(self, path: PurePosixPath) -> Iterator[int]:
+        """Follows no symlink: a pod may have been given its namespace's folder to write in."""
+        with ExitStack() as stack:
+            folder = os.open(self._base, os.O_DIRECTORY)
+            stack.callback(os.close, folder)
+            for part in path.parts:
+                with suppress(FileExistsError):
+                    os.mkdir(part, 0o750, dir_fd=folder)
+                folder = os.open(part, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder)
+                stack.callback(os.close, folder)
+            yield folder
+
+    def _write(self, folder: int, name: str, line: bytes) -> bool:
+        """Returns whether it made a new file."""
+        with suppress(FileNotFoundError):
+            if os.stat(name, dir_fd=folder, follow_symlinks=False).st_size + len(line) > self._file_limit:
+                for age in range(_ROTATED, 0, -1):
+                    with suppress(FileNotFoundError):
+                        younger = f"{name}.{age - 1}" if age > 1 else name
+                        os.replace(younger, f"{name}.{age}", src_dir_fd=folder, dst_dir_fd=folder)
+        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
+        with open(os.open(name, flags, 0o640, dir_fd=folder), "ab", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            # A crash can leave half a line. It must not spoil the next one.
+            torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+            file.write(b"\n" * torn + line)
+        return size == 0
+
+    def _keep_to_quota(self, written: PurePosixPath, cost: int) -> None:
+        """A namespace over its quota loses its oldest logs. Over the total, the largest namespace does."""
+        namespace = written.parts[0]
+        if self._used is not None:
+            self._used[namespace] += cost
+            if self._used[namespace] <= self._quota and self._used.total() <= self._total_quota:
+                return
+        files: dict[str, list[tuple[PurePosixPath, int]]] = defaultdict(list)
+        used: Counter[str] = Counter()
+        self._used = used
+        for _, path, size in sorted(self._files(), reverse=True):
+            used[path.parts[0]] += size
+            if path != written:
+                files[path.parts[0]].append((path, size))
+        while True:
+            over = namespace if used[namespace] > self._quota else None
+            if over is None and used.total() > self._total_quota:
+                over = used.most_common(1)[0][0]
+            if over is None or not files[over]:
+                return
+            path, size = files[over].pop()
+            self._delete(path)
+            used[over] -= size
+
+    def _files(self) -> Iterator[tuple[int, PurePosixPath, int]]:
+        for directory, below, names, folder in os.fwalk(self._base):
+            place = PurePosixPath(directory).relative_to(self._base)
+            if len(place.parts) > _DEPTH:  # we write no deeper, whoever else may
+                below.clear()
+            for name in (name for name in names if place.parts and ".jsonl" in name):
+                with suppress(FileNotFoundError):
+                    found = os.stat(name, dir_fd=folder, follow_symlinks=False)
+                    yield found.st_mtime_ns, place / name, found.st_size + _FILE_COST
+
+    def _delete(self, path: PurePosixPath) -> None:
+        with self._folder(path.parent) as folder:
+            os.unlink(path.name, dir_fd=folder)
+        with suppress(OSError):  # at the first folder that is not empty
+            for empty in list(path.parents)[:-2]:
+                with self._folder(empty.parent) as folder:
+                    os.rmdir(empty.name, dir_fd=folder)

@@ -1,0 +1,64 @@
+"""One line of a usage log. CPU and memory are worked out as `kubectl top` has them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timezone
+
+from agent.report import Json
+from agent.state import NodeState, Sample
+from probes.cgroups import container_usage, pod_cgroups
+from probes.root import HostRoot
+
+FORMAT_VERSION = 1
+MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
+_DEVICE_READINGS = {"utilization": "utilization", "memoryUsedBytes": "memory_used", "powerWatts": "power"}
+
+
+class Recorder:
+    """Of one pod. CPU use is a difference, so the first line of a container has none."""
+
+    def __init__(self, host: HostRoot) -> None:
+        self._host = host
+        self._last: dict[str, tuple[float, float]] = {}  # container id -> when, and its CPU seconds
+
+    def record(self, pod: Json, phase: str, state: NodeState | None, samples: Mapping[str, Sample]) -> Json:
+        metadata, status = pod["metadata"], pod.get("status", {})
+        # A static pod's cgroup goes by the hash of its file, not by the UID of its mirror.
+        uid = metadata.get("annotations", {}).get(MIRROR_ANNOTATION, metadata["uid"])
+        cgroup = (pod_cgroups(self._host) or {}).get(uid)
+        before, self._last, containers = self._last, {}, []
+        for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+            entry: Json = {"name": container["name"], "state": next(iter(container.get("state", {})), None)}
+            identity = container.get("containerID", "").rpartition("/")[2]
+            usage = container_usage(self._host, cgroup, identity) if cgroup and identity else None
+            if usage and usage.cpu_seconds is not None:
+                self._last[identity] = now, total = time.monotonic(), usage.cpu_seconds
+                if identity in before and total >= before[identity][1]:
+                    entry["cpuCores"] = round((total - before[identity][1]) / (now - before[identity][0]), 4)
+            if usage and usage.working_set is not None:
+                entry["memoryBytes"] = usage.working_set
+            owner = metadata["namespace"], metadata["name"], container["name"]
+            running = entry["state"] == "running" and phase != "Deleted"
+            containers.append(entry | {"devices": list(_devices(owner, state, samples)) if running else []})
+        return {
+            "formatVersion": FORMAT_VERSION,
+            "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+            "namespace": metadata["namespace"],
+            "pod": metadata["name"],
+            "uid": metadata["uid"],
+            "phase": phase,
+            "containers": containers,
+        }
+
+
+def _devices(
+    owner: tuple[str, str, str], state: NodeState | None, samples: Mapping[str, Sample]
+) -> Iterator[Json]:
+    for vendor in state.vendors if state else ():
+        for each in (each for each in vendor.devices if owner in each.owners):
+            address, sample = str(each.device.address), samples.get(vendor.name)
+            values = sample.devices[address].values if sample and address in sample.devices else {}
+            readings = {key: values[name] for key, name in _DEVICE_READINGS.items() if name in values}
+            yield {"address": address, "vendor": vendor.name, "shared": len(each.owners) > 1, **readings}
