@@ -1,0 +1,12 @@
+# The GPU Operator keeps its driver, toolkit, device plugin and labels.
+# accelnode loads what is missing, peer memory above all, verifies it and reports.
+config:
+  allocation:
+    mode: "off"
+  maintenance:
+    remoteReloads: false  # so the agents may not evict either
+  labels:
+    families:
+      nfd: "off"
+      gpuFeatureDiscovery: "off"
+      networkOperator: "off"

@@ -1,0 +1,110 @@
+{{/* The agent's configuration: the value `config`, and what the other values imply. */}}
+{{- define "accelnode.config" -}}
+{{- $config := deepCopy .Values.config }}
+{{- range list "hostRoot" "stateDir" "runDir" "vendorsDir" "nodeName" "kubeconfig" "listen" }}
+  {{- if hasKey $config . }}
+    {{- fail (printf "config.%s: the chart sets this itself%s" . (ternary "; use metrics.port and metrics.service" "" (eq . "listen"))) }}
+  {{- end }}
+{{- end }}
+{{- $paths := pick $config "kubeletDir" "devicePluginDir" "cdiDir" }}
+{{- range $key, $path := set $paths "labels.featureFile" (dig "labels" "featureFile" "" $config) }}
+  {{- if and $path (not (hasPrefix "/host/" (toString $path))) }}
+    {{- fail (printf "config.%s: the agent sees the host under /host, so write %s" $key (clean (printf "/host/%v" $path))) }}
+  {{- end }}
+{{- end }}
+
+{{- /* Helm reads a bare `on` or `off` as a boolean. */}}
+{{- if eq (dig "allocation" "mode" "" $config | toString) "false" }}
+  {{- $_ := set $config.allocation "mode" "off" }}
+{{- end }}
+{{- range $family, $mode := dig "labels" "families" dict $config }}
+  {{- if kindIs "bool" $mode }}
+    {{- $_ := set $config.labels.families $family (ternary "on" "off" $mode) }}
+  {{- end }}
+{{- end }}
+
+{{- $implied := list (dict "maintenance" (dict "leaseNamespace" (include "accelnode.leaseNamespace" .))) }}
+{{- if or .Values.counters.inline .Values.counters.existingConfigMap }}
+  {{- $implied = append $implied (dict "metrics" (dict "counters" "/etc/accelnode/counters.csv")) }}
+{{- end }}
+{{- if or .Values.rdmaSharedConfig.inline .Values.rdmaSharedConfig.existingConfigMap }}
+  {{- $implied = append $implied (dict "rdma" (dict "sharedConfig" "/etc/accelnode/rdma-shared.json")) }}
+{{- end }}
+{{- range $vendor, $driver := .Values.drivers }}
+  {{- if $driver.image }}
+    {{- if $.Values.existingConfigMap }}
+      {{- fail (printf "drivers.%s.image: the agents learn of a new image from the chart's own ConfigMap, so move existingConfigMap's content to the value config" $vendor) }}
+    {{- end }}
+    {{- if not (or $driver.root (has $vendor (list "nvidia" "mellanox"))) }}
+      {{- fail (printf "drivers.%s.root: name the host directory in which this image puts its driver" $vendor) }}
+    {{- end }}
+    {{- $keys := dict "driverImage" (include "accelnode.image" (list $ $driver.image)) }}
+    {{- with $driver.root }}
+      {{- $_ := set $keys "driverRoot" . }}
+    {{- end }}
+    {{- $implied = append $implied (dict "vendors" (dict $vendor $keys)) }}
+  {{- end }}
+{{- end }}
+{{- range $implied }}
+  {{- $config = mergeOverwrite $config . }}
+{{- end }}
+{{- toYaml $config }}
+{{- end }}
+
+{{/* What an agent reads only when it starts. It follows the other keys as they change. */}}
+{{- define "accelnode.startupConfig" -}}
+{{- $keys := pick .Values.config "kubeletDir" "devicePluginDir" "cdiDir" "topologyFile" "logFormat" "logLevel" "monitors" }}
+{{- with .Values.profiles }}
+  {{- $_ := set $keys "profiles" . }}
+{{- end }}
+{{- /* An agent that loses these permissions cannot delete its slices. The kubelet does, once it is gone. */}}
+{{- if include "accelnode.slices" . }}
+  {{- $_ := set $keys "slices" true }}
+{{- end }}
+{{- toJson $keys }}
+{{- end }}
+
+{{/* The files that the chart keeps in a ConfigMap of its own. */}}
+{{- define "accelnode.files" -}}
+{{- $files := dict }}
+{{- if not .Values.existingConfigMap }}
+  {{- $_ := set $files "config.yaml" (printf "%s\n" (include "accelnode.config" .)) }}
+{{- end }}
+{{- range $value, $file := dict "counters" "counters.csv" "rdmaSharedConfig" "rdma-shared.json" }}
+  {{- $source := get $.Values $value }}
+  {{- if and $source.inline $source.existingConfigMap }}
+    {{- fail (printf "%s: give either inline or existingConfigMap" $value) }}
+  {{- else if $source.inline }}
+    {{- $_ := set $files $file $source.inline }}
+  {{- end }}
+{{- end }}
+{{- range $name, $profile := .Values.profiles }}
+  {{- $_ := set $files (printf "profile-%s.yaml" $name) $profile }}
+{{- end }}
+{{- toYaml $files }}
+{{- end }}
+
+{{/* Takes (list $ CONFIGMAP). One directory, so that the kubelet changes all of its files at once. */}}
+{{- define "accelnode.configVolume" -}}
+{{- $values := (first .).Values -}}
+name: config
+projected:
+  sources:
+    - configMap:
+        name: {{ last . }}
+        {{- with $values.profiles }}
+        items:
+          {{- range $key, $_ := include "accelnode.files" (first $) | fromYaml }}
+          - {key: {{ $key }}, path: {{ regexReplaceAll "^profile-" $key "vendors.d/" }}}
+          {{- end }}
+        {{- end }}
+    {{- $config := dict "existingConfigMap" $values.existingConfigMap "key" "config.yaml" }}
+    {{- range $file, $source := dict "config.yaml" $config "counters.csv" $values.counters "rdma-shared.json" $values.rdmaSharedConfig }}
+    {{- if $source.existingConfigMap }}
+    - configMap:
+        name: {{ $source.existingConfigMap | quote }}
+        items:
+          - {key: {{ $source.key | quote }}, path: {{ $file }}}
+    {{- end }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,76 @@
+{{- define "accelnode.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-accelnode" .Release.Name) (contains "accelnode" .Release.Name) -}}
+{{- $name | trunc 40 | trimAll "-." | replace "." "-" -}}
+{{- end }}
+
+{{/* Takes (list $ ROLE). A pod's labels hold no version, so a new chart alone restarts none. */}}
+{{- define "accelnode.selector" -}}
+app.kubernetes.io/name: {{ include "accelnode.name" (first .) }}{{ if ne (last .) "agent" }}-{{ last . }}{{ end }}
+{{- end }}
+
+{{- define "accelnode.labels" -}}
+app.kubernetes.io/name: {{ include "accelnode.name" . }}
+app.kubernetes.io/part-of: accelnode
+{{- end }}
+
+{{/* Takes (list $ IMAGE). A name's first part is a registry if it has a dot or a port, or is localhost. */}}
+{{- define "accelnode.image" -}}
+{{- with (first .).Values.registry -}}
+{{ trimSuffix "/" . }}/{{ regexReplaceAll "^([^/]*[.:][^/]*|localhost)/" (last $) "" }}
+{{- else -}}
+{{ last . }}
+{{- end }}
+{{- end }}
+
+{{- define "accelnode.agentImage" -}}
+{{- $name := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+image: {{ include "accelnode.image" (list . $name) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* What every pod's spec has. */}}
+{{- define "accelnode.pod" -}}
+# Kernel events reach only the host's network namespace, and nothing here should wait for a CNI.
+hostNetwork: true
+{{- with .Values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "accelnode.agentEnv" -}}
+- name: ACCELNODE_HOST_ROOT
+  value: /host
+- name: ACCELNODE_NODE_NAME
+  valueFrom:
+    fieldRef:
+      fieldPath: spec.nodeName
+{{- end }}
+
+{{/* These are "true" or empty. */}}
+
+{{- define "accelnode.exposed" -}}
+{{- if or .Values.metrics.service.enabled .Values.metrics.serviceMonitor.enabled }}true{{ end }}
+{{- end }}
+
+{{- define "accelnode.reloads" -}}
+{{- $wanted := dig "maintenance" "remoteReloads" true .Values.config }}
+{{- range (include "accelnode.config" . | fromYaml).vendors }}
+{{- $wanted = or $wanted .driverImage }}
+{{- end }}
+{{- if $wanted }}true{{ end }}
+{{- end }}
+
+{{- define "accelnode.slices" -}}
+{{- if or (eq (include "accelnode.mode" .) "dra") .Values.dra.keepPermissions }}true{{ end }}
+{{- end }}
+
+{{- define "accelnode.mode" -}}
+{{- dig "allocation" "mode" "device-plugin" (include "accelnode.config" . | fromYaml) }}
+{{- end }}
+
+{{- define "accelnode.leaseNamespace" -}}
+{{- dig "maintenance" "leaseNamespace" .Release.Namespace .Values.config }}
+{{- end }}

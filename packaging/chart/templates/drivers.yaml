@@ -1,0 +1,98 @@
+{{- range $vendor, $driver := .Values.drivers }}
+{{- if $driver.image }}
+{{- $image := include "accelnode.image" (list $ $driver.image) }}
+{{- $selector := printf "%s\naccelnode.io/driver: %s" (include "accelnode.selector" (list $ "driver")) $vendor }}
+{{- $paths := concat ($driver.hostPaths | default list) ($driver.extraHostPaths | default list) }}
+{{- $mounts := list }}
+{{- range $index, $path := $paths }}
+{{- $mount := dict "name" (printf "host-%d" $index) "mountPath" ($path.mountPath | default $path.path) }}
+{{- $mounts = append $mounts (merge $mount (pick $path "readOnly" "mountPropagation")) }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ include "accelnode.name" $ }}-{{ $vendor }}-driver
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- $selector | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- $selector | nindent 6 }}
+  # Each agent replaces its node's pod in its turn, by moving the label below, once the cards are free.
+  updateStrategy:
+    type: OnDelete
+  template:
+    metadata:
+      labels: {{- $selector | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      {{- include "accelnode.pod" $ | nindent 6 }}
+      hostPID: true
+      terminationGracePeriodSeconds: 300
+      nodeSelector: {{- merge (dict (printf "accelnode.io/%s.driver-container" $vendor) "true") $.Values.nodeSelector | toYaml | nindent 8 }}
+      # The label says where an agent wants this pod. A cordon or a startup taint must not keep it off.
+      tolerations:
+        - operator: Exists
+      {{- with $.Values.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with $driver.waitFor }}
+      initContainers:
+        - name: wait
+          image: {{ $image | quote }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          command: [sh, -c, 'echo "waiting for $0"; until [ -e "$0" ]; do sleep 2; done', {{ . | quote }}]
+          env:
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+          securityContext:
+            privileged: true
+          volumeMounts: {{- toYaml $mounts | nindent 12 }}
+      {{- end }}
+      containers:
+        - name: driver
+          image: {{ $image | quote }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          {{- with pick $driver "command" "args" "resources" }}
+          {{- toYaml . | nindent 10 }}
+          {{- end }}
+          env:
+            # NVIDIA's runtime, where it is the default, must not ask for the driver that this pod brings.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+            {{- range $key, $value := $driver.env }}
+            - {name: {{ $key | quote }}, value: {{ $value | quote }}}
+            {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            privileged: true
+            seLinuxOptions: {level: s0}
+          {{- with $driver.readyCheck }}
+          # Compiling a driver takes minutes.
+          startupProbe:
+            exec:
+              command:
+                - sh
+                - -c
+                {{- if $driver.readyFile }}
+                - {{ printf "(%s) && mkdir -p %s && : >%s" . (dir $driver.readyFile) $driver.readyFile | quote }}
+                {{- else }}
+                - {{ . | quote }}
+                {{- end }}
+            periodSeconds: 5
+            timeoutSeconds: 60
+            failureThreshold: 360
+          {{- end }}
+          {{- with $driver.readyFile }}
+          # After a crash there was no preStop, and the file still vouches for a driver that is being rebuilt.
+          lifecycle:
+            postStart:
+              exec: {command: [rm, -f, {{ . | quote }}]}
+            preStop:
+              exec: {command: [rm, -f, {{ . | quote }}]}
+          {{- end }}
+          volumeMounts: {{- toYaml $mounts | nindent 12 }}
+      volumes:
+        {{- range $index, $path := $paths }}
+        - {name: host-{{ $index }}, hostPath: {{ pick $path "path" "type" | toJson }}}
+        {{- end }}
+{{- end }}
+{{- end }}

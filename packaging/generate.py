@@ -1,0 +1,97 @@
+"""Rewrites the files that are derived from the Helm chart and the agent's configuration. Needs helm."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from msgspec import inspect
+
+from agent.config import Config
+
+ROOT = Path(__file__).parents[1]
+CHART = ROOT / "packaging/chart"
+
+_NOTICE = "# Generated from packaging/chart by `make manifests`.\n"
+_DAEMONSET_HEAD = """\
+# accelnode on every Linux node. Build the image from packaging/Containerfile and name it below.
+# From Kubernetes 1.30, also apply packaging/admission-policy.yaml.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: accelnode
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+"""
+
+
+def _render(helm: str, *options: str) -> str:
+    command = [helm, "template", "accelnode", str(CHART), "--namespace=accelnode", "--no-hooks", *options]
+    text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return re.sub(r"(?m)^(# Source: .*)?\n", "", text)
+
+
+def daemonset(helm: str) -> str:
+    """The chart's defaults, as the oldest cluster that we support takes them."""
+    return _NOTICE + _DAEMONSET_HEAD + _render(helm, "--kube-version=1.25.0")
+
+
+def admission_policy(helm: str) -> str:
+    return _NOTICE + _render(helm, "--kube-version=1.30.0", "--show-only=templates/admission-policy.yaml")
+
+
+def values_schema() -> str:
+    """The chart's schema with `config` brought up to date, so that helm refuses a misspelt key."""
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    schema["properties"]["config"] = _schema_of(inspect.type_info(Config))
+    return json.dumps(schema, indent=2) + "\n"
+
+
+def _schema_of(kind: inspect.Type) -> dict[str, Any]:
+    """Keys, types, choices and ranges. The shapes of strings are left to the agent: Go cannot read them."""
+    match kind:
+        case inspect.Metadata(type=inner) | inspect.UnionType(types=(inner, inspect.NoneType())):
+            return _schema_of(inner)
+        case inspect.StructType(fields=fields):
+            properties = {field.encode_name: _schema_of(field.type) for field in fields}
+            required = [field.encode_name for field in fields if field.required]
+            schema = {"type": "object", "additionalProperties": False, "properties": properties}
+            return schema | ({"required": required} if required else {})
+        case inspect.DictType(key_type=inspect.LiteralType(values=keys), value_type=value):
+            properties = dict.fromkeys(keys, _schema_of(value))
+            return {"type": "object", "additionalProperties": False, "properties": properties}
+        case inspect.DictType(value_type=value):
+            return {"type": "object", "additionalProperties": _schema_of(value)}
+        case inspect.VarTupleType(item_type=item):
+            return {"type": "array", "items": _schema_of(item)}
+        case inspect.LiteralType(values=values):
+            # Helm reads a bare `on` or `off` as a boolean, and the chart turns it back.
+            return {"enum": [*values, *(word == "on" for word in values if word in ("on", "off"))]}
+        case inspect.IntType(ge=least, le=most) | inspect.FloatType(ge=least, le=most):
+            name = "integer" if isinstance(kind, inspect.IntType) else "number"
+            bounds = {"minimum": least, "maximum": most}
+            return {"type": name} | {key: bound for key, bound in bounds.items() if bound is not None}
+        case inspect.BoolType():
+            return {"type": "boolean"}
+        case inspect.StrType():
+            return {"type": ["string", "integer"]}  # a module's parameter or a device id, without quotes
+    raise TypeError(f"no schema for {kind}")
+
+
+def main(helm: str = "helm") -> None:
+    (CHART / "values.schema.json").write_text(values_schema())
+    try:
+        (ROOT / "daemonset.yaml").write_text(daemonset(helm))
+        (ROOT / "packaging/admission-policy.yaml").write_text(admission_policy(helm))
+    except FileNotFoundError:
+        sys.exit(f"error: {helm} is not installed; name another with HELM=PATH")
+    except subprocess.CalledProcessError as error:
+        sys.exit(error.returncode)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
