@@ -1,0 +1,172 @@
+"""The running agent and a kubelet, over real sockets."""
+
+import asyncio
+import os
+
+import pytest
+
+from agent.kubelet.wire import device_plugin as wire
+from agent.kubelet.wire import grpc
+from modules import command
+from probes.root import HostRoot
+from tests.support.agent import accelnode
+from tests.support.host import uuid_of
+from tests.support.waiting import becomes, eventually
+
+GPU = "nvidia.com/gpu"
+HEALTHY = {uuid_of(0): "Healthy", uuid_of(1): "Healthy"}
+
+
+@pytest.fixture
+def start(host, agent, kubelet):
+    host.add_gpu("0000:0f:00.0", 0, numa_node=1)
+    host.add_gpu("0000:47:00.0", 1, numa_node=-1)
+    return lambda *options, config="": agent.start(
+        "--device-plugin-dir", kubelet.directory, *options, config=config
+    )
+
+
+@pytest.fixture
+def plugin(start, agent, kubelet):
+    start()
+    becomes(lambda: (kubelet.health(GPU), agent.status()["ready"]), (HEALTHY, True))
+    return kubelet.plugins[GPU]
+
+
+def test_hints_health_and_refusals(plugin, host, kubelet, agent):
+    assert [[node.id for node in device.topology.nodes] for device in plugin.lists[0]] == [[1], []]
+    assert not plugin.lists[0][1].HasField("topology")
+    host.remove("/sys/bus/pci/devices/0000:47:00.0")
+    becomes(lambda: kubelet.health(GPU), HEALTHY | {uuid_of(1): "Unhealthy"})
+    for name, code in ((uuid_of(1), "FAILED_PRECONDITION"), ("nonsense", "INVALID_ARGUMENT")):
+        with pytest.raises(grpc.RpcError, match=name):
+            plugin.allocate(name)
+        assert agent.metrics()[f"accelnode_rpcs_total{{code={code},method=Allocate,resource={GPU}}}"] == 1
+    assert len(plugin.lists) == 2
+
+
+def test_a_preference_ignores_what_it_does_not_know(plugin):
+    request = wire.PreferenceRequest(containers=[{"available": ["gone", *HEALTHY], "size": 2}])
+    (answer,) = plugin.call("GetPreferredAllocation", request, wire.PreferenceResponse).containers
+    assert (plugin.options.preferred_allocation, set(answer.ids)) == (True, set(HEALTHY))
+
+
+def test_allocate_answers_while_the_loop_is_stuck(plugin, agent, host):
+    # Opening a FIFO to write blocks, as a dead disk would. The kubelet hears of the loss just before.
+    os.mkfifo(agent.state_dir / ".state.json.tmp")
+    host.remove("/dev/nvidia1")
+    eventually(lambda: plugin.lists[-1][1].health == "Unhealthy")
+    assert plugin.allocate(uuid_of(0)).devices[0].host_path == "/dev/nvidia0"
+
+
+def test_it_survives_repeated_kubelet_restarts(plugin, kubelet):
+    for _ in range(4):
+        kubelet.stop()
+        kubelet.start()
+        becomes(lambda: kubelet.health(GPU), HEALTHY)
+    assert kubelet.plugins[GPU].allocate(uuid_of(1)).devices[0].host_path == "/dev/nvidia1"
+
+
+@pytest.mark.parametrize("trouble", ["stream", "socket"])
+def test_it_registers_again_when_its_stream_or_socket_goes(plugin, kubelet, trouble):
+    plugin.stream.cancel() if trouble == "stream" else (kubelet.directory / "accelnode-nvidia.sock").unlink()
+    eventually(lambda: kubelet.plugins[GPU] is not plugin and kubelet.health(GPU) == HEALTHY)
+
+
+def test_a_kubelet_that_comes_late_is_served(start, agent, kubelet):
+    kubelet.stop()
+    start()
+    assert agent.reason("nvidia.device-plugin") == "no-kubelet"
+    kubelet.start()
+    becomes(lambda: agent.reason("nvidia.device-plugin"), "serving")
+
+
+def test_abandoned_streams_use_nothing_up(plugin, kubelet):
+    for _ in range(100):
+        stream = plugin.watch()
+        next(stream)
+        stream.cancel()
+    assert plugin.allocate(uuid_of(0)).devices
+    assert kubelet.registrations == 1
+
+
+def test_programs_run_while_grpc_threads_are_live(plugin):
+    async def run_many():
+        return [await command.run(HostRoot("/", live=True), ["/bin/echo", "ran"], 30) for _ in range(50)]
+
+    assert {(done.status, done.output) for done in asyncio.run(run_many())} == {(0, "ran")}
+    assert plugin.connected
+
+
+def test_a_serving_plugin_keeps_its_resource_until_it_has_left(start, agent, kubelet, host):
+    host.add_mlu()
+    rival = kubelet.other_plugin("nvidia-gpu.sock")
+    start(config="allocation: {takeOverAfterSeconds: 0.5}")
+    eventually(lambda: kubelet.health("cambricon.com/mlu"))
+    assert (agent.reason("nvidia.device-plugin"), GPU in kubelet.plugins) == ("other-plugin", False)
+    rival.stop(None).wait()
+    becomes(lambda: kubelet.health(GPU), HEALTHY)
+
+
+def test_yielding_to_a_newcomer_is_silent_and_keeps_the_stream(plugin, agent, kubelet, host):
+    kubelet.other_plugin("nvidia-gpu.sock")
+    becomes(lambda: agent.reason("nvidia.device-plugin"), "other-plugin")
+    host.remove("/dev/nvidia0")
+    becomes(lambda: agent.reason("nvidia.driver"), "nodes-missing")
+    assert (plugin.connected, len(plugin.lists)) == (True, 1)
+
+
+def test_a_card_from_an_earlier_plugin_returns_when_its_pod_ends(start, host, kubelet):
+    host.add_mlu("0000:4f:00.0", 0)
+    host.add_mlu("0000:50:00.0", 1)
+    kubelet.held = {"cambricon.com/mlu": ["MLU-1001"]}
+    kubelet.checkpoint("cambricon.com/mlu", ["MLU-1001"], ["/dev/cambricon_dev1"])
+    start()
+    eventually(lambda: kubelet.health("cambricon.com/mlu"))
+    assert [device.health for device in kubelet.plugins["cambricon.com/mlu"].lists[0]] == [
+        "Healthy",
+        "Unhealthy",
+    ]
+    kubelet.held = {}
+    becomes(lambda: set(kubelet.health("cambricon.com/mlu").values()), {"Healthy"})
+
+
+def test_a_wrong_kubelet_dir_names_the_missing_socket(start, agent, kubelet, short_path):
+    start("--kubelet-dir", short_path / "elsewhere")
+    becomes(lambda: kubelet.health(GPU), HEALTHY)
+    assert f"{short_path}/elsewhere/pod-resources/kubelet.sock does not answer" in agent.log
+
+
+def test_registration_does_not_wait_for_the_api_server(start, agent, kubelet, short_path):
+    start("--kubeconfig", short_path / "not-there-yet", "--node-name", "a")
+    becomes(lambda: kubelet.health(GPU), HEALTHY)
+    eventually(lambda: "not-there-yet does not exist" in agent.status()["outputs"]["cluster"]["message"])
+
+
+def test_a_gpu_off_the_bus_costs_no_other_pod_its_admission(plugin, host, kubelet):
+    host.remove("/sys/bus/pci/devices/0000:47:00.0")
+    becomes(lambda: kubelet.health(GPU)[uuid_of(1)], "Unhealthy")
+    request = wire.PreferenceRequest(containers=[{"available": [uuid_of(0)], "size": 1}])
+    (answer,) = plugin.call("GetPreferredAllocation", request, wire.PreferenceResponse).containers
+    assert plugin.allocate(*answer.ids).devices[0].host_path == "/dev/nvidia0"
+
+
+def test_a_second_agent_leaves_the_first_its_registration(plugin, agent, kubelet):
+    second = accelnode(
+        "run", "--listen", "127.0.0.1:0", *agent.common, "--device-plugin-dir", kubelet.directory
+    )
+    assert (second.returncode, "error:" in second.stderr) == (1, True)
+    assert plugin.allocate(uuid_of(0)).devices
+    assert (plugin.connected, kubelet.registrations) == (True, 1)
+
+
+def test_an_edit_is_applied_on_the_open_stream_and_a_bad_one_is_not(plugin, agent, kubelet):
+    shared = {f"{card}::{index}": "Healthy" for card in HEALTHY for index in range(2)}
+    agent.config.write_text("vendors: {nvidia: {replicas: 2}}")
+    becomes(lambda: kubelet.health(GPU), shared)
+    agent.config.write_text("vendors: {nvidia: {replicas: many}}")
+    becomes(lambda: agent.status()["outputs"]["config"]["reason"], "bad-config")
+    assert "config.yaml:1: vendors.nvidia.replicas" in agent.status()["outputs"]["config"]["message"]
+    assert (kubelet.health(GPU), kubelet.registrations) == (shared, 1)
+    agent.config.write_text("vendors: {nvidia: {replicas: 2, renameShared: true}}")
+    becomes(lambda: (kubelet.health(GPU), kubelet.health(f"{GPU}.shared")), ({}, shared))

@@ -1,0 +1,20 @@
+"""The agent starts without what it does not need yet."""
+
+import subprocess
+import sys
+
+from agent.cli.main import accelnode
+
+
+def test_every_command_is_found_under_its_own_name():
+    assert [command.name for command in accelnode.commands.values()] == list(accelnode.commands)
+
+
+def test_the_daemon_starts_without_the_heavy_libraries_and_the_other_commands():
+    script = (
+        "import gc, sys, agent.cli.main as main, agent.daemon.process; main.accelnode.commands['run'];"
+        "assert gc.isenabled(); print(*sys.modules)"
+    )
+    modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "agent.cli.run" in modules
+    assert not modules & {"kubernetes", "grpc", "rich", "pyroute2", "agent.cli.reload"}

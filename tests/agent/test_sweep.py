@@ -1,0 +1,123 @@
+"""The sweep, against an API server that pages, refuses and loses answers."""
+
+import pytest
+
+from agent.cli.sweep import sweep as command
+from agent.cluster import sweep
+from agent.cluster.api import ApiError
+from probes.document import DocumentError
+
+TEMPLATE = sweep.PodTemplate("cleanup", "ns", {}, {})
+SUCCEEDED = {"phase": "Succeeded"}
+
+
+class Clock:
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+class Server:
+    """Answers a list one item at a time. `errors` are raised in turn, by method."""
+
+    def __init__(self, statuses, **errors):
+        self.statuses, self.errors, self.pods, self.created = statuses, errors, {}, 0
+
+    def request(self, method, path, query=None, body=None):
+        error = self.errors[method].pop(0) if self.errors.get(method) else None
+        if error and error.status:
+            raise error
+        answer = getattr(self, method.lower())(path, query, body)
+        if error:  # carried out, and the answer lost
+            raise error
+        return answer
+
+    def get(self, path, query, _):
+        ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+        labels = {"accelnode.io/wait": "false"}
+        nodes = [{"metadata": {"name": name, "labels": labels}, "status": ready} for name in self.statuses]
+        items, at = nodes if path.endswith("nodes") else [*self.pods.values()], int(query.get("continue", 0))
+        return {"items": items[at : at + 1], "metadata": {"continue": str(at + 1) if items[at + 1 :] else ""}}
+
+    def post(self, _, __, pod):
+        if pod["metadata"]["name"] in self.pods:
+            raise ApiError("already exists", 409)
+        self.pods[pod["metadata"]["name"]] = pod | {"status": self.statuses[pod["spec"]["nodeName"]]}
+        self.created += 1
+
+    def delete(self, path, *_):
+        if not self.pods.pop(path.rpartition("/")[2], None):
+            raise ApiError("not found", 404)
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr(sweep, "time", Clock())
+
+
+def run(server):
+    result = sweep.run_everywhere(server, TEMPLATE, "", 30)
+    assert server.pods == {}
+    return result
+
+
+def container(phase, **state):
+    return {"phase": phase, "containerStatuses": [{"state": state}]}
+
+
+def test_each_node_gets_its_own_verdict():
+    server = Server(
+        {
+            "a": SUCCEEDED,
+            "b": container("Failed", terminated={"message": "waiting\nerror: another agent runs\n"}),
+            "c": container("Pending", waiting={"reason": "ErrImagePull"}),
+            "d": container("Running", running={}),
+        }
+    )
+    assert run(server) == (
+        ["a"],
+        {
+            "b": "error: another agent runs",
+            "c": "not finished after 30 s: ErrImagePull",
+            "d": "not finished after 30 s: its pod is Running",
+        },
+    )
+
+
+def test_a_late_role_and_lost_answers_cost_no_node_and_make_no_second_pod():
+    forbidden, silence = ApiError("forbidden", 403), ApiError("no answer")
+    server = Server(
+        {"a": SUCCEEDED, "b": SUCCEEDED}, GET=[forbidden, None, None, silence], POST=[silence, forbidden]
+    )
+    assert (run(server), server.created) == ((["a", "b"], {}), 2)
+
+
+def test_a_pod_that_is_refused_is_reported_in_the_servers_words():
+    assert run(Server({"a": {}}, POST=[ApiError("invalid", 422)])) == ([], {"a": "invalid"})
+    refusals = [ApiError("violates PodSecurity", 403)] * 99
+    assert run(Server({"a": {}}, POST=refusals))[1] == {"a": "not finished after 30 s: violates PodSecurity"}
+
+
+def test_nodes_that_cannot_be_listed_are_not_taken_for_none():
+    with pytest.raises(ApiError, match="forbidden"):
+        run(Server({"a": SUCCEEDED}, GET=[ApiError("forbidden", 403)] * 99))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"name": "a"}', "missing required field `namespace`"),
+        ("name: a", "not a pod template"),
+        ('{"spec": ' + '{"a": ' * 40_000, "not a pod template"),
+        (" " * 300_000, "larger than the limit"),
+    ],
+    ids=["incomplete", "yaml", "deep", "large"],
+)
+def test_a_bad_template_is_refused(text, cause, tmp_path):
+    (tmp_path / "pod.json").write_text(text)
+    with pytest.raises(DocumentError, match=f"pod.json: .*{cause}"):
+        command.main([str(tmp_path / "pod.json")], standalone_mode=False)

@@ -1,0 +1,56 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.support.agent import Agent
+from tests.support.host import FakeHost
+from tests.support.kubelet import FakeKubelet
+
+settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI allows no skip: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    for name in os.environ:
+        if name.startswith(("ACCELNODE_", "KUBERNETES_")) and name != "ACCELNODE_CAPTURES":
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("ACCELNODE_CONFIG", os.devnull)
+
+
+@pytest.fixture
+def host(tmp_path):
+    return FakeHost(tmp_path / "host")
+
+
+@pytest.fixture
+def short_path():
+    """A socket's path has room for 107 bytes."""
+    with tempfile.TemporaryDirectory() as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
+def agent(host, short_path):
+    agent = Agent(host, short_path)
+    yield agent
+    agent.stop()
+
+
+@pytest.fixture
+def kubelet(short_path):
+    kubelet = FakeKubelet(short_path / "kubelet")
+    kubelet.start()
+    yield kubelet
+    kubelet.stop()

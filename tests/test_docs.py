@@ -1,0 +1,69 @@
+"""The manual lists everything that the code can say or be told."""
+
+import re
+from pathlib import Path
+
+from msgspec import inspect
+
+from agent.cli.main import accelnode
+from agent.config import Config
+from agent.metrics.readings import SERIES
+from tests.support.host import PROFILES, parse_config
+
+ROOT = Path(__file__).parents[1]
+SOURCE = "\n".join(path.read_text() for name in ("agent", "modules") for path in (ROOT / name).rglob("*.py"))
+
+
+def page(name):
+    return (ROOT / "docs" / f"{name}.md").read_text()
+
+
+def missing(names, text):
+    assert names
+    return sorted(name for name in set(names) if not re.search(rf"[`.]{re.escape(name)}[`.]", text))
+
+
+def keys(kind):
+    if isinstance(kind, inspect.DictType):
+        return keys(kind.value_type)
+    fields = kind.fields if isinstance(kind, inspect.StructType) else ()
+    return [key for field in fields for key in keys(field.type) or [field.encode_name]]
+
+
+def test_every_reason_and_finding_is_explained():
+    reasons = re.findall(r'\b(?:failed|waiting|skipped|SourceError)\(\s*"([-a-z]+)"', SOURCE)
+    codes = re.findall(r'\bFinding\(\s*"([-a-z]+)"', SOURCE)
+    assert missing(reasons, page("troubleshooting")) == missing(codes, page("troubleshooting")) == []
+
+
+def test_every_key_and_option_is_listed():
+    flags = [flag for parameter in accelnode.commands["run"].params for flag in parameter.opts]
+    assert missing([*keys(inspect.type_info(Config)), *flags], page("configuration")) == []
+
+
+def test_every_metric_is_listed():
+    names = re.findall(r'(?:(?:gauge|_family)\(\s*"|"accelnode_)(\w+)"', SOURCE) + [
+        each.name for each in SERIES
+    ]
+    manual = page("metrics")
+    assert missing(names, manual + re.sub(r"(_total|(?<=build)_info)`", "`", manual)) == []
+
+
+def test_every_shipped_severity_is_listed():
+    rows = {row.split("`")[1]: row for row in page("health").splitlines() if row.startswith("| `")}
+    for profile in PROFILES:
+        for code, severity in profile.health.severities.items():
+            assert re.search(rf"\b{code.removeprefix('xid-')}\b", rows[severity]), code
+
+
+def test_the_example_configuration_is_valid():
+    example = re.search(r"(?s)```yaml\n(.*?)```", page("configuration"))[1]
+    assert parse_config(example).cluster.startup_taint
+
+
+def test_links_lead_somewhere():
+    for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text()):
+            text = (path.parent / target if target else path).read_text()
+            headings = [re.sub(r"[^\w -]", "", title).lower() for title in re.findall(r"(?m)^#+ (.*)", text)]
+            assert not anchor or anchor in [title.replace(" ", "-") for title in headings], (path, anchor)
