@@ -1,0 +1,83 @@
+"""The guest's cards.
+
+Run as a program, it puts them on the virtual bus. `bus.py ADDRESS FIELD=NUMBER...` changes one instead.
+"""
+
+import struct
+import sys
+from dataclasses import dataclass, replace
+
+ENDPOINT, ROOT_PORT, UPSTREAM_PORT, DOWNSTREAM_PORT = 0, 4, 5, 6
+NUMA_NODES = {1: 0, 2: 1, 3: -1}  # of each PCI domain, which is one root complex
+
+
+@dataclass(frozen=True)
+class Function:
+    address: str
+    ids: str
+    class_code: int
+    port: int = ENDPOINT
+    buses: tuple = ()  # a bridge's first and last
+    vpd: bytes = b""
+    redirect: bool = False  # ACS
+    generation: int = 5  # as trained
+    best_generation: int = 5
+    lanes: int = 16
+
+    def config(self):
+        space = bytearray(4096)
+        vendor, device = (int(part, 16) for part in self.ids.split(":"))
+        struct.pack_into("<HHHHI", space, 0, vendor, device, 0x0006, 0x0010, self.class_code << 8)
+        space[0x0E] = 0x80 | bool(self.buses)
+        if self.buses:
+            space[0x18:0x1B] = int(self.address[5:7], 16), *self.buses
+            space[0x1C] = space[0x20] = space[0x24] = 0xF0  # windows that end before they begin
+        space[0x34] = 0x40
+        struct.pack_into("<BBH", space, 0x40, 0x10, 0xE0 if self.vpd else 0, 2 | self.port << 4)
+        struct.pack_into(
+            "<IHH", space, 0x4C, self.best_generation | 16 << 4, 0, self.generation | self.lanes << 4
+        )
+        struct.pack_into("<I", space, 0x6C, (1 << self.best_generation + 1) - 2)
+        space[0xE0] = 0x03
+        if self.port in (ROOT_PORT, DOWNSTREAM_PORT):
+            struct.pack_into("<IHH", space, 0x100, 0x0001000D, 0x001F, 0x001D if self.redirect else 0)
+        return bytes(space)
+
+    def record(self):
+        domain, bus, slot, function = (int(part, 16) for part in self.address.replace(".", ":").split(":"))
+        # A name, the read-only fields and the end tag.
+        vpd = b"\x82\x03\x00lab\x90" + struct.pack("<H", len(self.vpd)) + self.vpd + b"\x78"
+        return struct.pack("<HBBbB250s", domain, bus, slot << 3 | function, 0, 0, vpd) + self.config()
+
+
+def switch_with_cards(domain):
+    cards = ("10de:2330", 0x030200), ("15b3:1021", 0x020700), ("cabc:0590", 0x120000), ("1d94:6210", 0x0B4000)
+    yield Function(f"{domain}:00:01.0", "1022:1483", 0x060400, ROOT_PORT, (1, 6))
+    yield Function(f"{domain}:01:00.0", "1000:c030", 0x060400, UPSTREAM_PORT, (2, 6))
+    for bus, (ids, class_code) in enumerate(cards, 3):
+        yield Function(f"{domain}:02:0{bus - 3}.0", "1000:c030", 0x060400, DOWNSTREAM_PORT, (bus, bus))
+        yield Function(f"{domain}:0{bus}:00.0", ids, class_code)
+
+
+FUNCTIONS = {
+    function.address: function
+    for function in (
+        *switch_with_cards("0001"),
+        *switch_with_cards("0002"),
+        *(Function(f"0003:00:0{slot}.0", "1f36:7030", 0x120000) for slot in (5, 6, 7)),
+        Function("0003:00:08.0", "1d94:1480", 0x060000),  # a Hygon CPU's root complex
+        Function("0003:00:09.0", "15b3:1021", 0x020700, vpd=b"VA\x0bSMDL=SW_MNG"),
+        Function("0003:00:09.1", "15b3:1021", 0x020700),
+    )
+}
+
+if __name__ == "__main__":
+    with open("/proc/labbus", "wb", buffering=0) as bus:
+        if sys.argv[1:]:
+            changes = {name: int(value) for name, value in (each.split("=") for each in sys.argv[2:])}
+            bus.write(replace(FUNCTIONS[sys.argv[1]], **changes).record())
+            sys.exit()
+        for function in FUNCTIONS.values():
+            bus.write(function.record())
+        for domain, node in NUMA_NODES.items():
+            bus.write(struct.pack("<HBBbB4346x", domain, 0, 0, node, 1))

@@ -1,0 +1,222 @@
+"""The QEMU guest, and the node that it is."""
+
+import json
+import shlex
+import socket
+import subprocess
+from urllib.parse import urlencode
+
+import yaml
+
+from tests.lab.control_plane import SERVICE_ADDRESS, end
+from tests.lab.prepare import CURRENT, LAB
+from tests.support.agent import component
+from tests.support.waiting import becomes, eventually
+
+PATIENCE = 240  # emulation is slow, and slower on a busy machine
+FORWARDED_PORT = 9500  # of the guest's address, and on our loopback
+CONFIG = "/etc/accelnode/config.yaml"
+ALLOCATABLE = {
+    "nvidia.com/gpu": "2",
+    "cambricon.com/mlu": "2",
+    "hygon.com/dcu": "2",
+    "moffett.ai/spu": "3",
+    "rdma/rdma_shared_device_a": "63",
+}
+# In an order in which they can be removed.
+MODULES = (
+    *("nvidia_peermem", "cambricon_peermem", "nvidia_uvm", "nvidia", "cambricon_drv", "hycu", "unnamed"),
+    *("rdma_ucm", "ib_umad", "mlx5_ib", "ib_uverbs", "mlx5_core"),
+)
+
+
+def soon(check):
+    return eventually(check, PATIENCE, 1)
+
+
+def turns(read, expected):
+    becomes(read, expected, PATIENCE, 1)
+
+
+def merged(base, changes):
+    if not (isinstance(base, dict) and isinstance(changes, dict)):
+        return changes
+    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+
+
+def life(pod):
+    """Changes if the pod is replaced or its container restarts."""
+    (container,) = pod["status"].get("containerStatuses", [{"state": {}}])
+    assert "running" in container["state"], pod["status"]
+    return container["containerID"], container["state"]["running"]
+
+
+class Guest:
+    agent_address = "127.0.0.1:9412"
+
+    def __init__(self, directory, cluster):
+        self.cluster = cluster
+        self.directory = directory
+        self.share = directory / "share"
+        self.share.mkdir()
+        files, console = CURRENT / "guest", directory / "console.log"
+        memory = [f"memory-backend-ram,id=ram{node},size=1536M" for node in (0, 1)]
+        forwards = [f"hostfwd=tcp:127.0.0.1:{port}-:{port}" for port in (2222, FORWARDED_PORT)]
+        self._qemu = subprocess.Popen(
+            [
+                *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-nodefaults", "-display", "none"),
+                *("-accel", "tcg", "-cpu", "Nehalem", "-m", "3G"),
+                *("-object", memory[0], "-numa", "node,memdev=ram0,cpus=0"),
+                *("-object", memory[1], "-numa", "node,memdev=ram1"),
+                *("-kernel", files / "vmlinuz", "-initrd", files / "initrd", "-serial", f"file:{console}"),
+                # With fixed addresses, a new process runs the code that QEMU translated for the last one.
+                *("-append", "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off norandmaps"),
+                *("-drive", f"file={files}/disk,format=raw,if=virtio,snapshot=on"),
+                *("-virtfs", f"local,path={self.share},mount_tag=share,security_model=none"),
+                *("-nic", f"user,model=virtio-net-pci,host={SERVICE_ADDRESS},{','.join(forwards)}"),
+            ],
+            stdin=subprocess.DEVNULL,
+        )
+
+    def stop(self):
+        end(self._qemu)
+
+    def attempt(self, command):
+        """Returns the exit status, stdout and stderr."""
+        assert self._qemu.poll() is None, "QEMU has exited"
+        try:
+            with socket.create_connection(("127.0.0.1", 2222), timeout=2 * PATIENCE) as connection:
+                connection.sendall(json.dumps(command).encode() + b"\n")
+                with connection.makefile() as answer:
+                    return json.load(answer)
+        except (ConnectionError, ValueError) as error:
+            raise AssertionError(f"the guest does not answer: {error}") from None
+
+    def sh(self, command):
+        status, output, errors = self.attempt(command)
+        assert status == 0, f"{command}: {output}{errors}"
+        return output.strip()
+
+    def write(self, path, text):
+        self.sh(f"mkdir -p $(dirname {path}); printf %s {shlex.quote(text)} > {path}")
+
+    def exists(self, path):
+        return self.attempt(f"test -e {path}")[0] == 0
+
+    def join(self):
+        """Starts the agent last. `cold` keeps what the node looked like before that."""
+        soon(lambda: self.sh("echo up"))
+        self.write(
+            "/etc/kubernetes/kubelet.conf", self.cluster.kubeconfig("system:node:lab", SERVICE_ADDRESS)
+        )
+        self.write("/etc/kubernetes/accelnode.conf", self.cluster.kubeconfig("accelnode", SERVICE_ADDRESS))
+        self.sh("mount -t 9p -o trans=virtio share /mnt; systemctl enable --now kubelet")
+        ready = {"type": "Ready", "status": "True"}.items()
+        soon(lambda: any(ready <= each.items() for each in self.cluster.node()["status"]["conditions"]))
+        self.cold = {
+            "modules": self.modules(),
+            "node": self.cluster.node(),
+            "dev": self.sh("ls /dev").split(),
+        }
+        self.sh("systemctl enable --now accelnode")
+
+    def configure(self, **changes):
+        """The guest's own configuration with these changes, which a running agent is to notice."""
+        self.write(
+            f"{CONFIG}~", json.dumps(merged(yaml.safe_load((LAB / f"guest{CONFIG}").read_text()), changes))
+        )
+        self.sh(f"mv {CONFIG}~ {CONFIG}")
+
+    def tell(self, route, run_dir="/run/accelnode", **query):
+        self.sh(f"python3 -IS /opt/lab/control.py {run_dir} '{route}?{urlencode(query, doseq=True)}'")
+
+    def forgive(self):
+        """Removals that a test made must not count towards keeping a module out."""
+        self.tell("/forgive", module=MODULES)
+
+    def agent_pid(self):
+        return self.sh("systemctl show --value -p MainPID accelnode")
+
+    def start_rival(self, resource, *nodes):
+        rival = f"/opt/accelnode/bin/python /opt/lab/rival.py {resource} {' '.join(nodes)}"
+        self.sh(f"systemd-run --unit rival {rival}")
+
+    def modules(self):
+        return {line.split()[0] for line in self.sh("lsmod").splitlines()[1:]}
+
+    def get(self, path):
+        return self.sh(f"busybox wget -qO- http://{self.agent_address}{path}")
+
+    def status(self):
+        return json.loads(self.get("/status"))
+
+    def devices(self):
+        return [device for vendor in self.status()["vendors"] for device in vendor["devices"]]
+
+    def component(self, name):
+        return component(self.status(), name)
+
+    def reason(self, name):
+        return self.component(name).get("reason")
+
+    def allocatable(self):
+        """The kubelet goes on listing a resource that has gone, as 0."""
+        listed = self.cluster.node()["status"].get("allocatable", {}).items()
+        return {
+            name: count for name, count in listed if name in ALLOCATABLE or ("/" in name and count != "0")
+        }
+
+    def is_healthy(self):
+        status = self.status()
+        assert status["ready"], status["condition"]
+        assert self.modules() >= set(MODULES)
+        assert self.allocatable() == ALLOCATABLE
+        return True
+
+    def use_variant(self, name):
+        self.sh(f"cp /opt/variants/{name}/*.ko /lib/modules/$(uname -r)/updates/; depmod")
+
+    def unload(self, *modules):
+        self.sh(f"for each in {' '.join(modules)}; do [ ! -d /sys/module/$each ] || rmmod $each; done")
+
+    def start_pod(self, name, resources, script="ls -R /dev; env", then="exec sleep 9999"):
+        """Returns the words that the script printed, and leaves the pod running."""
+        self.create_pod(name, resources, script, then)
+        return self.pod_output(name)
+
+    def create_pod(self, name, resources, script, then="exec sleep 9999", annotations=None, **more):
+        container = {
+            "name": "main",
+            "image": "busybox:lab",
+            "command": ["sh", "-ec", f"{script}; echo FINISHED; {then}"],
+            "resources": {"limits": resources},
+        }
+        spec = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "containers": [container]}
+        spec |= {"restartPolicy": "OnFailure", "automountServiceAccountToken": False}
+        if claims := more.get("resourceClaims"):
+            container["resources"]["claims"] = [{"name": each["name"]} for each in claims]
+        metadata = {"name": name, "labels": {"name": name}, "annotations": annotations or {}}
+        pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec | more}
+        self.cluster.kubectl("create", "-f", "-", stdin=pod)
+
+    def pod_output(self, name):
+        log = f"/var/log/pods/default_{name}_{self.pod(name)['metadata']['uid']}/main/0.log"
+
+        def finished():
+            assert self.exists(log), self.pod(name)["status"]
+            words = self.sh(f"cut -d ' ' -f 4- {log}").split()
+            assert "FINISHED" in words, words
+            return set(words)
+
+        return soon(finished)
+
+    def life(self, name):
+        return soon(lambda: life(self.pod(name)))
+
+    def pods(self):
+        return [
+            pod["metadata"]["name"] for pod in self.cluster.get("/api/v1/namespaces/default/pods")["items"]
+        ]
+
+    def pod(self, name):
+        return self.cluster.get(f"/api/v1/namespaces/default/pods/{name}")

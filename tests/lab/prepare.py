@@ -1,0 +1,312 @@
+"""Builds what the lab needs. This is the only part that uses the network.
+
+Each layer is cached outside the checkout, under a name that hashes what it is built from.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+LAB = Path(__file__).parent
+REPOSITORY = LAB.parents[1]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accelnode-lab"
+CURRENT = CACHE / "current"  # links to the layers that the tests are to use
+
+HOST_PACKAGES = {
+    "qemu-system-x86_64": "qemu-system-x86",
+    "mmdebstrap": "mmdebstrap",
+    "buildah": "buildah",
+    "mkfs.ext4": "e2fsprogs",
+    "ip": "iproute2",
+}
+SUITE = "trixie"  # bookworm's containerd has no CDI
+GUEST_PYTHON = "3.13"
+IMAGE_PACKAGES = "python3,python3-venv,libudev1"
+GUEST_PACKAGES = (
+    f"{IMAGE_PACKAGES},systemd,systemd-sysv,dbus,udev,kmod,linux-image-amd64,linux-headers-amd64,make,binutils,"
+    "libc6-dev,initramfs-tools,containerd,runc,iproute2,pciutils,busybox-static"
+)
+# Every other module is deleted: depmod under emulation takes minutes on a whole tree.
+KEPT_MODULES = (
+    *("virtio_pci", "virtio_blk", "virtio_net", "ext4", "crc32c_generic", "overlay", "9p", "9pnet_virtio"),
+    *("ib_uverbs", "ib_umad", "rdma_ucm", "vfio_pci", "vfio_iommu_type1", "autofs4", "bonding"),
+)
+KUBERNETES = (
+    *("kubernetes-server=1.34.3", "kubernetes-node=1.34.3", "kubernetes-client=1.34.3"),
+    *("kubernetes-helm=4.2.0", "etcd"),
+)
+OLD_KUBERNETES = (
+    *("kubernetes-server=1.25.3", "kubernetes-node=1.25.3", "kubernetes-client=1.25.3"),
+    *("kubernetes-helm=3.9.0", "etcd"),
+)
+DRIVER_VERSIONS = {"570.133.20": "good", "580.82.07": "upgraded"}
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    if done.returncode:
+        sys.exit(f"{' '.join(done.args)} failed:\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def layer(build, *inputs):
+    """Runs `build(directory, *inputs)` unless it has been run on the same inputs."""
+    digest = hashlib.sha256()
+    for each in inputs:
+        if isinstance(each, Path) and CACHE not in each.parents:
+            files = sorted(each.rglob("*")) if each.is_dir() else [each]
+            for file in (file for file in files if file.is_file() and "__pycache__" not in file.parts):
+                digest.update(file.name.encode() + file.read_bytes())
+        else:
+            digest.update(repr(each).encode())
+    name = build.__name__
+    directory = CACHE / f"{name}-{digest.hexdigest()[:12]}"
+    if not (directory / ".complete").exists():
+        for outdated in CACHE.glob(f"{name}-*"):
+            run("rm", "-rf", "--one-file-system", outdated)
+        began = time.monotonic()
+        directory.mkdir(parents=True)
+        build(directory, *inputs)
+        (directory / ".complete").touch()
+        print(f"lab: built {name} in {time.monotonic() - began:.0f} s", flush=True)
+    CURRENT.mkdir(exist_ok=True)
+    (CURRENT / name).unlink(missing_ok=True)
+    (CURRENT / name).symlink_to(directory)
+    return directory
+
+
+def install_host_packages():
+    if missing := [package for program, package in HOST_PACKAGES.items() if not shutil.which(program)]:
+        print(f"lab: installing {', '.join(missing)}", flush=True)
+        run("apt-get", "update")
+        quiet = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+        run(
+            "apt-get",
+            "install",
+            "-y",
+            "--no-install-recommends",
+            "debian-archive-keyring",
+            *missing,
+            env=quiet,
+        )
+
+
+def bootstrap(root, packages):
+    query = ("indextargets", "--no-release-info", "--format", "$(REPO_URI)")
+    mirrors = [uri for uri in run("apt-get", *query).split() if uri.rstrip("/").endswith("/debian")]
+    slim = [f"--dpkgopt=path-exclude=/usr/share/{name}/*" for name in ("doc", "man", "locale")]
+    run("mmdebstrap", "--variant=minbase", f"--include={packages}", *slim, SUITE, root, *mirrors[:1])
+
+
+def kubernetes(directory, packages):
+    run("micromamba", "create", "--yes", "--prefix", directory / "env", "--channel", "conda-forge", *packages)
+
+
+def old_kubernetes(directory, packages):
+    kubernetes(directory, packages)
+
+
+def prometheus(directory, packages):
+    """Unpacked and not installed, which would start a server on this machine."""
+    run("apt-get", "update")
+    known = [name for name in packages if run("apt-cache", "search", "--names-only", f"^{name}$")]
+    run("apt-get", "download", *known, cwd=directory)
+    for package in directory.glob("*.deb"):
+        run("dpkg-deb", "--extract", package, directory)
+
+
+def libraries(directory, system, sources):
+    root = system / "root"
+    shutil.copytree(sources, root / "tmp/libraries", dirs_exist_ok=True)
+    compiler = next((root / "usr/bin").glob("gcc-[0-9]*")).name
+    (directory / "usr/lib64").mkdir(parents=True)
+    for source, soname, file in (
+        ("nvml", "libnvidia-ml.so.1", "libnvidia-ml.so.570.133.20"),
+        ("cndev", "libcndev.so", "libcndev.so.2"),
+        ("vgpu", "libvgpu.so", "libvgpu.so.2"),
+    ):
+        options = "-shared", "-fPIC", "-w", f"-Wl,-soname,{soname}", f'-DTROUBLE="/run/{source}-trouble"'
+        run("chroot", root, compiler, *options, "-o", f"/tmp/{file}", f"/tmp/libraries/{source}.c")
+        shutil.copy(root / "tmp" / file, directory / "usr/lib64")
+        (directory / "usr/lib64" / soname).symlink_to(file)
+    (directory / "usr/bin").mkdir()
+    shutil.copy(sources / "mx-smi", directory / "usr/bin")
+    tool = "/tmp/libraries/nvidia-smi.c", "/tmp/libnvidia-ml.so.570.133.20"
+    run("chroot", root, compiler, "-o", "/tmp/nvidia-smi", *tool)
+    shutil.move(root / "tmp/nvidia-smi", directory / "usr/bin")
+
+
+def wheels(directory, lock):
+    download = (sys.executable, "-m", "pip", "download", "--only-binary=:all:", "--dest", directory)
+    platforms = [f"--platform=manylinux{glibc}_x86_64" for glibc in ("2014", "_2_17", "_2_24", "_2_28")]
+    guest = (f"--python-version={GUEST_PYTHON}", *platforms)
+    run(*download, *guest, "--no-deps", "--requirement", lock)
+    run(*download, *guest, "hatchling")
+
+
+def debian(directory, packages, kept):
+    root = directory / "root"
+    bootstrap(root, packages)
+    (tree,) = (root / "usr/lib/modules").iterdir()
+    closure = run("chroot", root, "modprobe", "--all", "--show-depends", "--set-version", tree.name, *kept)
+    for module in tree.rglob("*.ko*"):
+        if f"/{module.name}" not in closure:
+            module.unlink()
+
+
+def base(directory, packages):
+    bootstrap(directory / "base.tar", packages)
+
+
+def drivers(directory, system, sources):
+    root = system / "root"
+    for stale in ("opt/variants", "tmp/build", "tmp/drivers"):
+        shutil.rmtree(root / stale, ignore_errors=True)
+    shutil.copytree(sources, root / "tmp/drivers")
+    run("chroot", root, "sh", "/tmp/drivers/build.sh")
+    shutil.move(root / "opt/variants", directory / "variants")
+
+
+def buildah_in(directory):
+    return "buildah", "--root", directory / "store", "--runroot", directory / "run", "--storage-driver", "vfs"
+
+
+def images(directory, system, bootstrapped, wheelhouse, *_sources):
+    """A busybox image for pods, and the agent's own from the shipped Containerfile."""
+    buildah = buildah_in(directory)
+    busybox = directory / "busybox/bin"
+    busybox.mkdir(parents=True)
+    shutil.copy(system / "root/usr/bin/busybox", busybox)
+    for applet in ("sh", "ls", "env", "sleep", "cat", "echo"):
+        (busybox / applet).symlink_to("busybox")
+    for file in ("lib64/ld-linux-x86-64.so.2", "lib/x86_64-linux-gnu/libc.so.6"):  # for injected programs
+        (busybox.parent / file).parent.mkdir(parents=True)
+        shutil.copy(system / "root/usr/lib/x86_64-linux-gnu" / Path(file).name, busybox.parent / file)
+    for name, content in (("busybox", busybox.parent), ("base", bootstrapped / "base.tar")):
+        container = run(*buildah, "from", "scratch").strip()
+        run(*buildah, "add", container, content, "/")
+        run(*buildah, "config", "--env", "PATH=/usr/bin:/bin", "--cmd", "sleep 99999999", container)
+        run(*buildah, "commit", "--rm", container, f"{name}:lab")
+    run(
+        *(*buildah, "build", "--isolation", "chroot", "--volume", f"{wheelhouse}:/wheels:ro"),
+        *("--build-arg=BASE=base:lab", "--build-arg=PIP_NO_INDEX=1", "--build-arg=PIP_FIND_LINKS=/wheels"),
+        *("--file", REPOSITORY / "packaging/Containerfile", "--tag", "accelnode:0.1.0", REPOSITORY),
+    )
+    for name in ("busybox:lab", "accelnode:0.1.0"):
+        run(*buildah, "push", name, f"docker-archive:{directory}/{name.partition(':')[0]}.tar:{name}")
+    # The guest has the image's Python, so the same installation serves the systemd unit.
+    installed = Path(run(*buildah, "mount", run(*buildah, "from", "accelnode:0.1.0").strip()).strip())
+    run("cp", "-a", installed / "opt/accelnode", directory / "accelnode")
+    run("rm", "-rf", directory / "store", directory / "run")
+
+
+def driver_images(directory, system, modules, standins, script):
+    """Stand-ins for NVIDIA's driver image, one for each version."""
+    buildah, debian = buildah_in(directory), system / "root"
+    (kernel,) = (tree.name for tree in (debian / "usr/lib/modules").iterdir())
+    for version, variant in DRIVER_VERSIONS.items():
+        root = directory / version
+        for name in ("bin", "sbin", "lib", "lib64"):
+            (root / "usr" / name).mkdir(parents=True)
+            (root / name).symlink_to(f"usr/{name}")
+        run("cp", debian / "usr/bin/busybox", standins / "usr/bin/nvidia-smi", script, root / "bin")
+        for applet in ("sh", "rm", "mkdir", "mount", "umount", "sleep", "rmmod"):
+            (root / "bin" / applet).symlink_to("busybox")
+        shutil.copy(debian / "usr/bin/kmod", root / "sbin/modprobe")
+        for library in re.findall(r"(/\S+) \(0x", run("chroot", debian, "ldd", "/usr/bin/kmod")):
+            run("chroot", debian, "cp", "-L", library, "/tmp/library")
+            shutil.move(debian / "tmp/library", root / "lib64" / Path(library).name)
+        (root / "lib/x86_64-linux-gnu").symlink_to("../lib64")
+        shutil.copy(standins / "usr/lib64/libnvidia-ml.so.1", root / f"lib64/libnvidia-ml.so.{version}")
+        (root / "lib64/libnvidia-ml.so.1").symlink_to(f"libnvidia-ml.so.{version}")
+        tree = root / "lib/modules" / kernel / "updates"
+        tree.mkdir(parents=True)
+        for each in ("good", variant):
+            run("cp", *(modules / "variants" / each).glob("nvidia*.ko"), tree)
+        shutil.copytree(root / "lib/modules", debian / "tmp/tree/lib/modules")
+        run("chroot", debian, "depmod", "--basedir", "/tmp/tree", kernel)
+        shutil.copytree(debian / "tmp/tree/lib/modules", root / "lib/modules", dirs_exist_ok=True)
+        shutil.rmtree(debian / "tmp/tree")
+        container, name = run(*buildah, "from", "scratch").strip(), f"driver:{version}"
+        run(*buildah, "add", container, root, "/")
+        run(*buildah, "config", "--env", "PATH=/usr/bin:/usr/sbin", container)
+        run(*buildah, "commit", "--rm", container, f"docker-archive:{directory}/driver-{version}.tar:{name}")
+        shutil.rmtree(root)
+    run("rm", "-rf", directory / "store", directory / "run")
+
+
+def import_images(root, archives):
+    """With the guest's own containerd, but here: under emulation it takes minutes."""
+    (root / "images").mkdir()
+    run("cp", *archives, root / "images")
+    script = """
+        mount -t tmpfs store /mnt; mount -t tmpfs run /run
+        printf 'version = 2\\ndisabled_plugins = ["io.containerd.grpc.v1.cri"]\\n' >/run/config.toml
+        containerd --config /run/config.toml --root /mnt &
+        until ctr version; do kill -0 $!; sleep 0.2; done
+        for each in /images/*; do ctr --namespace k8s.io images import $each; done
+        kill $!; wait
+        mkdir -p /var/lib/containerd; cp -a /mnt/. /var/lib/containerd; rm -r /images
+    """
+    apart = "unshare", "--mount", "--net", "--pid", "--fork", f"--mount-proc={root}/proc"
+    run(*apart, "chroot", root, "sh", "-ec", script)
+
+
+def guest(directory, system, modules, standins, built, containers, binaries, overlay, unit):
+    root = directory / "root"
+    run("cp", "-a", "--reflink=auto", system / "root", root)
+    run("rm", "-rf", *(root / "usr/src").iterdir(), root / "usr/libexec/gcc", root / "usr/lib/gcc")
+    (tree,) = (root / "usr/lib/modules").iterdir()
+    run("cp", "-r", f"{overlay}/.", standins / "usr", root)
+    run("cp", "-a", modules / "variants", built / "accelnode", root / "opt")
+    import_images(root, [*built.glob("*.tar"), *containers.glob("*.tar")])
+    run("cp", "-a", modules / "variants/good", tree / "updates")
+    run("cp", "-L", binaries / "env/bin/kubelet", root / "usr/local/bin")
+    run("cp", unit, root / "etc/systemd/system")
+    shutil.copy(root / "usr/bin/sleep", root / "usr/bin/nv-fabricmanager")
+    (root / "etc/hosts").write_text("127.0.0.1 localhost\n10.0.2.15 lab\n")
+    run("chroot", root, "depmod", tree.name)
+    run("chroot", root, "update-initramfs", "-u", "-k", tree.name)
+    run("chroot", root, "systemctl", "enable", "lab", "nvidia-fabricmanager")
+    run("chroot", root, "systemctl", "mask", "apt-daily.timer", "apt-daily-upgrade.timer", "getty.target")
+    shutil.copy(root / f"boot/vmlinuz-{tree.name}", directory / "vmlinuz")
+    shutil.copy(root / f"boot/initrd.img-{tree.name}", directory / "initrd")
+    run("mkfs.ext4", "-q", "-d", root, directory / "disk", "6G")
+    run("rm", "-rf", "--one-file-system", root)
+
+
+def main():
+    if os.geteuid() != 0 or not shutil.which("apt-get") or not shutil.which("micromamba"):
+        sys.exit("The lab needs root, Debian's apt and micromamba. See CONTRIBUTING.md.")
+    install_host_packages()
+    binaries = layer(kubernetes, KUBERNETES)
+    system = layer(debian, GUEST_PACKAGES, KEPT_MODULES)
+    modules = layer(drivers, system, LAB / "drivers")
+    wheelhouse = layer(wheels, REPOSITORY / "packaging/runtime.lock")
+    names = "probes", "modules", "agent", "pyproject.toml", "packaging/Containerfile"
+    sources = [REPOSITORY / name for name in names]
+    built = layer(images, system, layer(base, IMAGE_PACKAGES), wheelhouse, *sources)
+    standins = layer(libraries, system, LAB.parent / "support/libraries")
+    containers = layer(driver_images, system, modules, standins, LAB / "driver_image/nvidia-driver")
+    layer(old_kubernetes, OLD_KUBERNETES)
+    layer(prometheus, ("prometheus", "promtool"))
+    layer(
+        guest,
+        system,
+        modules,
+        standins,
+        built,
+        containers,
+        binaries,
+        LAB / "guest",
+        REPOSITORY / "systemd/accelnode.service",
+    )
+
+
+if __name__ == "__main__":
+    main()

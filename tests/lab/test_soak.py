@@ -1,0 +1,185 @@
+"""Faults in a seeded order, under a pod that none of them may harm.
+
+Each round has every fault once. SOAK_ROUNDS and SOAK_SEED give a longer run, or another one.
+"""
+
+import json
+import os
+import random
+
+from tests.lab.control_plane import SERVICE_ADDRESS
+from tests.lab.machine import CONFIG, soon, turns
+
+ROUNDS, SEED = int(os.environ.get("SOAK_ROUNDS", "1")), int(os.environ.get("SOAK_SEED", "1"))
+STATE = "/var/lib/accelnode"
+KUBECONFIG = "/etc/kubernetes/accelnode.conf"
+WITNESS = {"nvidia.com/gpu": 1}, "exec 3</dev/nvidiactl"
+
+
+def output(node, name):
+    return node.status()["outputs"][name]["reason"]
+
+
+def tamper(cluster):
+    """Only an agent whose watch and credentials work will correct this."""
+    cluster.kubectl("label", "node", "lab", "--overwrite", "accelnode.io/nvidia.count=9")
+    turns(lambda: cluster.labels().get("accelnode.io/nvidia.count"), "2")
+
+
+def rmmod(node, cluster, dice):
+    node.unload(
+        *dice.sample(("nvidia_peermem", "nvidia_uvm", "cambricon_peermem", "hycu", "unnamed", "ib_umad"), 3)
+    )
+
+
+def hot_plug_storm(node, cluster, dice):
+    cards = dice.choices(("0001:04:00.0", "0002:05:00.0", "0001:06:00.0", "0002:06:00.0"), k=20)
+    node.sh(
+        f"""
+        for card in {" ".join(cards)}; do
+            echo 1 > /sys/bus/pci/devices/$card/remove; echo 1 > /sys/class/pci_bus/${{card%:*}}/rescan
+        done
+        """
+    )
+
+
+def kubelet_restart(node, cluster, dice):
+    node.sh("systemctl restart kubelet")
+    soon(lambda: node.exists("/var/lib/kubelet/device-plugins/accelnode-nvidia.sock"))
+
+
+def api_restart(node, cluster, dice):
+    cluster.stop_api_server()
+    try:
+        turns(lambda: output(node, "cluster"), "api-error")
+        node.unload("cambricon_peermem")
+        soon(lambda: "cambricon_peermem" in node.modules())
+    finally:
+        cluster.start_api_server()
+
+
+def dead_watch(node, cluster, dice):
+    """The agent's open connections lose every packet, as behind a load balancer that has forgotten them."""
+    connections = [line.split() for line in node.sh("ss -Htnp dport = :443").splitlines()]
+    ports = [words[3].rpartition(":")[2] for words in connections if f"pid={node.agent_pid()}," in words[-1]]
+    assert ports
+    rules = [f"pref 1 ipproto tcp {end} {port} blackhole" for port in ports for end in ("sport", "dport")]
+    node.sh(
+        "echo 0 > /proc/sys/net/ipv4/tcp_early_demux; ip rule add pref 2 lookup local; ip rule delete pref 0"
+    )
+    try:
+        node.sh("; ".join(f"ip rule add {rule}" for rule in rules))
+        tamper(cluster)
+    finally:
+        node.sh("; ".join(f"ip rule delete {rule}" for rule in rules))
+        node.sh("ip rule add pref 0 lookup local; ip rule delete pref 2")
+
+
+def token_rotation(node, cluster, dice):
+    """The server forgets the old token when it restarts."""
+    cluster.rotate_token("accelnode")
+    node.write(KUBECONFIG, cluster.kubeconfig("accelnode", SERVICE_ADDRESS))
+    cluster.stop_api_server()
+    cluster.start_api_server()
+
+
+def deleted_node(node, cluster, dice):
+    cluster.kubectl("delete", "node", "lab")
+    turns(lambda: output(node, "cluster"), "no-node")
+    cluster.create("v1", "Node", "lab")  # at once, or its pods would be collected
+    node.sh("systemctl restart kubelet")
+
+
+def kill(node, cluster, dice):
+    pid = node.agent_pid()
+    node.sh(f"rmmod cambricon_peermem; sleep {dice.uniform(0, 6):.1f}; kill -KILL {pid}")
+    soon(lambda: node.agent_pid() not in (pid, "0"))
+
+
+def full_disk(node, cluster, dice):
+    node.sh(f"mount -t tmpfs -o size=4k full {STATE}; head -c 4096 /dev/zero > {STATE}/ballast")
+    try:
+        node.unload("nvidia_peermem")
+        turns(lambda: output(node, "state-file"), "write-failed")
+        soon(lambda: "nvidia_peermem" in node.modules())
+    finally:
+        node.sh(f"umount --lazy {STATE}")
+
+
+def corrupt_state(node, cluster, dice):
+    pid = node.agent_pid()
+    node.sh(f"kill -STOP {pid}; truncate --size {dice.randrange(1000)} {STATE}/state.json; kill -KILL {pid}")
+    turns(lambda: output(node, "state-file"), "set-aside")
+
+
+def bad_config(node, cluster, dice):
+    node.write(
+        CONFIG, dice.choice(("vendors: [", "vendors: {nvidia: {replicas: -1}}", "alocation: {mode: off}"))
+    )
+    turns(lambda: output(node, "config"), "bad-config")
+    assert node.is_healthy()
+    node.configure()
+
+
+def reboot(node, cluster, dice):
+    def boot_id():
+        return node.sh("cat /proc/sys/kernel/random/boot_id")
+
+    first = boot_id()
+    cluster.kubectl("delete", "pod", "witness")
+    node.sh("sync; systemctl --no-block reboot")
+    soon(lambda: boot_id() != first)
+    node.sh("mount -t 9p -o trans=virtio share /mnt")
+    soon(lambda: cluster.node()["status"]["nodeInfo"]["bootID"] != first and node.is_healthy())
+    assert json.loads(node.sh("cat /run/accelnode/ready/all"))["bootId"] == boot_id()
+    node.start_pod("witness", *WITNESS)
+
+
+FAULTS = (
+    *(rmmod, hot_plug_storm, kubelet_restart, api_restart, dead_watch, token_rotation, deleted_node),
+    *(kill, full_disk, corrupt_state, bad_config, reboot),
+)
+
+
+def published(node, cluster):
+    """`is_healthy` ties this to the kernel."""
+    status = node.status()
+    return {
+        "healthy": node.is_healthy(),
+        "labels": {key: cluster.labels().get(key) for key in status["labels"]} == status["labels"],
+        "wanted labels": status["labels"],
+        "condition": cluster.condition().get("status"),
+        "wait files": node.sh("ls --ignore '*.reload' /run/accelnode/ready"),  # an outcome is no kernel state
+        "failing outputs": [name for name, each in status["outputs"].items() if each["state"] == "failed"],
+    }
+
+
+def held(node):
+    pid = node.agent_pid()
+    counts = node.sh(f"cd /proc/{pid}; ls fd | wc -l; ls task | wc -l; cat task/*/children | wc -w")
+    return dict(zip(("descriptors", "threads", "children"), map(int, counts.split()), strict=True))
+
+
+def test_after_every_fault_the_node_agrees_with_the_kernel_again(node, cluster):
+    def leaks_nothing():
+        now = held(node)
+        assert all(now[name] <= limit for name, limit in limits.items()), f"{now}, and at first {at_first}"
+        return True
+
+    dice = random.Random(SEED)
+    node.start_pod("witness", *WITNESS)
+    witness = node.life("witness")
+    tamper(cluster)
+    soon(lambda: published(node, cluster)["labels"] and cluster.condition()["status"] == "True")
+    expected, at_first = published(node, cluster), held(node)
+    # gRPC's and urllib3's pools keep a few more once they have been needed.
+    limits = {name: count + {"descriptors": 3, "threads": 3}.get(name, 0) for name, count in at_first.items()}
+    for fault in (fault for _ in range(ROUNDS) for fault in dice.sample(FAULTS, len(FAULTS))):
+        print(fault.__name__, held(node))
+        fault(node, cluster, dice)
+        witness = node.life("witness") if fault is reboot else witness
+        tamper(cluster)
+        turns(lambda: published(node, cluster), expected)
+        assert node.life("witness") == witness
+        soon(leaks_nothing)
+        node.forgive()
