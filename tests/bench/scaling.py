@@ -1,0 +1,98 @@
+"""What ten times as much costs. Each step is the daemon's own code, timed in this process."""
+
+import asyncio
+import time
+from contextlib import ExitStack
+
+from agent.config import MetricsConfig
+from agent.kubelet import answers, neighbours
+from agent.kubelet.wire import device_plugin as wire
+from agent.metrics.page import node_page
+from agent.settings import KubeletPaths
+from agent.state import KubeletFacts
+from probes.observer import Observer
+from probes.root import HostRoot
+from tests.bench.host import CARDS, FUNCTIONS, Server
+from tests.bench.kubelet import GPUS
+from tests.bench.node import interleaved
+from tests.bench.report import against, progress
+from tests.support.host import PROFILES, uuid_of
+from tests.support.kubelet import FakeKubelet
+
+ROUNDS = 9
+KUBELET = KubeletFacts("kubelet.sock", present=True)
+
+
+def _replicas(count):
+    return f"vendors: {{nvidia: {{replicas: {count}}}}}"
+
+
+def _cpu_timer(work):
+    def timer():
+        began = time.process_time()
+        work()
+        return time.process_time() - began
+
+    return timer
+
+
+def _rescan(host):
+    """Look at the host, and decide."""
+    observer = Observer(HostRoot.open(host.root), PROFILES, {})
+    return lambda: host.decide(facts=observer.observe(), kubelet=KUBELET)
+
+
+def _offer(host, replicas):
+    """Decide, list the devices, and choose four."""
+    facts = host.observe()
+
+    def work():
+        offer = host.decide(_replicas(replicas), facts=facts, kubelet=KUBELET).state.offers["nvidia"]
+        assert len(answers.device_list(offer).devices) == CARDS * replicas
+        answers.prefer(offer, wire.PreferenceRequest(containers=[{"available": offer.devices, "size": 4}]))
+
+    return work
+
+
+def _attribute(host, kubelet, pods):
+    """Ask the kubelet for its pods, decide, and draw the metrics page."""
+    facts, paths = host.observe(), KubeletPaths(kubelet.directory, kubelet.root)
+    ids = [f"{uuid_of(index % CARDS)}::{index // CARDS}" for index in range(pods)]
+    kubelet.pods = {f"pod-{index}": {GPUS: [name]} for index, name in enumerate(ids)}
+
+    def work():
+        seen = asyncio.run(neighbours.look(paths, HostRoot.open(host.root)))
+        state = host.decide(_replicas(32), facts=facts, kubelet=seen).state
+        page = node_page(
+            state, outputs={}, samples={}, read_errors={}, counters=(), config=MetricsConfig(), node="bench"
+        )
+        assert page.count(b"\naccelnode_device_allocated{") == pods
+
+    return work
+
+
+def measure(directory):
+    progress("scaling")
+    with ExitStack() as stack:
+
+        def server(name, *sizes):
+            return Server(directory / f"host-{name}", *sizes)
+
+        def kubelet(name):
+            fake = FakeKubelet(directory / f"kubelet-{name}")
+            fake.start()
+            stack.callback(fake.stop)
+            return fake
+
+        host = server("plain")
+        cases = {
+            "PCI functions": (FUNCTIONS, lambda count: _rescan(server(f"functions-{count}", count))),
+            "virtual functions": (48, lambda count: _rescan(server(f"virtual-{count}", FUNCTIONS, count))),
+            "replicas of each GPU": (50, lambda count: _offer(host, count)),
+            "pods": (25, lambda count: _attribute(host, kubelet(count), count)),
+        }
+        results = []
+        for what, (few, work) in cases.items():
+            small, large = interleaved(ROUNDS, _cpu_timer(work(few)), _cpu_timer(work(10 * few)))
+            results.append(against(f"{10 * few:,} {what}", large, str(few), small, 12))
+        return results
