@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass
+
+from msgspec import Struct
+from msgspec.structs import asdict, astuple
 
 VENDOR = "nvidia"
 REGISTER = "hami.io/node-nvidia-register"
@@ -22,8 +24,7 @@ _NO_SHARE = ",,0,0"  # some schedulers write this in the slot of a container wit
 _SHARE_ID = re.compile(r"GPU-[-0-9a-fA-F]{36}-[0-9]{1,4}")
 
 
-@dataclass(frozen=True)
-class Registration:
+class Registration(Struct, frozen=True):
     """The names are those of the JSON form, and the order that of the comma form."""
 
     id: str
@@ -37,8 +38,7 @@ class Registration:
     mode: str = "hami-core"
 
 
-@dataclass(frozen=True)
-class Share:
+class Share(Struct, frozen=True):
     uuid: str
     type: str
     mebibytes: int

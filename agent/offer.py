@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct
 
 DRA_DRIVER = "dra.accelnode.io"
 OWN_PREFIX = "accelnode-"
@@ -17,13 +18,12 @@ class Mount(NamedTuple):
     writable: bool = False
 
 
-@dataclass(frozen=True)
-class OfferedDevice:
+class OfferedDevice(Struct, frozen=True):
     id: str
     healthy: bool
     numa_node: int | None = None
     nodes: tuple[str, ...] = ()
-    variables: Mapping[str, str] = field(default_factory=dict)  # for the resource's environment
+    variables: Mapping[str, str] = {}  # for the resource's environment
     unit: str = ""  # the card or partition that it is a replica of, as CDI specs name it
 
     @property
@@ -32,16 +32,15 @@ class OfferedDevice:
         return self.variables.get("address", "")
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(Struct, frozen=True):
     """One resource: its device list, and all that Allocate needs to answer."""
 
     resource: str
     devices: Mapping[str, OfferedDevice]
     shared_nodes: tuple[str, ...] = ()
     mounts: tuple[Mount, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
-    affinity: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # between cards; more is nearer
+    env: Mapping[str, str] = {}
+    affinity: Mapping[str, Mapping[str, int]] = {}  # between cards; more is nearer
     pack: bool = False  # fill one card's replicas before the next's
     yielded: bool = False  # another plugin serves the resource
     name: str = ""  # of its socket
@@ -54,12 +53,11 @@ class Offer:
         return sum(device.healthy for device in self.devices.values())
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(Struct, frozen=True):
     """A scheduler's choice for one container."""
 
     ids: tuple[str, ...]
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
     mounts: tuple[Mount, ...] = ()
 
 
@@ -67,25 +65,22 @@ class AssignmentError(Exception):
     """The container must not start. The kubelet shows the message on its pod."""
 
 
-@dataclass(frozen=True)
-class CdiDevice:
+class CdiDevice(Struct, frozen=True):
     names: tuple[str, ...]
     nodes: tuple[str, ...]
     whole: bool = True  # part of `all`
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
 
 
-@dataclass(frozen=True)
-class CdiSpec:
+class CdiSpec(Struct, frozen=True):
     kind: str
     devices: tuple[CdiDevice, ...]
     shared_nodes: tuple[str, ...] = ()
     mounts: tuple[Mount, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Claimable:
+class Claimable(Struct, frozen=True):
     """A card as Dynamic Resource Allocation knows it."""
 
     name: str
@@ -93,13 +88,12 @@ class Claimable:
     cdi_name: str
     trouble: str | None  # why it is unhealthy
     offered: bool = False
-    attributes: Mapping[str, str | int] = field(default_factory=dict)
+    attributes: Mapping[str, str | int] = {}
     mebibytes: int | None = None
     rdma_devices: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(Struct, frozen=True):
     """One device of a claim, as the kubelet is told of it."""
 
     name: str

@@ -178,7 +178,7 @@ def status_json(state: NodeState, outputs: Mapping[str, Verdict], samples: Mappi
         ],
         "holds": [
             {
-                **vars(hold),
+                **msgspec.structs.asdict(hold),
                 "until": hold.until and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(hold.until)),
             }
             for hold in state.holds

@@ -9,10 +9,10 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.config import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
 from agent.hami import limiter_files
@@ -39,21 +39,18 @@ class SettingsError(Exception):
     """Bad usage, in words for the person who typed it."""
 
 
-@dataclass(frozen=True)
-class KubeletPaths:
+class KubeletPaths(Struct, frozen=True):
     # The device-plugin directory does not follow the kubelet's --root-dir; the others do.
     device_plugins: Path
     root: Path
 
 
-@dataclass(frozen=True)
-class ClusterAccess:
+class ClusterAccess(Struct, frozen=True):
     node_name: str
     kubeconfig: Path | None  # None: the pod's service account
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     host: HostRoot
     config: Config
     profiles: tuple[Profile, ...]
@@ -109,7 +106,7 @@ class Settings:
 
 def _with_ipoib(profile: Profile) -> Profile:
     modules = (*profile.driver.modules, *[Module(names=("ib_ipoib",))] * profile.provides_rdma)
-    return structs.replace(profile, driver=structs.replace(profile.driver, modules=modules))
+    return replace(profile, driver=replace(profile.driver, modules=modules))
 
 
 def _document(path: Path, *, optional: bool) -> Document:
@@ -119,7 +116,7 @@ def _document(path: Path, *, optional: bool) -> Document:
 def _complete(config: Config, profiles: Sequence[Profile], document: Document) -> Config:
     if config.rdma.shared_config:
         pools = (*config.rdma.pools, *read_shared_config(Path(config.rdma.shared_config)))
-        config = structs.replace(config, rdma=structs.replace(config.rdma, pools=pools))
+        config = replace(config, rdma=replace(config.rdma, pools=pools))
     check_against_profiles(config, profiles, document)
     return config
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct
 
 from agent.memory import Fault, LogCursor, Memory
 from agent.offer import CdiSpec, Claimable, Offer
@@ -28,8 +29,7 @@ OWN_FAMILY = "own"
 Labels = Mapping[str, Mapping[str, str]]  # family -> key -> value
 
 
-@dataclass(frozen=True)
-class DeviceState:
+class DeviceState(Struct, frozen=True):
     device: Device
     verdict: Verdict
     healthy: bool | None = None  # None: not judged
@@ -37,8 +37,7 @@ class DeviceState:
     owners: tuple[Owner, ...] = ()
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """One vendor's latest readings, by address."""
 
     verdict: Verdict
@@ -50,15 +49,13 @@ class Sample:
         return self.verdict, {address: (each.traits, each.faults) for address, each in self.devices.items()}
 
 
-@dataclass(frozen=True)
-class LogNews:
+class LogNews(Struct, frozen=True):
     incidents: tuple[Incident, ...]
     cursor: LogCursor
     readable: bool
 
 
-@dataclass(frozen=True)
-class VendorState:
+class VendorState(Struct, frozen=True):
     name: str
     driver_version: str | None
     devices: tuple[DeviceState, ...]
@@ -66,9 +63,9 @@ class VendorState:
     gpudirect: GpuDirect | None  # None: the vendor has no accelerator here, or no way to do it
     offers: tuple[Offer, ...] = ()
     readable: bool = False  # its driver is up, and nobody wants us to keep off it
-    resources: Mapping[str, Verdict] = field(default_factory=dict)  # how serving each is going
+    resources: Mapping[str, Verdict] = {}  # how serving each is going
     cdi: CdiSpec | None = None
-    annotations: Mapping[str, str] = field(default_factory=dict)  # for the Node
+    annotations: Mapping[str, str] = {}  # for the Node
     claimable: tuple[Claimable, ...] = ()
 
 
@@ -80,8 +77,7 @@ class Finding(Section, frozen=True):
     remedy: str
 
 
-@dataclass(frozen=True)
-class PathVerdict:
+class PathVerdict(Struct, frozen=True):
     """Whether one accelerator can do GPUDirect RDMA."""
 
     accelerator: Device
@@ -90,8 +86,7 @@ class PathVerdict:
     message: str
 
 
-@dataclass(frozen=True)
-class ResourceVerdict:
+class ResourceVerdict(Struct, frozen=True):
     """Whether a pod can get a resource now. None is unknown."""
 
     name: str
@@ -101,16 +96,14 @@ class ResourceVerdict:
     message: str
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(Struct, frozen=True):
     topology: Topology
     resources: tuple[ResourceVerdict, ...]
     paths: tuple[PathVerdict, ...]
     findings: tuple[Finding, ...]
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
     """A component's new verdict, worth a log line and an Event."""
 
     name: str  # vendor.component
@@ -131,16 +124,14 @@ class Change:
         )
 
 
-@dataclass(frozen=True)
-class ShownHold:
+class ShownHold(Struct, frozen=True):
     vendor: str  # or `all`
     by: Literal["command", "annotation", "reload", "installer"]
     reason: str
     until: float | None = None
 
 
-@dataclass(frozen=True)
-class NodeState:
+class NodeState(Struct, frozen=True):
     facts: HostFacts
     vendors: tuple[VendorState, ...]
     steps: tuple[Step, ...]
@@ -151,9 +142,9 @@ class NodeState:
     faults: Mapping[str, Mapping[str, Fault]]
     missing: Mapping[str, Mapping[str, Verdict]]  # by vendor and address
     attributed: bool | None  # the kubelet says which pods hold devices; None without a kubelet
-    specs: Mapping[str, CdiSpec | None] = field(default_factory=dict)  # by name; None is to be removed
+    specs: Mapping[str, CdiSpec | None] = {}  # by name; None is to be removed
     holds: tuple[ShownHold, ...] = ()
-    policy: Policy = field(default_factory=Policy)
+    policy: Policy = Policy()
 
     @property
     def annotations(self) -> dict[str, str]:
@@ -185,8 +176,7 @@ class NodeState:
         return {f"{v.name}.{name}": verdict for v in self.vendors for name, verdict in v.components.items()}
 
 
-@dataclass(frozen=True)
-class Holding:
+class Holding(Struct, frozen=True):
     """Devices that the kubelet has given to a pod, through us or through an earlier plugin."""
 
     resource: str
@@ -195,29 +185,27 @@ class Holding:
     owner: Owner | None = None
 
 
-@dataclass(frozen=True)
-class KubeletFacts:
+class KubeletFacts(Struct, frozen=True):
     socket: str
-    looked_at: float = field(default=0.0, compare=False)
+    looked_at: float = 0.0
     present: bool = False
     own_sockets: tuple[str, ...] = ()  # the names of the offers for which an agent listens
     other_sockets: tuple[str, ...] = ()  # of other plugins, and live
     # Resource -> the healthy ids that the kubelet counts. None: it does not say.
     allocatable: Mapping[str, frozenset[str]] | None = None
-    checkpointed: Mapping[str, frozenset[str]] = field(default_factory=dict)  # the same, perhaps stale
+    checkpointed: Mapping[str, frozenset[str]] = {}  # the same, perhaps stale
     holdings: tuple[Holding, ...] = ()
     containers: tuple[Holding, ...] = ()  # those that the kubelet lists, each with its owner
     missing_socket: str | None = None  # of the pod-resources API
     registered: frozenset[str] = frozenset()  # our resources that have an open stream
     engaged: frozenset[str] = frozenset()  # those too that are being registered, or just were
-    published: Mapping[str, frozenset[str]] = field(default_factory=dict)  # every id that we have listed
-    errors: Mapping[str, str] = field(default_factory=dict)  # resource -> why it is not registered
-    listeners: Mapping[str, str] = field(default_factory=dict)  # another plugin's socket -> its process
+    published: Mapping[str, frozenset[str]] = {}  # every id that we have listed
+    errors: Mapping[str, str] = {}  # resource -> why it is not registered
+    listeners: Mapping[str, str] = {}  # another plugin's socket -> its process
     runtime: Runtime | None = None
 
 
-@dataclass(frozen=True)
-class Look:
+class Look(Struct, frozen=True):
     """A node state, with what it was decided from."""
 
     state: NodeState

@@ -9,9 +9,10 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from probes.root import HostRoot
 
@@ -23,8 +24,7 @@ _DYING_SECONDS = 1.0
 _stuck: dict[tuple[str, ...], asyncio.subprocess.Process] = {}
 
 
-@dataclass(frozen=True)
-class Completed:
+class Completed(Struct, frozen=True):
     status: int | None  # negative for a signal; None if it could not start or passed its deadline
     output: str
     timed_out: bool = False

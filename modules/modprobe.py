@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 from contextlib import closing
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from modules.command import Completed, find_program, run
 from probes.kernel import read_kernel
@@ -13,8 +14,7 @@ from probes.kernel_log import KernelLog
 from probes.root import HostRoot
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(Struct, frozen=True):
     """A decision to load, with what is needed to explain its failure."""
 
     vendor: str
@@ -29,8 +29,7 @@ class Load:
     circumstances: str = ""  # changes when a hopeless failure deserves another try
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(Struct, frozen=True):
     load: Load
     modprobe: Completed
     loaded: bool

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from modules.explain import not_installed, peer_api_missing
 from modules.history import REMOVAL_LIMIT, Failure, History, ModuleHistory
@@ -18,23 +20,21 @@ from probes.profile import Operand, matches
 Part = Literal["driver", "peermem"]
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(Struct, frozen=True):
     """What people have asked for."""
 
     disabled: frozenset[str] = frozenset()
     without_peermem: frozenset[str] = frozenset()
     force_peermem: bool = False
-    parameters: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    node_labels: Mapping[str, str] = field(default_factory=dict)
+    parameters: Mapping[str, tuple[str, ...]] = {}
+    node_labels: Mapping[str, str] = {}
     settle_seconds: float = 0.0
-    opt_outs: Mapping[tuple[str, Operand], str] = field(default_factory=dict)  # -> the label that says so
-    holds: Mapping[str, str] = field(default_factory=dict)  # vendor -> why
+    opt_outs: Mapping[tuple[str, Operand], str] = {}  # -> the label that says so
+    holds: Mapping[str, str] = {}  # vendor -> why
     containerised: frozenset[str] = frozenset()  # vendors whose driver a container is to bring
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(Struct, frozen=True):
     vendor: str
     part: Part
     module: str | None  # None where a modalias resolves to nothing
@@ -112,8 +112,7 @@ def plan(facts: HostFacts, policy: Policy, history: History, now: float) -> list
     return steps
 
 
-@dataclass(frozen=True)
-class _Planner:
+class _Planner(Struct, frozen=True):
     facts: HostFacts
     policy: Policy
     history: History

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
+from msgspec import Struct
 
 from probes.root import HostRoot
 
@@ -15,8 +15,7 @@ _MAX_BYTES = 2 << 20
 _MAX_DEPTH = 32
 
 
-@dataclass(frozen=True)
-class PinnedMajor:
+class PinnedMajor(Struct, frozen=True):
     spec: str
     node: str
     major: int

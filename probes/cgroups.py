@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from probes.root import HostRoot
 
@@ -14,8 +15,7 @@ _ABOVE_PODS = re.compile(r".*kube.*|burstable|besteffort")
 _DEPTH = 5
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(Struct, frozen=True):
     cpu_seconds: float | None
     working_set: int | None  # bytes in use, less the file cache that can be dropped
 

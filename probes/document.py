@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import yaml
-from msgspec import inspect
+from msgspec import Struct, inspect
 
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 16
@@ -34,7 +34,7 @@ class DocumentError(Exception):
     """Names the file, the place and the cause."""
 
 
-class Section(msgspec.Struct, frozen=True, rename="camel"):
+class Section(Struct, frozen=True, rename="camel"):
     """Base of every structure that users write or that is stored."""
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from probes.profile import Container
 from probes.root import HostRoot
@@ -17,8 +19,7 @@ _PROGRAM_DIRECTORIES = ("/usr/bin", "/bin", "/usr/local/bin")
 _FIRMWARE_DIRECTORIES = ("/lib/firmware/updates", "/lib/firmware")
 
 
-@dataclass(frozen=True)
-class DriverFile:
+class DriverFile(Struct, frozen=True):
     host_path: str
     container_path: str
     lasting: bool  # the same host path will be right after an upgrade and a reboot

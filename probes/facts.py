@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
+
+from msgspec import Struct
 
 from probes.cdi import PinnedMajor
 from probes.driver_files import DriverFile
@@ -28,8 +29,7 @@ def is_reserved(function: PciFunction) -> bool:
     return matches(function.driver or function.driver_override or "", _PASSTHROUGH_DRIVERS)
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(Struct, frozen=True, dict=True):
     function: PciFunction
     vendor: str
     role: Role
@@ -40,7 +40,7 @@ class Device:
     nodes: tuple[DeviceNode, ...]
     excluded: bool
     interfaces: tuple[str, ...] = ()
-    partitions: Mapping[str, tuple[DeviceNode, ...]] = field(default_factory=dict, hash=False)
+    partitions: Mapping[str, tuple[DeviceNode, ...]] = {}
 
     @property
     def link_types(self) -> set[str]:
@@ -62,8 +62,7 @@ class Device:
         return not (self.reserved or self.excluded or self.function.physical_function)
 
 
-@dataclass(frozen=True)
-class ModuleFile:
+class ModuleFile(Struct, frozen=True):
     """An installed module."""
 
     root: str  # the driver root whose modprobe can load it
@@ -72,15 +71,14 @@ class ModuleFile:
     stamp: str  # changes with its file or that of a dependency
 
 
-@dataclass(frozen=True)
-class ModuleFacts:
+class ModuleFacts(Struct, frozen=True):
     name: str
     loaded: bool | None  # built-ins count
     changing: bool  # the kernel is loading or unloading it
     installed: bool | None
     file: ModuleFile | None
     version: str | None  # of the loaded module
-    on_disk: OnDisk = field(default_factory=OnDisk)
+    on_disk: OnDisk = OnDisk()
     source_version: str | None = None
 
     @property
@@ -90,8 +88,7 @@ class ModuleFacts:
         return bool(self.loaded) and any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
 
-@dataclass(frozen=True)
-class VendorFacts:
+class VendorFacts(Struct, frozen=True, dict=True):
     profile: Profile
     devices: tuple[Device, ...]
     # The driver's chain. Each link lists its candidates; none where a modalias resolves to nothing.
@@ -136,8 +133,7 @@ class VendorFacts:
         return tuple(d for d in self.devices if d.managed and d.role in ("accelerator", "nic"))
 
 
-@dataclass(frozen=True)
-class HostFacts:
+class HostFacts(Struct, frozen=True):
     live: bool
     kernel: Kernel
     bus_readable: bool

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from probes.kernel_log import Record
 from probes.pci import PciAddress
@@ -19,8 +20,7 @@ _EVERY_VENDOR = (
 )
 
 
-@dataclass(frozen=True)
-class Incident:
+class Incident(Struct, frozen=True):
     address: PciAddress  # of a card, or of a bridge above some
     code: str
     at: float

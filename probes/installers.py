@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
 
 from probes.profile import Driver, DriverRoot, matches
 from probes.root import HostRoot
 
 
-@dataclass(frozen=True)
-class FoundRoot:
+class FoundRoot(Struct, frozen=True):
     root: DriverRoot
     unready: str | None  # the evidence, if its installer has not finished
 

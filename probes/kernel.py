@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from probes.root import HostRoot
 
@@ -17,16 +18,14 @@ def module_name(name: str) -> str:
     return name.replace("-", "_")
 
 
-@dataclass(frozen=True)
-class LoadedModule:
+class LoadedModule(Struct, frozen=True):
     size: str
     users: tuple[str, ...]
     live: bool  # False while it is loading or unloading
     address: str
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(Struct, frozen=True):
     release: str | None
     boot_id: str | None
     modules: Mapping[str, LoadedModule] | None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from probes.root import HostRoot
 
@@ -13,8 +14,7 @@ _RECORD_BYTES = 8192
 _RECORD = re.compile(r"(?m)^[0-9]+,([0-9]{1,20}),([0-9]{1,20}),[^;\n]*;(.*)")
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Struct, frozen=True):
     sequence: int
     at: float  # seconds since boot
     text: str

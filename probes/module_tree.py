@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
 
 from probes.kernel import module_name
 from probes.root import HostRoot
@@ -19,8 +20,7 @@ _INDEXES = ("modules.dep", "modules.alias", "modules.builtin")
 _MODULE_FILE = re.compile(r"(\w[-\w]*)\.ko(\.\w+)?")
 
 
-@dataclass(frozen=True)
-class ModuleTree:
+class ModuleTree(Struct, frozen=True):
     """One `/lib/modules/<release>`. It keeps the text of the indexes: a few lookups do not repay a parse."""
 
     root: str
@@ -28,7 +28,7 @@ class ModuleTree:
     dependencies: str | None
     pci_aliases: tuple[tuple[str, str], ...] | None
     builtin: frozenset[str]
-    _found: dict[str, tuple[str, ...]] = field(default_factory=dict, compare=False)
+    _found: dict[str, tuple[str, ...]] = {}
 
     def files(self, name: str) -> tuple[str, ...]:
         """The module's file, then those of all that it depends on. Empty if it is not installed."""
@@ -80,8 +80,7 @@ def name_of_file(path: str) -> str | None:
     return module_name(found[1]) if found else None
 
 
-@dataclass(frozen=True)
-class ModprobeConfig:
+class ModprobeConfig(Struct, frozen=True):
     forbidden: Mapping[str, str]  # module -> where that is said
     options: Mapping[str, str]
     renamed: frozenset[str]  # a rule loads these from a file of another name, as with Debian's nvidia-current

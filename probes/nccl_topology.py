@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 from xml.parsers import expat
+
+from msgspec import Struct
 
 from probes.document import DocumentError, read_bounded
 from probes.pci import PciAddress
@@ -13,8 +14,7 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 
 
-@dataclass(frozen=True)
-class StatedPlace:
+class StatedPlace(Struct, frozen=True):
     numa_node: int
     switches: tuple[str, ...]  # from the CPU down
 

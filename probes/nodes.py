@@ -6,7 +6,8 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from probes.kernel import Kernel
 from probes.profile import Node
@@ -21,8 +22,7 @@ _SEARCH_DEPTH = 3
 _NOT_OURS = re.compile(r"power|link|msi_irqs|i2c-.*|vfio-dev|[0-9a-f]{4,}:.*")
 
 
-@dataclass(frozen=True)
-class DeviceNode:
+class DeviceNode(Struct, frozen=True):
     path: str
     required: bool
     present: bool | None  # None: /dev cannot be read

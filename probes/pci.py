@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from probes.root import HostRoot
 
@@ -34,8 +35,7 @@ class PciAddress(NamedTuple):
         return self.domain, self.bus, self.device
 
 
-@dataclass(frozen=True)
-class PciFunction:
+class PciFunction(Struct, frozen=True):
     address: PciAddress
     path: str  # below /sys/devices, which names every bridge above it
     vendor_id: str
@@ -52,8 +52,7 @@ class PciFunction:
     active_vfs: int | None
 
 
-@dataclass(frozen=True)
-class PciBus:
+class PciBus(Struct, frozen=True):
     functions: tuple[PciFunction, ...]
     unreadable: tuple[str, ...]
 

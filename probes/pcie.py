@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from probes.pci import PciAddress, PciFunction
 from probes.root import HostRoot
@@ -18,8 +19,7 @@ _ACS_REDIRECT = 0b1100  # of requests and of completions
 Iommu = Literal["off", "passthrough", "translating"]
 
 
-@dataclass(frozen=True)
-class Rate:
+class Rate(Struct, frozen=True):
     speed: float  # GT/s
     width: int
 
@@ -27,8 +27,7 @@ class Rate:
         return f"{self.speed:g} GT/s x{self.width}"
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(Struct, frozen=True):
     """A bridge or a card. None is unknown."""
 
     address: str
@@ -37,8 +36,7 @@ class Port:
     redirects: bool | None = None  # ACS sends peer-to-peer traffic up to the root complex
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(Struct, frozen=True):
     """From the root complex to a card. Bridges alternate: root port, upstream, downstream, upstream..."""
 
     root: str

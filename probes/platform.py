@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from probes.root import HostRoot
 
 
-@dataclass(frozen=True)
-class Platform:
+class Platform(Struct, frozen=True):
     machine: str | None
     os_release: Mapping[str, str]
     virtual: bool

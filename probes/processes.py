@@ -7,15 +7,15 @@ import re
 import stat
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from probes.cgroups import pod_of_cgroup
 from probes.nodes import DeviceNode
 from probes.root import HostRoot
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(Struct, frozen=True):
     pid: int
     name: str
     parent: int | None = None

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from probes.root import HostRoot
 
 
-@dataclass(frozen=True)
-class RdmaPort:
+class RdmaPort(Struct, frozen=True):
     device: str
     number: str
     state: str | None  # ACTIVE, INIT, DOWN...

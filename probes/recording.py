@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import os
 import stat
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 NOT_A_DEVICE = "not a device"
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(Struct, frozen=True):
     target: str  # relative, so that it means the same wherever the record is unpacked
 
 
 Entry = bytes | Link | None  # a file's content, a symlink, or a directory
 
 
-@dataclass
-class Recording:
+class Recording(Struct, eq=False):
     top: str
-    entries: dict[str, Entry] = field(default_factory=dict)  # by path below `top`
+    entries: dict[str, Entry] = {}  # by path below `top`
 
     def saw(self, root: str, local: str) -> None:
         """Something exists at `local`. `root` is where its absolute symlinks start."""

@@ -11,10 +11,12 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from probes.recording import Recording
 
@@ -24,14 +26,13 @@ _PIECE_BYTES = 16 << 10
 _NOWHERE = ("x" * 256,)  # longer than any file name, so every read below it fails
 
 
-@dataclass(frozen=True)
-class HostRoot:
+class HostRoot(Struct, frozen=True):
     """A host's file tree and a working directory in it. Symlinks and `..` never lead out."""
 
     directory: str
     live: bool
     cwd: tuple[str, ...] = ()
-    recording: Recording | None = field(default=None, compare=False)
+    recording: Recording | None = None
 
     @classmethod
     def open(cls, directory: Path | str) -> HostRoot:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from probes.root import HostRoot
 
@@ -22,8 +24,7 @@ KNOWN_SOCKETS = {
 _ENDPOINT_KEY = re.compile(r"""^[^#\n]*?\bcontainerRuntimeEndpoint["']?\s*:\s*["']?([^\s"',}]+)""", re.M)
 
 
-@dataclass(frozen=True)
-class Runtime:
+class Runtime(Struct, frozen=True):
     """What the running process does, which its configuration file may no longer say."""
 
     name: str  # containerd, crio or docker; any other as it calls itself

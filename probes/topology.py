@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+
+from msgspec import Struct
 
 from probes.facts import Device, HostFacts
 from probes.nccl_topology import StatedPlace
@@ -22,8 +23,7 @@ class Distance(IntEnum):
     SYS = 4  # between NUMA nodes, or not known to be nearer
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Struct, frozen=True):
     device: Device
     route: Route
     numa_node: int | None
@@ -45,8 +45,7 @@ class Place:
         return bool(self.device.ports) and all(port.up is False for port in self.device.ports)
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(Struct, frozen=True):
     accelerator: Place
     nic: Place
     distance: Distance
@@ -67,8 +66,7 @@ class Pair:
         )
 
 
-@dataclass(frozen=True)
-class Topology:
+class Topology(Struct, frozen=True):
     accelerators: tuple[Place, ...]
     nics: tuple[Place, ...]
     pairs: tuple[Pair, ...]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from probes.compression import decompressed
 from probes.root import HostRoot
@@ -18,8 +19,7 @@ LIBRARY_DIRECTORIES = (
 )
 
 
-@dataclass(frozen=True)
-class OnDisk:
+class OnDisk(Struct, frozen=True):
     version: str | None = None
     signed: bool | None = None
     source_version: str | None = None
@@ -51,8 +51,7 @@ def _summarise(file: BinaryIO) -> bytes:
     return kept + (_SIGNED if tail.endswith(_SIGNED) else b"") if tail else b""
 
 
-@dataclass(frozen=True)
-class Library:
+class Library(Struct, frozen=True):
     root: str  # where a process has to be to load it
     path: str  # from there, with no symlink in it
 

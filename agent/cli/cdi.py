@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 
 import click
+from msgspec.structs import replace
 
 from agent.cli import render
 from agent.cli.options import check_vendors, option, output_option, with_settings

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
 from agent.cli import render, render_topology
 from agent.cli.options import kubelet_options, option, output_option, with_settings

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 
 import click
+from msgspec import Struct
 
 from agent.config import ToolkitConfig
 from agent.kubelet.cri import ask_runtime
@@ -22,8 +22,7 @@ from probes.runtime import KNOWN_SOCKETS, Runtime
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
-@dataclass(frozen=True)
-class Session:
+class Session(Struct, frozen=True):
     settings: Settings
     config: ToolkitConfig
     dry_run: bool

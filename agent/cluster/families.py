@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from agent.cluster.node import Node
 
 _NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
 
 
-@dataclass(frozen=True)
-class Family:
+class Family(Struct, frozen=True):
     """Both are prefixes."""
 
     keys: tuple[str, ...]

@@ -7,9 +7,10 @@ import json
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+
+from msgspec import Struct
 
 from agent.cluster.api import MERGE, Api, ApiError, Json
 from agent.cluster.watch import Watch
@@ -64,8 +65,7 @@ def _phase(pod: Json) -> str:
     return "Deleted" if phase in _ENDINGS and "deletionTimestamp" in pod["metadata"] else phase
 
 
-@dataclass
-class _Objects:
+class _Objects(Struct):
     wake: asyncio.Event
     items: dict[Key, Json] | None = None  # None until they have been listed
 
@@ -81,14 +81,13 @@ class _Objects:
         self.wake.set()
 
 
-@dataclass
-class _Job:
+class _Job(Struct):
     recorder: Recorder
     monitor: Json
     pod: Json
     phase: str | None = None  # as last recorded
     recorded_at: float = float("-inf")
-    status: Json = field(default_factory=dict)
+    status: Json = {}
     sent: Json | None = None
 
 

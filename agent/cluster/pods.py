@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json
 from agent.usage.recorder import MIRROR_ANNOTATION
 
 
-@dataclass(frozen=True)
-class Pod:
+class Pod(Struct, frozen=True):
     namespace: str
     name: str
     uid: str

@@ -7,8 +7,9 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from agent.cluster import writes
 from agent.cluster.api import Api, ApiError, Json, RequestMeter
@@ -27,8 +28,7 @@ _WRITE_SPACING = 0.5  # bounds a fight with another writer, and folds a burst of
 _QUEUED_EVENTS = 50
 
 
-@dataclass
-class _Trouble:
+class _Trouble(Struct):
     error: ApiError
     count: int
     retry_at: float

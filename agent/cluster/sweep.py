@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterator, Mapping
 
-import msgspec
+from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json
 from agent.cluster.writes import CONDITION
@@ -22,7 +22,7 @@ _PAUSE = 1.0
 Troubles = dict[str, str]  # by node: why it is not clean
 
 
-class PodTemplate(msgspec.Struct, frozen=True):
+class PodTemplate(Struct, frozen=True):
     name: str  # the start of each pod's
     namespace: str
     labels: dict[str, str]

@@ -6,8 +6,9 @@ A Lease is never taken from another node. One that failed or expired stops the r
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
+
+from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json
 from agent.config import MaintenanceConfig
@@ -17,8 +18,7 @@ _FAILED = "accelnode.io/failed"
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 
 
-@dataclass(frozen=True)
-class Turns:
+class Turns(Struct, frozen=True):
     """Every call blocks, and may raise ApiError."""
 
     api: Api

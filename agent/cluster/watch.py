@@ -7,8 +7,9 @@ import random
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json
 from agent.concurrency import from_thread, in_thread
@@ -18,8 +19,7 @@ WATCH_SECONDS = 300
 WATCH_SILENCE = 90.0  # the server sends a bookmark about once a minute, if any object of the kind changed
 
 
-@dataclass(frozen=True)
-class Watch:
+class Watch(Struct, frozen=True):
     """The callbacks run on the event loop."""
 
     api: Api

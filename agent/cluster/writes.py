@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from agent import hami
 from agent.cluster.api import MERGE, Api, Json
@@ -20,13 +21,12 @@ CONDITION = "AcceleratorsReady"
 _MESSAGE_LENGTH = 1024
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(Struct, frozen=True):
     method: str
     path: str
     body: Json
     content_type: str = "application/json"
-    query: Mapping[str, str] = field(default_factory=dict)
+    query: Mapping[str, str] = {}
 
     def send(self, api: Api) -> Json:
         return api.request(self.method, self.path, self.query, self.body, self.content_type)

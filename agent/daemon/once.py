@@ -7,7 +7,8 @@ import os
 import time
 from collections.abc import Collection
 from contextlib import closing
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from agent.concurrency import in_thread
 from agent.daemon.act import Actor

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from modules.modprobe import Load
 from modules.plan import Policy, Step, held, installer_at_work, left_alone
@@ -13,15 +14,13 @@ from probes.nodes import DeviceNode
 from probes.vendors.reader import NodeOwner
 
 
-@dataclass(frozen=True)
-class RepairNodes:
+class RepairNodes(Struct, frozen=True):
     vendor: str
     nodes: tuple[DeviceNode, ...]
     owner: NodeOwner
 
 
-@dataclass(frozen=True)
-class CheckFirmware:
+class CheckFirmware(Struct, frozen=True):
     vendor: str
     facts: VendorFacts
 

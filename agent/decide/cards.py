@@ -5,7 +5,6 @@ The kubelet books devices by id, so a second id for a busy card would book it tw
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -33,8 +32,8 @@ def await_identity(
                 verdict = waiting("identifying", f"the driver does not know the UUID of {address} yet")
             elif card and config.vendor(vendor.name).excludes(address, card.uuid):
                 verdict = skipped("excluded", f"vendors.{vendor.name}.exclude lists {card.uuid}")
-        devices.append(dataclasses.replace(each, verdict=verdict))
-    return dataclasses.replace(state, devices=tuple(devices))
+        devices.append(replace(each, verdict=verdict))
+    return replace(state, devices=tuple(devices))
 
 
 def remember_cards(memory: Memory, vendors: Sequence[VendorState], samples: Mapping[str, Sample]) -> Memory:

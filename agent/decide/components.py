@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -116,7 +115,7 @@ def judge_metrics(state: VendorState, sample: Sample | None, config: Config, pol
     else:
         verdict = sample.verdict if sample else waiting("starting", "taking the first readings")
     components = {**state.components, "metrics": verdict}
-    return dataclasses.replace(state, components=components, readable=state.readable and not unwanted)
+    return replace(state, components=components, readable=state.readable and not unwanted)
 
 
 def no_readings(vendor: str, config: Config, policy: Policy) -> Verdict | None:
@@ -146,9 +145,7 @@ def judge_reload(state: VendorState, memory: Memory) -> VendorState:
                 "reload-refused" if outcome.result == "refused" else "reload-failed", outcome.message, remedy
             )
     annotations = {**state.annotations, RELOAD_STATUS + state.name: note}
-    return dataclasses.replace(
-        state, components={**state.components, "reload": verdict}, annotations=annotations
-    )
+    return replace(state, components={**state.components, "reload": verdict}, annotations=annotations)
 
 
 def summarise(facts: HostFacts, verdicts: Mapping[str, Verdict]) -> Verdict:

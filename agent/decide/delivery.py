@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.decide.partitions import partitions_of
 from agent.memory import Card
@@ -69,8 +71,7 @@ def runs_by_default(vendor: VendorFacts, runtime: Runtime | None) -> bool:
     return runtime.default_handler == own.name or any(os.path.basename(p) == program for p in own.programs)
 
 
-@dataclass(frozen=True)
-class Delivery:
+class Delivery(Struct, frozen=True):
     wanted: Way | Literal["auto"]
     runtime: Runtime | None
     cdi_directory: str | None  # as the host names it; None while specs cannot be written

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.config import Config
 from agent.memory import Fault, Memory
@@ -32,8 +32,7 @@ def severity_of(code: str, profile: Profile, config: Config) -> FaultSeverity:
     return "observe" if config.health.observe_only and severity != "count" else severity
 
 
-@dataclass(frozen=True)
-class Health:
+class Health(Struct, frozen=True):
     facts: HostFacts
     config: Config
     samples: Mapping[str, Sample]
@@ -83,7 +82,7 @@ class Health:
                 _record(codes, code, self.now, said, ongoing=True)
         for code, fault in codes.items():
             if fault.ongoing and answered and code not in failing:
-                codes[code] = fault = structs.replace(fault, ongoing=False, at=self.now)
+                codes[code] = fault = replace(fault, ongoing=False, at=self.now)
             quiet = not fault.ongoing and self.now >= fault.at + self.config.health.quiet_seconds
             passes = answered and card.function.driver is not None and not failing
             if (
@@ -92,7 +91,7 @@ class Health:
                 and passes
                 and severity_of(code, vendor.profile, self.config) != "fatal"
             ):
-                codes[code] = structs.replace(fault, active=False)
+                codes[code] = replace(fault, active=False)
         return codes
 
     def active(
@@ -149,9 +148,7 @@ def summary(troubles: list[Verdict]) -> Verdict:
     if not troubles:
         return ready("healthy", "no device has a fault")
     evidence = tuple(line for trouble in troubles for line in trouble.evidence)
-    return structs.replace(
-        troubles[0], message="; ".join(each.message for each in troubles), evidence=evidence
-    )
+    return replace(troubles[0], message="; ".join(each.message for each in troubles), evidence=evidence)
 
 
 def missing_cards(facts: HostFacts, config: Config, memory: Memory) -> dict[str, dict[str, Verdict]]:
@@ -172,10 +169,10 @@ def missing_cards(facts: HostFacts, config: Config, memory: Memory) -> dict[str,
 def clear_faults(memory: Memory, addresses: frozenset[str], missing: frozenset[str]) -> Memory:
     """Counts stay. A `missing` card is forgotten, as if it had never been there."""
     faults = {
-        address: {code: structs.replace(fault, active=False) for code, fault in codes.items()}
+        address: {code: replace(fault, active=False) for code, fault in codes.items()}
         if address in addresses
         else codes
         for address, codes in memory.boot.faults.items()
     }
     cards = {address: card for address, card in memory.cards.items() if address not in missing}
-    return structs.replace(memory, cards=cards).with_boot(faults=faults)
+    return replace(memory, cards=cards).with_boot(faults=faults)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import get_args
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from agent.config import Config, ReloadOptions
 from agent.memory import Hold, Memory, Reload
@@ -39,7 +38,7 @@ def remember_node(
         for key, value in annotations.items()
         if key.startswith(RELOAD_STATUS)
     }
-    return structs.replace(
+    return replace(
         memory,
         node_labels={key: value for key, value in labels.items() if key in known or key.startswith(_DEPLOY)},
         node_annotations={
@@ -115,7 +114,7 @@ def with_hold(memory: Memory, vendor: str, hold: Hold | None) -> Memory:
         for name, each in memory.holds.items()
         if name != vendor and (hold or vendor != EVERY_VENDOR)
     }
-    return structs.replace(memory, holds=holds | ({vendor: hold} if hold else {}))
+    return replace(memory, holds=holds | ({vendor: hold} if hold else {}))
 
 
 def shown_holds(facts: HostFacts, policy: Policy, memory: Memory, wall: float) -> tuple[ShownHold, ...]:
@@ -131,7 +130,7 @@ def take_requests(facts: HostFacts, config: Config, policy: Policy, memory: Memo
         for name in policy.containerised
     }
     if facts.bus_readable and images != memory.driver_images:
-        memory = structs.replace(memory, driver_images=images)
+        memory = replace(memory, driver_images=images)
     for vendor in facts.vendors if facts.live else ():
         if not can_begin(memory, vendor.name) or vendor.name in policy.holds:
             continue
@@ -143,7 +142,7 @@ def take_requests(facts: HostFacts, config: Config, policy: Policy, memory: Memo
         }
         for source, token in requests.items():
             if token and memory.tokens.get(source) != token:
-                memory = structs.replace(memory, tokens=memory.tokens | {source: token})
+                memory = replace(memory, tokens=memory.tokens | {source: token})
                 return open_journal(memory, vendor.name, token, config.maintenance, takes_turn=True)
     return memory
 
@@ -164,4 +163,4 @@ def open_journal(
     choices = ReloadOptions(**{name: getattr(options, name) for name in ReloadOptions.__struct_fields__})
     before = memory.reload
     left = {"services": before.services, "modules": before.modules} if before else {}
-    return structs.replace(memory, reload=structs.replace(Reload(vendor, token, choices, takes_turn), **left))
+    return replace(memory, reload=replace(Reload(vendor, token, choices, takes_turn), **left))

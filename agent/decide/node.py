@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.config import Config
 from agent.decide.actions import Action, possible_actions
@@ -35,26 +35,24 @@ from probes.topology import work_out
 _DISPENSABLE = (".peermem", ".metrics", ".container-toolkit", ".reload")  # a pod can run without them
 
 
-@dataclass(frozen=True)
-class Situation:
+class Situation(Struct, frozen=True):
     facts: HostFacts
     config: Config
     now: float
     kubelet: KubeletFacts | None = None  # None: no kubelet is served
     # Resource -> since when its rival has been gone. Not stored: only time spent watching counts.
-    rivals_gone: Mapping[str, float] = field(default_factory=dict)
+    rivals_gone: Mapping[str, float] = {}
     force_peermem: bool = False
     samples: Mapping[str, Sample] | None = None  # None: nothing is being sampled
     log: LogNews | None = None
-    stated_places: Mapping[PciAddress, StatedPlace] = field(default_factory=dict)
+    stated_places: Mapping[PciAddress, StatedPlace] = {}
     wall: float = 0.0  # Unix time
     cdi_directory: str | None = None  # as the host names it; None while specs cannot be written
     toolkit: Verdict | None = None  # None: the runtime's configuration is not ours to edit
     dra: Verdict | None = None  # what is wrong with publishing slices or with serving claims
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     state: NodeState
     memory: Memory
     actions: Mapping[str, Sequence[Action]]
@@ -100,7 +98,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
     return Decision(
         state=state,
-        memory=structs.replace(memory, rivals=rivals.known).with_boot(
+        memory=replace(memory, rivals=rivals.known).with_boot(
             labels=state.labels, setbacks=grace.since, reported=reported
         ),
         actions={

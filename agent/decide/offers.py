@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.config import Config
 from agent.decide.partitions import Partition, partitions_of
@@ -19,8 +19,7 @@ from probes.facts import VendorFacts
 from probes.profile import Profile, Resource
 
 
-@dataclass(frozen=True)
-class Stock:
+class Stock(Struct, frozen=True):
     """Devices that one plugin owns whole, and the resources that they are offered as."""
 
     resource: Resource
@@ -37,7 +36,7 @@ def resource_of(profile: Profile, config: Config) -> Resource | None:
     names = (name, *config.vendor(profile.name).resource_by_model.values(), stock.name)
     # Two pools can share a NIC, but two resources cannot both own a card.
     aliases = (*names, *(f"{each}.shared" for each in names), _partition_resource(name, "*"), *stock.aliases)
-    return structs.replace(
+    return replace(
         stock, name=name, replicas=config.replicas(profile), aliases=(name,) if stock.pooled else aliases
     )
 

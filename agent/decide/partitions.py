@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from agent.memory import Card
 from probes.facts import Device
@@ -12,8 +13,7 @@ from probes.readings import WHOLE
 _LISTED = re.compile(r"(?a)(?<!\S)([\w/]+),([a-z0-9][-\w.+]{0,30}),(\w[-\w]{0,54})(?!\S)")
 
 
-@dataclass(frozen=True)
-class Partition:
+class Partition(Struct, frozen=True):
     uuid: str
     shape: str  # such as 1g.10gb
     nodes: tuple[str, ...]  # empty until they are usable

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from agent.config import Config
 from agent.decide.hami import displaced
@@ -15,14 +16,13 @@ from probes.profile import matches
 _HAMI_PATIENCE = 15.0  # that plugin was an intruder, and not the resource's rightful owner
 
 
-@dataclass
-class Rivals:
+class Rivals(Struct):
     config: Config
     now: float
     known: dict[str, str]  # resource -> the plugin that it is left to
     gone_before: Mapping[str, float]
-    gone: dict[str, float] = field(default_factory=dict)  # resource -> since when its rival has been away
-    deadlines: list[float] = field(default_factory=list)
+    gone: dict[str, float] = {}  # resource -> since when its rival has been away
+    deadlines: list[float] = []
 
     def left_to(self, vendor: str, stock: Stock, kubelet: KubeletFacts) -> Verdict | None:
         """A resource is taken back only after an absence during which the kubelet ran."""

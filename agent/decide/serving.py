@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 
-from msgspec import structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.config import Config
 from agent.decide.affinity import affinity_of
@@ -26,8 +26,7 @@ from probes.profile import matches
 from probes.topology import Topology
 
 
-@dataclass
-class Serving:
+class Serving(Struct):
     facts: HostFacts
     config: Config
     policy: Policy
@@ -36,7 +35,7 @@ class Serving:
     delivery: Delivery
     rivals: Rivals
     dra: Verdict | None  # what is wrong with publishing slices or with serving claims
-    taken: set[str] = field(default_factory=set)  # a pool's name may match the NICs of two vendors
+    taken: set[str] = set()  # a pool's name may match the NICs of two vendors
 
     def judge(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
         """Adds the offers, the owners of their devices, and the `device-plugin` component."""
@@ -160,7 +159,7 @@ def _overall(verdicts: Sequence[Verdict]) -> Verdict:
         return skipped("no-match", "no configured pool selects a NIC of this host")
     worst = min(verdicts, key=lambda each: ("failed", "waiting", "ready", "skipped").index(each.state))
     alike = (each.message for each in verdicts if worst.done or each.state == worst.state)
-    return structs.replace(worst, message="; ".join(dict.fromkeys(alike)))
+    return replace(worst, message="; ".join(dict.fromkeys(alike)))
 
 
 def _progress(offer: Offer, state: VendorState, kubelet: KubeletFacts, held: set[str]) -> Verdict:

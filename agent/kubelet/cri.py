@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import grpc
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.concurrency import in_thread
 from agent.kubelet.wire import Messages, call
@@ -26,30 +27,30 @@ cri = Messages(
 )
 
 
-class _Options(msgspec.Struct, rename="pascal"):
+class _Options(Struct, rename="pascal"):
     binary_name: str = ""
 
 
-class _Handler(msgspec.Struct):
+class _Handler(Struct):
     options: _Options | None = None
 
 
-class _Handlers(msgspec.Struct, rename="camel"):
+class _Handlers(Struct, rename="camel"):
     default_runtime_name: str = ""
     runtimes: dict[str, _Handler] | None = None
 
 
-class _CrioHandler(msgspec.Struct, rename="pascal"):
+class _CrioHandler(Struct, rename="pascal"):
     runtime_path: str = ""
 
 
-class _Crio(msgspec.Struct, rename="pascal"):
+class _Crio(Struct, rename="pascal"):
     default_runtime: str = ""
     runtimes: dict[str, _CrioHandler] | None = None
     cdi_directories: list[str] | None = msgspec.field(name="CDISpecDirs", default=None)
 
 
-class _Config(msgspec.Struct):
+class _Config(Struct):
     """The verbose status is each runtime's own structure as JSON."""
 
     containerd: _Handlers | None = None

@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import grpc
+from msgspec import Struct
 
 from agent.concurrency import Broadcast
 from agent.kubelet.endpoint import RpcMeter, Server
@@ -44,8 +44,7 @@ dra = Messages(
 )
 
 
-@dataclass(frozen=True)
-class ClaimHandlers:
+class ClaimHandlers(Struct, frozen=True):
     """Both raise AssignmentError."""
 
     prepare: Callable[[str, str, str], Awaitable[list[Prepared]]]  # namespace, name, UID

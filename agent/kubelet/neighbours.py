@@ -7,13 +7,13 @@ import struct
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc
 import msgspec
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 
 from agent.concurrency import in_thread
 from agent.kubelet.cri import ask_runtime
@@ -29,7 +29,7 @@ KUBELET_SOCKET = "kubelet.sock"
 _DEADLINE = 3.0
 
 
-class _Entry(msgspec.Struct, rename="pascal"):
+class _Entry(Struct, rename="pascal"):
     pod_uid: str = msgspec.field(name="PodUID")
     resource_name: str
     # By NUMA node, or in old kubelets one list.
@@ -46,17 +46,16 @@ class _Entry(msgspec.Struct, rename="pascal"):
         return Holding(self.resource_name, ids, tuple(spec.container_path for spec in specs))
 
 
-class _Data(msgspec.Struct, rename="pascal"):
+class _Data(Struct, rename="pascal"):
     pod_device_entries: list[_Entry] | None = None
     registered_devices: dict[str, list[str] | None] | None = None
 
 
-class _Checkpoint(msgspec.Struct, rename="pascal"):
+class _Checkpoint(Struct, rename="pascal"):
     data: _Data
 
 
-@dataclass(frozen=True)
-class _Files:
+class _Files(Struct, frozen=True):
     present: bool
     own_sockets: tuple[str, ...]
     other_sockets: tuple[str, ...]

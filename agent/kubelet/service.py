@@ -6,9 +6,10 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 
 import grpc
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.concurrency import Broadcast, backoff, wait_for_event
 from agent.kubelet.endpoint import OPTIONS, Assign, Endpoint, RpcMeter, identity_of
@@ -32,8 +33,7 @@ _STREAM_DEADLINE = 10.0
 _AFTERGLOW = 3.0  # how long the kubelet may go on counting our devices after a stream has ended
 
 
-@dataclass
-class _Plugin:
+class _Plugin(Struct):
     endpoint: Endpoint
     attempting: bool = False
     lost_at: float = float("-inf")
@@ -123,7 +123,8 @@ class KubeletService:
                 seen, before, asked, self._stale = signature, self._looked, self._stale, False
                 self._changes.notify()
                 await self.look()
-                if asked or self._looked != before or self._basis.looked_at < self._last_loss():
+                changed = self._looked != replace(before, looked_at=self._looked.looked_at)
+                if asked or changed or self._basis.looked_at < self._last_loss():
                     self._on_change()
             serving = all(plugin.endpoint.streams for plugin in self._plugins.values())
             await wait_for_event(self._look_again, _POLL_WHILE_SERVING if serving else _POLL)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.local.files import write_atomically
 from agent.state import NodeState
@@ -67,7 +68,7 @@ class WaitFiles:
         for name, file in wanted.items():
             last, written_at = self._written.get(name, (None, 0.0))
             if name not in present or last != file or now - written_at >= _RENEWAL:
-                fresh = msgspec.structs.replace(file, valid_until_uptime=round(now + _LIFETIME, 1))
+                fresh = replace(file, valid_until_uptime=round(now + _LIFETIME, 1))
                 write_atomically(self._directory / name, msgspec.json.encode(fresh) + b"\n")
                 self._written[name] = file, now
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError
 from agent.cluster.node import Node
@@ -40,16 +41,14 @@ class Plan(Section, frozen=True):
     modules: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Users:
+class Users(Struct, frozen=True):
     """Who is using a vendor's devices now."""
 
     pods: Sequence[Pod]
     strangers: Sequence[Process]  # that neither an eviction nor stopping a service would end
 
 
-@dataclass(frozen=True)
-class Subject:
+class Subject(Struct, frozen=True):
     host: HostRoot
     config: Config
     state: NodeState

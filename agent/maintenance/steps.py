@@ -6,8 +6,9 @@ A step returns None when it is done, and otherwise what it is waiting for, to be
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
+
+from msgspec import Struct
 
 from agent.cluster import cordon
 from agent.cluster.node import Node
@@ -34,8 +35,7 @@ class StepError(Exception):
         self.driverless = driverless
 
 
-@dataclass(frozen=True)
-class Steps:
+class Steps(Struct, frozen=True):
     subject: Subject
     reload: Reload
     node: Node | None

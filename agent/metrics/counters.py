@@ -5,8 +5,9 @@ from __future__ import annotations
 import csv
 import logging
 import re
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from agent.metrics.exporters import FIELDS, LABEL_FIELDS
 from modules.verdict import Verdict, failed, ready
@@ -20,8 +21,7 @@ _DEFAULT = Path(__file__).with_name("default-counters.csv")
 _TYPES = ("gauge", "counter", "label", "histogram", "summary")
 
 
-@dataclass(frozen=True)
-class Counter:
+class Counter(Struct, frozen=True):
     field: str
     type: str
     help: str

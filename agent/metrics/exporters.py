@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from agent.memory import Fault
 from agent.metrics.readings import Measured
 from probes.readings import MIB
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(Struct, frozen=True):
     vendor: str
     reading: str
     unit: float = 1  # of the exporter, in our base units

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
+from msgspec import Struct
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from agent.memory import uptime
@@ -16,8 +16,7 @@ from probes.readings import Readings
 from probes.readings.sysfs import RDMA_ERRORS
 
 
-@dataclass(frozen=True)
-class Series:
+class Series(Struct, frozen=True):
     name: str
     about: str
     readings: Mapping[str, str]  # reading -> the value of `label`
@@ -87,8 +86,7 @@ _DEVICE = ("vendor", "address", "namespace", "pod", "container")
 _PORT = ("vendor", "address", "port")
 
 
-@dataclass(frozen=True)
-class Measured:
+class Measured(Struct, frozen=True):
     vendor: VendorState
     state: DeviceState
     readings: Readings

@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from agent.concurrency import in_thread
 from probes.root import HostRoot
@@ -18,7 +19,7 @@ _DEADLINE = 5.0
 _MAX_BYTES = 4 << 20
 
 
-class _Info(msgspec.Struct, rename="pascal"):
+class _Info(Struct, rename="pascal"):
     server_version: str
     default_runtime: str = ""
     runtimes: dict[str, Any] | None = None

@@ -6,9 +6,11 @@ import json
 import re
 import stat
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.runtime.toml import Keys, Tree, dotted, drafts, parse_toml, with_key
 from probes.document import MAX_BYTES, MAX_DEPTH, DocumentError, read_bounded
@@ -26,8 +28,7 @@ _SLIPS = {
 }
 
 
-@dataclass(frozen=True)
-class ConfigFile:
+class ConfigFile(Struct, frozen=True, dict=True):
     path: str  # as the host names it
     syntax: Syntax
     data: bytes | None  # None: there is no such file

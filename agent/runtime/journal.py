@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.local.files import write_atomically
 from agent.runtime.documents import ConfigFile, Syntax
@@ -96,7 +97,7 @@ class Journal:
             yield self
 
     def save(self, **fields: Any) -> None:
-        self.record = msgspec.structs.replace(self.record, **fields)
+        self.record = replace(self.record, **fields)
         write_atomically(
             self.path, msgspec.json.format(msgspec.json.encode(self.record)) + b"\n", durable=True
         )
@@ -113,7 +114,7 @@ class Journal:
         earlier = self.record
         self.save(
             changes=(*(each for each in earlier.changes if each != change), change),
-            trial=trial and msgspec.structs.replace(trial, change=change),
+            trial=trial and replace(trial, change=change),
         )
         try:
             write(host, plan)

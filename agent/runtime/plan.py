@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import os
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.runtime.documents import ConfigFile
 from agent.runtime.toml import Keys, Tree
@@ -46,8 +48,7 @@ class Edit(Section, frozen=True):
     scaffold: bool = False  # what others put beside it may rest on it
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     before: ConfigFile
     after: ConfigFile
     edits: tuple[Edit, ...] = ()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from importlib.metadata import version
 
 import msgspec
-from msgspec import structs
+from msgspec.structs import replace
 
 from agent.config import Config
 from agent.memory import Memory
@@ -47,12 +46,8 @@ def _portable(memory: Memory, state: NodeState) -> Memory:
     """Memory is tied to inode numbers and file times, which an archive does not keep."""
     current = {step.module: step.failure for step in state.steps if step.failure}
     modules = {
-        name: structs.replace(
-            past, failure=structs.replace(current[name], circumstances="") if name in current else None
-        )
+        name: replace(past, failure=replace(current[name], circumstances="") if name in current else None)
         for name, past in memory.boot.modules.items()
     }
-    firmware = {
-        address: structs.replace(answer, binding=None) for address, answer in memory.boot.firmware.items()
-    }
+    firmware = {address: replace(answer, binding=None) for address, answer in memory.boot.firmware.items()}
     return memory.with_boot(modules=modules, firmware=firmware)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 import probes
 from probes.readings import Readings
@@ -25,7 +26,7 @@ class SourceError(Exception):
         self.reason = reason
 
 
-class _Answer(msgspec.Struct):
+class _Answer(Struct):
     devices: dict[str, Readings] = {}
     error: str | None = None
 

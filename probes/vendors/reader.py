@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from probes.kernel import Kernel
 from probes.pci import PciAddress
 from probes.root import HostRoot
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """What the driver says of one card."""
 
     uuid: str | None = None
@@ -20,15 +19,13 @@ class Identity:
     final: bool = True  # False: the driver may know more later, so ask again
 
 
-@dataclass(frozen=True)
-class NodeOwner:
+class NodeOwner(Struct, frozen=True):
     uid: int = 0
     gid: int = 0
     mode: int = 0o666
 
 
-@dataclass(frozen=True)
-class DriverInfo:
+class DriverInfo(Struct, frozen=True):
     version: str | None = None
     dmabuf: bool = False  # GPUDirect can do without a peer-memory module
     node_owner: NodeOwner | None = NodeOwner()  # None: the administrator manages the device nodes

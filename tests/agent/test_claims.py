@@ -1,9 +1,7 @@
 """Dynamic Resource Allocation, as decisions."""
 
-from dataclasses import replace
-
 import pytest
-from msgspec import structs
+from msgspec.structs import replace
 
 from agent.cluster.node import Node
 from agent.cluster.slices import slice_writes
@@ -88,7 +86,7 @@ def test_claims_wait_for_the_device_plugins_pods(host):
 
 def test_the_device_plugin_waits_for_prepared_claims(host):
     state_of(host)
-    host.memory = structs.replace(host.memory, claims={"a": claim(GPU)})
+    host.memory = replace(host.memory, claims={"a": claim(GPU)})
     state = state_of(host, "")
     assert (offered(state), state.offers.keys()) == (set(), {"mellanox"})
     assert "team/job" in state.components["nvidia.device-plugin"].message
@@ -104,7 +102,7 @@ def test_a_pod_is_told_the_nics_of_all_its_claims(host):
     host.add_nic("0000:05:00.0", 1)
     state_of(host)
     claims = {"a": claim(GPU), "b": claim(NIC), "c": claim("mellanox-0000-05-00-0", pods=("other",))}
-    host.memory = structs.replace(host.memory, claims=claims)
+    host.memory = replace(host.memory, claims=claims)
     told = {device.names[0]: device.env["NCCL_IB_HCA"] for device in state_of(host).specs["claim"].devices}
     assert told == {"a": "=mlx5_0", "b": "=mlx5_0", "c": "=mlx5_1"}
 

@@ -6,11 +6,11 @@ import json
 import os
 import socket
 import stat
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from agent.daemon.udev import KernelEvents
 from agent.local.store import Store

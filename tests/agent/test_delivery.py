@@ -1,9 +1,7 @@
 """The three ways in which the driver's files reach a container."""
 
-from dataclasses import replace
-
 import pytest
-from msgspec import structs
+from msgspec.structs import replace
 
 from probes.runtime import Runtime
 from tests.support.allocation import (
@@ -128,7 +126,7 @@ def test_doctor_reports_a_runtime_that_cannot_deliver(gpu, delivery, runtime, ex
 
 def test_a_node_that_opts_out_of_the_toolkit_is_left_to_the_vendors_runtime(gpu):
     label = "accelnode.io/deploy.nvidia.container-toolkit"
-    gpu.memory = structs.replace(gpu.memory, node_labels={label: "false"})
+    gpu.memory = replace(gpu.memory, node_labels={label: "false"})
     assert way(given(gpu, runtime=CDI)) == "runtime"
     assert label in findings(served(gpu, runtime=CDI))["runtime-missing"].remedy
 

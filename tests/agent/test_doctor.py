@@ -1,8 +1,8 @@
 import lzma
-from dataclasses import replace
 
 import pytest
 import zstandard
+from msgspec.structs import replace
 
 from agent.state import Holding, KubeletFacts
 from tests.support import paired

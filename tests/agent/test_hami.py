@@ -2,12 +2,12 @@
 
 import json
 import os
-from dataclasses import replace
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from agent import hami
 from agent.config import HamiConfig

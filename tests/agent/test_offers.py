@@ -1,7 +1,7 @@
 import secrets
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from agent.kubelet import answers
 from agent.kubelet.wire import device_plugin as wire

@@ -1,8 +1,7 @@
 """What a reload would do, and why it would refuse."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from agent.cluster.pods import Pod
 from agent.config import ReloadOptions

@@ -3,9 +3,9 @@
 import itertools
 import json
 import os
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from agent.runtime.journal import Journal
 from probes.runtime import K3S_SOCKET, Runtime

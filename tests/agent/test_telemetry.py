@@ -4,12 +4,12 @@ import asyncio
 import os
 import shutil
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from agent.report import labels_json
 from agent.telemetry.library import LibraryWorker, SourceError

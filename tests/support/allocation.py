@@ -1,6 +1,6 @@
 """What a kubelet would be told of a made-up host, without a socket; and the parts that allocation needs."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from agent.kubelet import answers
 from agent.kubelet.wire import device_plugin as wire

@@ -1,9 +1,9 @@
 """Made-up hosts, as snapshots."""
 
 import shutil
-from dataclasses import replace
 
 import zstandard
+from msgspec.structs import replace
 
 from agent.config import Config
 from agent.decide.node import Situation, decide

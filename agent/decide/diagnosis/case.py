@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from agent.config import Config
 from agent.decide.delivery import Delivery
@@ -15,8 +16,7 @@ from probes.facts import HostFacts, VendorFacts
 from probes.topology import Topology
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(Struct, frozen=True):
     facts: HostFacts
     config: Config
     vendors: Sequence[VendorState]
