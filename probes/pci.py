@@ -75,11 +75,11 @@ class BusScanner:
         functions, unreadable = [], []
         others = dict(self._others.items() & inodes.items()) if self._host.live else {}
         for name in sorted(inodes.keys() - others):
-            entry = bus.at(name)
-            vendor_id = _hex(entry, "vendor", 4)
+            vendor_id = _hex(bus, f"{name}/vendor", 4)
             if vendor_id is not None and vendor_id not in self._vendor_ids:
                 others[name] = inodes[name]
                 continue
+            entry = bus.at(name)
             address, class_code = PciAddress.parse(name), _hex(entry, "class", 6)
             if address is None or vendor_id is None or class_code is None:
                 unreadable.append(name)

@@ -136,7 +136,13 @@ class HostRoot(Struct, frozen=True):
         return data
 
     def read(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
-        return self.excerpt(path, partial(read_up_to, limit=limit))
+        if self.recording or not self._stays_in_sysfs(path):
+            return self.excerpt(path, partial(read_up_to, limit=limit))
+        try:
+            with open(f"{self._local(self.cwd)}/{path}", "rb", buffering=0) as file:
+                return read_up_to(file, limit)
+        except (OSError, ValueError):  # a NUL in the path
+            return None
 
     def text(self, path: str) -> str | None:
         data = self.read(path)
@@ -176,6 +182,10 @@ class HostRoot(Struct, frozen=True):
             if processes.text(f"{pid}/comm") == command[:15]:
                 return self.text(f"/proc/{pid}/comm") is not None
         return False
+
+    def _stays_in_sysfs(self, path: str) -> bool:
+        """Most reads do, and need no care: the kernel puts no device there, and no link that leads out."""
+        return self.live and self.cwd[:1] == ("sys",) and not path.startswith("/") and ".." not in path
 
     def _visit(self, path: str, *, follow: bool = True) -> str:
         local = self._local(self._walk(path, follow=follow))

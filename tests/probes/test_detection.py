@@ -120,6 +120,19 @@ def test_symlinks_resolve_inside_the_root(host, tmp_path):
     assert [root.text(path) for path in ("/absolute", "/relative", "/../secret")] == ["inside"] * 3
 
 
+def test_a_live_root_reads_sysfs_through_its_links_and_cannot_be_left_from_there(host, tmp_path):
+    (tmp_path / "secret").write_text("outside")
+    host.write("/secret", "inside")
+    host.add_gpu("0000:0f:00.0")
+    bus = HostRoot(str(host.root), live=True).at("/sys/bus/pci/devices")
+    assert [bus.text(path) for path in ("0000:0f:00.0/vendor", "0000:0f:00.0", "a\0")] == [
+        "0x10de",
+        None,
+        None,
+    ]
+    assert [bus.text(path) for path in ("/secret", "../../../../../secret")] == ["inside"] * 2
+
+
 def test_a_snapshot_cannot_pose_as_live_by_linking_to_sysfs(tmp_path):
     (tmp_path / "sys").symlink_to("/sys")
     assert not HostRoot.open(tmp_path).live
