@@ -109,7 +109,7 @@ class Services:
         agent = self._agent
         # A fault from before we started must be known before the first offer.
         await in_thread(self.log.read)
-        jobs = [self.telemetry.run(), self.log.run(self._wake), self.toolkit.run()]
+        jobs = [self._after_the_kubelet(self.telemetry.run), self.log.run(self._wake), self.toolkit.run()]
         if self.kubelet:
             await self.kubelet.look()  # and so must rivals and holders
             jobs.append(self.kubelet.run())
@@ -126,7 +126,7 @@ class Services:
         return jobs
 
     async def _after_the_kubelet(self, job: Callable[[], Job]) -> None:
-        """For jobs that begin by importing a library, which the first device list should not wait for."""
+        """For jobs that begin by loading a library, which the first device list should not wait for."""
 
         def served() -> bool:
             state = self._agent.state

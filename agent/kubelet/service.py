@@ -56,6 +56,7 @@ class KubeletService:
         self._on_change = on_change
         self._meter = meter
         self._kubelet = paths.device_plugins / KUBELET_SOCKET
+        self._watched = paths.device_plugins, paths.root / "plugins_registry", self._kubelet
         self._looked = KubeletFacts(str(self._kubelet))
         self._basis = self._looked  # the facts from which the current offers were decided
         self._plugins: dict[str, _Plugin] = {}
@@ -63,6 +64,7 @@ class KubeletService:
         self._changes = Broadcast()
         self._look_again = asyncio.Event()
         self._stale = False
+        self._signature: object = None  # of the kubelet's directories, when the last look began
 
     @property
     def facts(self) -> KubeletFacts:
@@ -77,6 +79,7 @@ class KubeletService:
         )
 
     async def look(self) -> None:
+        self._signature = self._directories()
         seen = await look(self._paths, self._host, self.runtime_socket)
         # A runtime that is restarting will be the same one.
         self._looked = replace(seen, runtime=seen.runtime or self._looked.runtime)
@@ -111,16 +114,12 @@ class KubeletService:
             await asyncio.gather(*(plugin.endpoint.server.stop() for plugin in self._plugins.values()))
 
     async def _watch(self) -> None:
-        # Polling, because inotify needs the directories to exist and a watch that a busy node may not have.
-        watched = self._paths.device_plugins, self._paths.root / "plugins_registry", self._kubelet
-        seen = None
         while True:
             for task in self._tasks:
                 if task.done():
                     task.result()
-            signature = [identity_of(path) for path in watched]
-            if signature != seen or self._stale or time.monotonic() >= self._next_look():
-                seen, before, asked, self._stale = signature, self._looked, self._stale, False
+            if self._directories() != self._signature or self._stale or time.monotonic() >= self._next_look():
+                before, asked, self._stale = self._looked, self._stale, False
                 self._changes.notify()
                 await self.look()
                 changed = self._looked != replace(before, looked_at=self._looked.looked_at)
@@ -128,6 +127,10 @@ class KubeletService:
                     self._on_change()
             serving = all(plugin.endpoint.streams for plugin in self._plugins.values())
             await wait_for_event(self._look_again, _POLL_WHILE_SERVING if serving else _POLL)
+
+    def _directories(self) -> object:
+        # Polled, because inotify needs the directories to exist and a watch that a busy node may not have.
+        return [identity_of(path) for path in self._watched]
 
     def _last_loss(self) -> float:
         return max((plugin.lost_at for plugin in self._plugins.values()), default=0.0)
