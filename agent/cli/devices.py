@@ -111,9 +111,7 @@ def clear_fault(settings: Settings, names: tuple[str, ...], everything: bool) ->
 
 def _find(name: str, known: Json) -> str:
     for address, device in known.items():
-        if (
-            PciAddress.parse(name) == PciAddress.parse(address)
-            or name.lower() == (device.get("uuid") or "").lower()
-        ):
+        uuid = device.get("uuid")
+        if PciAddress.parse(name) == PciAddress.parse(address) or (uuid and name.lower() == uuid.lower()):
             return address
     raise SettingsError(f"no device {name!r}; this host has {', '.join(known) or 'none'}")

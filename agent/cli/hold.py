@@ -18,7 +18,8 @@ from agent.settings import Settings
 
 
 def _set_hold(settings: Settings, name: str | None, hold: Hold | None) -> str:
-    vendor = check_vendors(settings, [name])[0] if name and name.lower() != EVERY_VENDOR else EVERY_VENDOR
+    everyone = name is None or name.lower() == EVERY_VENDOR  # not an empty name, as of an unset variable
+    vendor = EVERY_VENDOR if everyone else check_vendors(settings, [name or ""])[0]
     try:
         ask(settings, "POST", "/hold", vendor=vendor, hold=[msgspec.json.encode(hold)] if hold else [])
     except NoAgentError as error:

@@ -1,6 +1,7 @@
 """`hold`, `release`, `reload` and `cleanup` as commands, on a snapshot."""
 
 import click
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,6 +31,14 @@ def test_a_hold_set_with_no_agent_reaches_the_next_and_is_released_through_it(ho
     assert (done.returncode, done.stdout) == (1, "Every driver is still held, by command: no reason given\n")
     assert accelnode("release", *agent.common).returncode == 0
     becomes(lambda: holds(agent), [])
+
+
+@pytest.mark.parametrize("command", ["hold", "release", "clear-fault"])
+def test_an_empty_name_means_nothing(host, agent, command):
+    host.add_nic()  # which has no UUID
+    agent.config.touch()
+    done = accelnode(command, "", *agent.common)
+    assert (done.returncode, "''" in done.stderr) == (2, True)
 
 
 def test_a_snapshot_allows_only_a_dry_run(host):
