@@ -103,7 +103,7 @@ def values_of(device: Measured, faults: Mapping[str, Fault]) -> dict[str, float]
     xids = [
         (fault.at, int(code[4:]))
         for code, fault in faults.items()
-        if code.startswith("xid-") and fault.active
+        if code.startswith("xid-") and code[4:].isdecimal() and fault.active
     ]
     values["last_xid"] = max(xids, default=(0, 0))[1]  # dcgm-exporter's way to say that there was none
     if device.state.healthy is not None:
