@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-import logging
-import time
 from pathlib import Path
 
 import msgspec
 
 from agent.local.files import write_atomically
 from agent.memory import FORMAT_VERSION, Memory
-from probes.document import Section
-
-log = logging.getLogger(__name__)
-
-_MAX_BYTES = 4 << 20
-
-
-class _Header(Section, frozen=True):
-    format_version: int
+from agent.stored import read_stored, set_aside
 
 
 class Store:
@@ -40,10 +30,7 @@ class Store:
         except FileNotFoundError:
             return Memory()
         except ValueError as error:
-            aside = self.path.with_name(f"{self.path.name}.{time.strftime('%Y%m%dT%H%M%S')}.bad")
-            self.path.replace(aside)
-            self.set_aside = f"{self.path} cannot be used ({error}); it is kept as {aside}"
-            log.error("%s", self.set_aside)
+            self.set_aside = set_aside(self.path, error)
             return Memory()
 
     def save(self, memory: Memory) -> None:
@@ -53,13 +40,5 @@ class Store:
             self._stored = memory
 
     def _read(self) -> Memory:
-        with self.path.open("rb") as file:
-            data = file.read(_MAX_BYTES)
-        try:
-            version = msgspec.json.decode(data, type=_Header).format_version
-            if version != FORMAT_VERSION:
-                raise ValueError(f"it has format {version}, and this release reads {FORMAT_VERSION}")
-            self._stored = msgspec.json.decode(data, type=Memory)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(str(error)) from None
+        self._stored = read_stored(self.path, Memory, FORMAT_VERSION)
         return self._stored

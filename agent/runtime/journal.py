@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
-import logging
 import os
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,14 +19,12 @@ from agent.runtime.documents import ConfigFile, Syntax
 from agent.runtime.plan import Edit, Plan
 from agent.runtime.toml import dotted
 from agent.runtime.wanted import RefusedError, Wanted
+from agent.stored import read_stored, set_aside
 from modules.verdict import Verdict, waiting
 from probes.document import Section
 from probes.root import HostRoot
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
-_MAX_BYTES = 4 << 20
 
 
 class Change(Section, frozen=True):
@@ -91,9 +87,7 @@ class Journal:
             except FileNotFoundError:
                 pass
             except ValueError as error:
-                aside = self.path.with_name(f"{self.path.name}.{time.strftime('%Y%m%dT%H%M%S')}.bad")
-                self.path.replace(aside)
-                log.error("%s cannot be used (%s); it is kept as %s", self.path, error, aside)
+                set_aside(self.path, error)
             yield self
 
     def save(self, **fields: Any) -> None:
@@ -150,17 +144,7 @@ class Journal:
         return ConfigFile(change.path, change.syntax, data) if digest(data) == change.before else None
 
     def _read(self) -> None:
-        with self.path.open("rb") as file:
-            data = file.read(_MAX_BYTES)
-        try:
-            record = msgspec.json.decode(data, type=Record)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise ValueError(str(error)) from None
-        if record.format_version != FORMAT_VERSION:
-            raise ValueError(
-                f"it has format {record.format_version}, and this release reads {FORMAT_VERSION}"
-            )
-        self.record = record
+        self.record = read_stored(self.path, Record, FORMAT_VERSION)
 
 
 def _may_revert(file: ConfigFile, edit: Edit) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import msgspec
-
 from agent.memory import Memory
 from agent.state import KubeletFacts, Sample
+from agent.stored import decode_stored
 from probes.document import DocumentError, Section
 from probes.root import HostRoot
 
@@ -14,10 +13,6 @@ CONTEXT = "accelnode/snapshot.json"
 CONFIG = "accelnode/config.yaml"
 TOPOLOGY = "accelnode/topology.xml"
 PROFILES = "etc/accelnode/vendors.d"
-
-
-class _Header(Section, frozen=True):
-    format_version: int
 
 
 class Context(Section, frozen=True):
@@ -33,11 +28,6 @@ def read_context(host: HostRoot) -> Context:
     if data is None:
         return Context()
     try:
-        version = msgspec.json.decode(data, type=_Header).format_version
-        if version > FORMAT_VERSION:
-            raise DocumentError(
-                f"{CONTEXT}: the snapshot has format {version}, which needs a newer accelnode"
-            )
-        return msgspec.json.decode(data, type=Context)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return decode_stored(data, Context, FORMAT_VERSION)
+    except ValueError as error:
         raise DocumentError(f"{CONTEXT}: {error}") from None

@@ -1,0 +1,48 @@
+"""What every stored file shares: a format version, and never being lost for being unreadable."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from probes.document import Section
+
+log = logging.getLogger(__name__)
+
+_MAX_BYTES = 4 << 20
+
+T = TypeVar("T")
+
+
+class _Header(Section, frozen=True):
+    format_version: int
+
+
+def decode_stored(data: bytes, kind: type[T], version: int) -> T:
+    """Raises ValueError. The version is read first, since another format need not fit `kind`."""
+    try:
+        found = msgspec.json.decode(data, type=_Header).format_version
+        if found == version:
+            return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+    raise ValueError(
+        f"it has format {found}, which {'needs a newer accelnode' if found > version else 'no release has written'}"
+    )
+
+
+def read_stored(path: Path, kind: type[T], version: int) -> T:
+    with path.open("rb") as file:
+        return decode_stored(file.read(_MAX_BYTES), kind, version)
+
+
+def set_aside(path: Path, why: ValueError) -> str:
+    """Returns what it has logged."""
+    aside = path.with_name(f"{path.name}.{time.strftime('%Y%m%dT%H%M%S')}.bad")
+    path.replace(aside)
+    log.error("%s", message := f"{path} cannot be used ({why}); it is kept as {aside}")
+    return message
