@@ -6,7 +6,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 LOCK = "agent.lock"
@@ -17,7 +17,7 @@ class AgentRunningError(Exception):
 
 
 def write_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
-    """A reader sees the old file or the new one. With `durable`, so does the next boot."""
+    """A reader sees the old file or the new one. With `durable`, the next boot sees the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.tmp")  # NFD and CDI both skip a name like this
     try:
@@ -29,6 +29,13 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    if durable:  # or a power cut could undo the renaming, after the step that a journal announced
+        directory = os.open(path.parent, os.O_DIRECTORY)
+        try:
+            with suppress(OSError):  # not every file system can
+                os.fsync(directory)
+        finally:
+            os.close(directory)
 
 
 def write_if_changed(path: Path, data: bytes) -> None:
