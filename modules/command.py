@@ -17,6 +17,11 @@ from msgspec import Struct
 from probes.root import HostRoot
 
 _PATH = "/usr/sbin:/sbin:/usr/bin:/bin:/usr/local/sbin:/usr/local/bin:/run/current-system/sw/bin"
+_ENVIRONMENT = {
+    "PATH": _PATH,
+    "LC_ALL": "C",  # errors are parsed
+    "SYSTEMD_IGNORE_CHROOT": "1",  # from a pod we come by chroot, where systemctl may do nothing and succeed
+}
 _OUTPUT_BYTES = 64 << 10
 _DYING_SECONDS = 1.0
 
@@ -51,7 +56,7 @@ async def run(root: HostRoot, command: Sequence[str], deadline: float) -> Comple
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={"PATH": _PATH, "LC_ALL": "C"},  # its errors are parsed
+                env=_ENVIRONMENT,
                 start_new_session=True,
             )
             status = await _wait(process, deadline)

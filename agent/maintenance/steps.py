@@ -17,7 +17,7 @@ from agent.cluster.writes import Write
 from agent.concurrency import in_thread
 from agent.maintenance.assess import DRIVER_POD, Subject, would_lose
 from agent.memory import Reload, ReloadStep
-from modules.command import Completed, find_program, run
+from modules.command import Completed, run
 from modules.explain import explain
 from modules.modprobe import Load, attempt_load
 from modules.unload import removal_order, remove_module
@@ -154,7 +154,4 @@ class Steps(Struct, frozen=True):
         return plugin.message if plugin and plugin.reason in ("registering", "no-devices") else None
 
     async def _systemctl(self, verb: str, service: str) -> Completed:
-        program = find_program(self.subject.host, "systemctl")
-        if program is None:
-            return Completed(None, "the host has no systemctl")
-        return await run(self.subject.host, [program, verb, "--", service], _SYSTEMCTL_DEADLINE)
+        return await run(self.subject.host, ["systemctl", verb, "--", service], _SYSTEMCTL_DEADLINE)

@@ -82,7 +82,7 @@ async def _ensure(
             return earlier
         await begin(host, journal, name, plan, wanted, mark)
         for edit in plan.edits:
-            log.info("Set %s in %s", dotted(edit.keys), plan.after.path)
+            log.info("set %s in %s", dotted(edit.keys), plan.after.path)
         verdict = await conclude(host, journal, _asker(host, name, ask))
     return verdict or waiting("runtime-busy", f"another program is changing {plan.after.path}")
 

@@ -97,7 +97,7 @@ async def conclude(host: HostRoot, journal: Journal, ask: Ask) -> Verdict | None
 
 async def restart(host: HostRoot, name: str, ask: Ask) -> Runtime | str:
     """The runtime as it came back, or why it did not."""
-    log.info("Restarting %s", name)
+    log.info("restarting %s", name)
     await _systemctl(host, "reset-failed", f"{name}.service")  # or a run of crashes would block the start
     done = await _systemctl(host, "restart", f"{name}.service")
     if done.status != 0:
@@ -142,10 +142,7 @@ async def _answer(ask: Ask) -> Runtime | None:
 
 
 async def _systemctl(host: HostRoot, *arguments: str) -> command.Completed:
-    # From a pod we come by chroot, where systemctl may do nothing and report success.
-    return await command.run(
-        host, ["env", "SYSTEMD_IGNORE_CHROOT=1", "systemctl", *arguments], _RESTART_SECONDS
-    )
+    return await command.run(host, ["systemctl", *arguments], _RESTART_SECONDS)
 
 
 def _complaint(done: command.Completed) -> str:
