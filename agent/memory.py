@@ -125,6 +125,13 @@ class Memory(Section, frozen=True):
     claims: dict[str, Claim] = {}  # by UID
     boot: BootMemory = BootMemory()
 
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """How each vendor's last reload went. One that is still backing out is only in the journal."""
+        if (reload := self.reload) and reload.failure:
+            return self.boot.reloads | {reload.vendor: Outcome(reload.token, "failed", reload.setback)}
+        return self.boot.reloads
+
     def in_boot(self, boot_id: str | None) -> Memory:
         return self if boot_id in (None, self.boot.id) else replace(self, boot=BootMemory(boot_id))
 

@@ -86,7 +86,7 @@ class Control:
             )
 
     async def _journal(self, _: Query) -> object:
-        return {"reload": self._daemon.memory.reload, "outcomes": self._daemon.memory.boot.reloads}
+        return {"reload": self._daemon.memory.reload, "outcomes": self._daemon.memory.outcomes}
 
     async def _reload(self, query: Query) -> object:
         """Answers with the plan. Given a token, and with no objection, it also begins."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from agent.config import Config
 from agent.decide.intents import RELOAD_STATUS
-from agent.memory import Memory, Outcome
+from agent.memory import Memory
 from agent.state import Component, DeviceState, GpuDirect, Sample, VendorState
 from modules.plan import Policy, Step, installer_at_work, left_alone, opted_out
 from modules.verdict import Verdict, failed, ready, skipped, waiting
@@ -128,9 +128,7 @@ def no_readings(vendor: str, config: Config, policy: Policy) -> Verdict | None:
 
 def judge_reload(state: VendorState, memory: Memory) -> VendorState:
     """Adds the `reload` component, and tells the Node the same."""
-    reload, outcome = memory.reload, memory.boot.reloads.get(state.name)
-    if reload and reload.vendor == state.name and reload.failure:  # the journal outlasts a reboot
-        outcome = Outcome(reload.token, "failed", reload.setback)
+    reload, outcome = memory.reload, memory.outcomes.get(state.name)
     if reload and reload.vendor == state.name and not reload.failure:
         verdict = waiting("reloading", f"{reload.step}: {reload.progress}".removesuffix(": "))
         note = f"{reload.token}: {verdict.message}"

@@ -208,11 +208,7 @@ class Reloader:
             if memory.reload != before:  # cancelled or replaced meanwhile
                 return memory
             memory = replace(memory, reload=after)
-            if after.step == "load" != before.step:
-                memory = self._ready_to_load(memory, after)
-            if after.failure and after.failure != before.failure:
-                memory = _with_outcome(memory, after, "failed", after.setback)
-            return memory
+            return self._ready_to_load(memory, after) if after.step == "load" != before.step else memory
 
         # No step that takes something away begins before the journal says so.
         if not await self._agent.commit(change) and after.between("withdraw", "unload"):
@@ -251,7 +247,8 @@ class Reloader:
                     return await asyncio.sleep(_POLL)
 
         def change(memory: Memory) -> Memory:
-            return _with_outcome(replace(memory, reload=None), reload, result, message)
+            outcomes = memory.boot.reloads | {reload.vendor: Outcome(reload.token, result, message)}
+            return replace(memory, reload=None).with_boot(reloads=outcomes)
 
         await self._agent.commit(change)
         return None
@@ -274,11 +271,3 @@ class Reloader:
 def _abandon(reload: Reload, memory: Memory) -> Memory:
     failure = "the journal cannot be written"
     return replace(memory, reload=replace(reload, failure=failure, step=_way_back(reload)))
-
-
-def _with_outcome(
-    memory: Memory, reload: Reload, result: Literal["done", "refused", "failed"], message: str
-) -> Memory:
-    return memory.with_boot(
-        reloads=memory.boot.reloads | {reload.vendor: Outcome(reload.token, result, message)}
-    )
