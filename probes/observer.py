@@ -23,7 +23,7 @@ from probes.pci import BusScanner
 from probes.pcie import read_routes
 from probes.platform import read_platform
 from probes.profile import Node, Profile
-from probes.rdma import namespaces_exclusive
+from probes.rdma import PEER_CLIENTS, namespaces_exclusive
 from probes.root import HostRoot
 from probes.slow_reads import SlowReads
 from probes.vendors import reader_for
@@ -31,7 +31,6 @@ from probes.vendors.reader import DriverInfo
 from probes.versions import Library, find_library, read_module_file
 
 PEER_API_SYMBOL = "ib_register_peer_memory_client"
-_PEER_CLIENTS = "/sys/kernel/mm/memory_peers"
 _FILE_DEADLINE = 60.0
 _LIFETIME = 25.0  # of facts that are dear to read and that change without an event
 _ROUTES_LIFETIME = 55.0  # the dearest: each bridge is asked for its whole configuration space
@@ -70,7 +69,7 @@ class Observer:
         host = self._host
         # Modules before devices: a driver that is live has finished binding.
         # Peer clients on both sides of them, or one that comes or goes meanwhile would seem unregistered.
-        clients = host.names(_PEER_CLIENTS) or ()
+        clients = host.names(PEER_CLIENTS) or ()
         kernel = read_kernel(host)
         bus = self._bus.scan()
         sites = {profile.name: self._sites.get(profile.name, SiteFacts()) for profile in self._profiles}
@@ -98,7 +97,7 @@ class Observer:
             modprobe=read_modprobe_config(host),
             peer_api=self._has_peer_api(kernel, vendors),
             pinned_majors=self._cdi.pinned_majors() if vendors else (),
-            peer_clients=tuple(sorted({*clients, *(host.names(_PEER_CLIENTS) or ())})),
+            peer_clients=tuple(sorted({*clients, *(host.names(PEER_CLIENTS) or ())})),
             rdma_exclusive=namespaces_exclusive(host),
             routes=self._recent("routes", functions, partial(read_routes, host, functions), _ROUTES_LIFETIME),
             platform=self._recent("platform", None, partial(read_platform, host)),

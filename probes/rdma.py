@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from probes.root import HostRoot
 
+PEER_CLIENTS = "/sys/kernel/mm/memory_peers"
+
 
 class RdmaPort(Struct, frozen=True):
     device: str

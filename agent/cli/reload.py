@@ -88,18 +88,22 @@ def reload(settings: Settings, name: str, dry_run: bool, cancel: bool, output: s
             return _show(_assess_here(settings, vendor, options), output, dry_run=True)
         if settings.run_dir is None:
             raise OSError(f"only root can reload a driver ({error})") from None
-    # An errand serves no kubelet, so it cannot see which pods were given a device.
-    memory = remembered(settings)
-    if memory.reload is None and not cancel and (plan := _assess_here(settings, vendor, options)).objections:
+    if not cancel and (plan := _refused_without_agent(settings, vendor, options)):
         return _show(plan, output, dry_run=False)
-    began_in_cluster = (
-        memory.reload and memory.reload.between("turn", "evict") and memory.node_labels is not None
-    )
-    if began_in_cluster and not (settings.cluster or cancel):
-        raise OSError("a reload was cut short before its evictions; give --kubeconfig, or --cancel it")
     from agent.daemon.process import run_errand
 
     return run_errand(settings, vendor, errand)
+
+
+def _refused_without_agent(settings: Settings, vendor: str, options: ReloadOptions) -> Plan | None:
+    """An errand serves no kubelet, so it cannot see which pods were given a device."""
+    memory = remembered(settings)
+    if memory.reload is None:
+        plan = _assess_here(settings, vendor, options)
+        return plan if plan.objections else None
+    if memory.reload.between("turn", "evict") and memory.node_labels is not None and not settings.cluster:
+        raise OSError("a reload was cut short before its evictions; give --kubeconfig, or --cancel it")
+    return None
 
 
 def _assess_here(settings: Settings, vendor: str, options: ReloadOptions) -> Plan:

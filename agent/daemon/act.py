@@ -22,7 +22,7 @@ _REPAIR_RETRY = 30.0
 _FIRMWARE_STARTING = 3.0
 _FIRMWARE_RUNNING = 60.0
 
-Outcome = Attempt | Mapping[str, Firmware] | None
+Result = Attempt | Mapping[str, Firmware] | None
 LoadMeter = Callable[[str, str, str], None]  # vendor, module, result
 
 
@@ -34,7 +34,7 @@ class Actor:
         self.deadline = deadline
         self._on_done = on_done
         self._meter = meter
-        self._running: dict[str, asyncio.Task[Outcome]] = {}
+        self._running: dict[str, asyncio.Task[Result]] = {}
         self._not_before: dict[object, float] = {}
 
     @property
@@ -49,14 +49,14 @@ class Actor:
         for vendor, task in list(self._running.items()):
             if not task.done():
                 continue
-            outcome = self._running.pop(vendor).result()
-            if isinstance(outcome, Attempt):
-                history = note_attempt(memory.boot.modules, outcome, uptime())
-                failure = history[outcome.load.module].failure
-                self._meter(vendor, outcome.load.module, failure.verdict.reason if failure else "loaded")
+            result = self._running.pop(vendor).result()
+            if isinstance(result, Attempt):
+                history = note_attempt(memory.boot.modules, result, uptime())
+                failure = history[result.load.module].failure
+                self._meter(vendor, result.load.module, failure.verdict.reason if failure else "loaded")
                 memory = memory.with_boot(modules=history)
-            elif outcome:
-                memory = memory.with_boot(firmware={**memory.boot.firmware, **outcome})
+            elif result:
+                memory = memory.with_boot(firmware={**memory.boot.firmware, **result})
         return memory
 
     def start(self, actions: Mapping[str, Sequence[Action]]) -> None:
@@ -73,7 +73,7 @@ class Actor:
         if self._running:
             await asyncio.wait(self._running.values(), timeout=seconds)
 
-    async def _perform(self, action: Action) -> Outcome:
+    async def _perform(self, action: Action) -> Result:
         if isinstance(action, Load):
             log.info(
                 "loading %s", " ".join((action.module, *action.parameters)), extra={"vendor": action.vendor}

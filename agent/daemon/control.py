@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from agent.concurrency import in_thread
 from agent.config import ReloadOptions
 from agent.daemon.listeners import Query, Reply, Routes
-from agent.daemon.loop import Change, Daemon
+from agent.daemon.loop import Amendment, Daemon
 from agent.decide.health import clear_faults
 from agent.decide.intents import can_begin, open_journal, with_hold
 from agent.maintenance.reload import cancel, dismiss, subject_of
@@ -60,7 +60,7 @@ class Control:
             return Reply(b"it is stopping", HTTPStatus.SERVICE_UNAVAILABLE)
         return Reply(msgspec.json.encode(result), content_type="application/json")
 
-    async def _commit(self, change: Change) -> None:
+    async def _commit(self, change: Amendment) -> None:
         if not await self._daemon.commit(change):
             raise RefusalError("it is done, but cannot be written down, so a restart would forget it")
 

@@ -42,7 +42,7 @@ _STALLED_AFTER = 90.0
 _FIRST_NODE_PATIENCE = 10.0
 _SPACING = 0.02  # folds a burst of events into one look
 
-Change = Callable[[Memory], Memory]
+Amendment = Callable[[Memory], Memory]
 
 
 class Daemon:
@@ -64,7 +64,7 @@ class Daemon:
         recorded = read_context(settings.host)
         memory = store.load() if store.path.exists() else replace(recorded.memory, reload=None)
         self.memory = memory.in_boot(read_boot_id(settings.host))
-        self._changes: list[tuple[Change, asyncio.Future[bool]]] = []
+        self._changes: list[tuple[Amendment, asyncio.Future[bool]]] = []
         self._rivals_gone: Mapping[str, float] = {}
         self._files = FileOutputs(store, run_dir, settings.cdi_dir)
         self.actor = Actor(
@@ -91,13 +91,13 @@ class Daemon:
     def page(self) -> bytes:
         if self.state is None:
             return self.metrics.page()
-        telemetry, counters = self.services.telemetry, self.services.counters
+        telemetry = self.services.telemetry
         return self.metrics.page() + node_page(
             self.state,
             outputs=self.outputs,
             samples=telemetry.samples,
             read_errors=dict(telemetry.read_errors),
-            counters=counters.counters if counters else (),
+            counters=self.services.counters.counters,
             config=self.settings.config.metrics,
             node=self.settings.node_name,
         )
@@ -105,7 +105,7 @@ class Daemon:
     def hands_off(self, vendor: str) -> bool:
         return vendor not in self.services.telemetry.open and not self.actor.works_on(vendor)
 
-    async def commit(self, change: Change) -> bool:
+    async def commit(self, change: Amendment) -> bool:
         """Returns once a node state has been decided from it, and says whether it is on disk."""
         done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._changes.append((change, done))
@@ -150,7 +150,7 @@ class Daemon:
             await asyncio.sleep(_SPACING)
             await wait_for_event(self._wake, self._rest(decision))
 
-    async def _cycle(self, changes: list[Change]) -> Decision:
+    async def _cycle(self, changes: list[Amendment]) -> Decision:
         settings, services, before = self.settings, self.services, self.memory
         memory, samples = self.actor.absorb(before), services.telemetry.samples
         for change in changes:

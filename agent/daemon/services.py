@@ -51,7 +51,7 @@ class Services:
         self.log = LogFollower(settings.host, settings.profiles, agent.memory.boot.log)
         names = [profile.name for profile in settings.profiles]
         self.telemetry = TelemetryService(settings.host, names, config.metrics, recorded, wake)
-        self.counters = CountersFile(config.metrics.counters) if config.metrics.counters else None
+        self.counters = CountersFile(config.metrics.counters)
         self.toolkit = ToolkitService(agent, state_dir, wake)
         self._claims: ClaimService | None = None
         self._monitors: MonitorService | None = None
@@ -73,7 +73,7 @@ class Services:
     @property
     def verdicts(self) -> dict[str, Verdict]:
         outputs = {"cluster": self._agent.cluster, "monitors": self._monitors, "counters": self.counters}
-        return {name: output.verdict for name, output in outputs.items() if output}
+        return {name: output.verdict for name, output in outputs.items() if output and output.verdict}
 
     @property
     def dra_trouble(self) -> Verdict | None:
@@ -92,8 +92,7 @@ class Services:
 
     async def follow_counters(self) -> None:
         name = self._agent.settings.config.metrics.counters
-        self.counters = (self.counters or CountersFile(None)) if name else None
-        if name and self.counters and self.counters.is_behind(name):
+        if self.counters.is_behind(name):
             await in_thread(partial(self.counters.refresh, name))
 
     def publish(self, state: NodeState, changes: Iterable[Change], basis: KubeletFacts | None) -> None:

@@ -80,15 +80,18 @@ class CountersFile:
 
     def __init__(self, name: str | None) -> None:
         """A file that is bad from the start is an error."""
-        self._stamp = name and _stamp(name)
+        self._stamp = _stamp(name)
         self.counters = read_counters(name) if name else []
-        self.verdict: Verdict = ready("written", name or "")
+        self.verdict: Verdict | None = ready("written", name) if name else None
 
-    def is_behind(self, name: str) -> bool:
+    def is_behind(self, name: str | None) -> bool:
         return _stamp(name) != self._stamp
 
-    def refresh(self, name: str) -> None:
+    def refresh(self, name: str | None) -> None:
         self._stamp = _stamp(name)
+        if not name:
+            self.counters, self.verdict = [], None
+            return
         try:
             self.counters, self.verdict = read_counters(name), ready("written", name)
             log.info("%s: now serving %d fields", name, len(self.counters))
@@ -99,5 +102,5 @@ class CountersFile:
             log.error("%s; keeping its last good content", error)
 
 
-def _stamp(name: str) -> str:
-    return f"{name} {file_stamp(Path(name))}"
+def _stamp(name: str | None) -> object:
+    return name and (name, file_stamp(Path(name)))

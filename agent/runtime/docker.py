@@ -23,9 +23,8 @@ class _Info(Struct, rename="pascal"):
     server_version: str
     default_runtime: str = ""
     runtimes: dict[str, Any] | None = None
-    cdi_directories: list[str] | None = msgspec.field(
-        name="CDISpecDirs", default=None
-    )  # none while it is off
+    # Empty while CDI is off.
+    cdi_directories: list[str] | None = msgspec.field(name="CDISpecDirs", default=None)
 
 
 async def ask_docker(host: HostRoot, path: str | None = None) -> Runtime | None:

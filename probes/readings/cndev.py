@@ -14,6 +14,7 @@ _DEVICE_FAULTY = 18
 _DRIVER_RUNNING = 4
 _PROHIBITED = 2
 _MOST_LINKS = 64
+_NO_SENSOR = -100
 
 
 class Library:
@@ -56,9 +57,7 @@ class Library:
         values = readings.values
         if degrees := self._ask("cndevGetTemperatureInfo", "4xi112xi8xi", card):
             names = "board_temperature", "temperature", "memory_temperature"
-            values |= {
-                name: value for name, value in zip(names, degrees, strict=True) if value > -100
-            }  # no sensor
+            values |= {name: value for name, value in zip(names, degrees, strict=True) if value > _NO_SENSOR}
         if watts := self._ask("cndevGetDevicePowerInfo", "2i", card, versioned=False):
             values |= {"power": watts[0], "power_limit": watts[1]}
         if memory := self._ask("cndevGetMemoryUsageV2", "2q", card, versioned=False):

@@ -10,8 +10,7 @@ from agent.state import Finding, Severity
 from modules.plan import Step
 from probes.facts import HostFacts, ModuleFacts, VendorFacts
 from probes.kernel import RDMA_MODULES
-
-_PEERS = "/sys/kernel/mm/memory_peers"
+from probes.rdma import PEER_CLIENTS
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -75,7 +74,7 @@ def _registration(facts: HostFacts, vendor: VendorFacts, module: ModuleFacts) ->
             "peermem-unregistered",
             "error",
             module.name,
-            f"it is loaded, but {_PEERS} lists only {', '.join(facts.peer_clients)}",
+            f"it is loaded, but {PEER_CLIENTS} lists only {', '.join(facts.peer_clients)}",
             f"Run `rmmod {module.name}; accelnode load {vendor.name}`, and read dmesg.",
         )
     elif clients and not facts.peer_clients:
@@ -83,6 +82,6 @@ def _registration(facts: HostFacts, vendor: VendorFacts, module: ModuleFacts) ->
             "peermem-marker-missing",
             "warning",
             module.name,
-            f"it is loaded, but {_PEERS}/{clients[0]} does not exist",
+            f"it is loaded, but {PEER_CLIENTS}/{clients[0]} does not exist",
             "NCCL 2.22.3 and older look only there, and turn GPUDirect off. Use a newer NCCL.",
         )
