@@ -30,9 +30,8 @@ def decode_stored(data: bytes, kind: type[T], version: int) -> T:
             return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
-    raise ValueError(
-        f"it has format {found}, which {'needs a newer accelnode' if found > version else 'no release has written'}"
-    )
+    which = "needs a newer accelnode" if found > version else "no release has written"
+    raise ValueError(f"it has format {found}, which {which}")
 
 
 def read_stored(path: Path, kind: type[T], version: int) -> T:

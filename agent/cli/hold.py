@@ -17,9 +17,8 @@ from agent.memory import Hold
 from agent.settings import Settings
 
 
-def _set_hold(settings: Settings, name: str | None, hold: Hold | None) -> str:
-    everyone = name is None or name.lower() == EVERY_VENDOR  # not an empty name, as of an unset variable
-    vendor = EVERY_VENDOR if everyone else check_vendors(settings, [name or ""])[0]
+def _set_hold(settings: Settings, name: str, hold: Hold | None) -> str:
+    vendor = EVERY_VENDOR if name.lower() == EVERY_VENDOR else check_vendors(settings, [name])[0]
     try:
         ask(settings, "POST", "/hold", vendor=vendor, hold=[msgspec.json.encode(hold)] if hold else [])
     except NoAgentError as error:
@@ -28,13 +27,13 @@ def _set_hold(settings: Settings, name: str | None, hold: Hold | None) -> str:
 
 
 @click.command()
-@click.argument("name", required=False, metavar="[VENDOR]")
+@click.argument("name", default=EVERY_VENDOR, metavar="[VENDOR]")
 @option("--reason", default="no reason given", metavar="TEXT", help="Shown in `accelnode status`.")
 @option(
     "--for", "seconds", type=duration, metavar="TIME", help="Such as 30m or 2h.  [default: until released]"
 )
 @with_settings
-def hold(settings: Settings, name: str | None, reason: str, seconds: float | None) -> int:
+def hold(settings: Settings, name: str, reason: str, seconds: float | None) -> int:
     """Keep the agent off a driver, or off all: nothing is loaded, and its own handles are closed."""
     until = None if seconds is None else time.time() + seconds
     vendor = _set_hold(settings, name, Hold(" ".join(reason.split())[:256], until))
@@ -44,9 +43,9 @@ def hold(settings: Settings, name: str | None, reason: str, seconds: float | Non
 
 
 @click.command()
-@click.argument("name", required=False, metavar="[VENDOR]")
+@click.argument("name", default=EVERY_VENDOR, metavar="[VENDOR]")
 @with_settings
-def release(settings: Settings, name: str | None) -> int:
+def release(settings: Settings, name: str) -> int:
     """End a hold, or all holds. Exits 1 if another still applies."""
     vendor = _set_hold(settings, name, None)
     left = [

@@ -30,12 +30,16 @@ def write_atomically(path: Path, data: bytes, *, durable: bool = False) -> None:
     finally:
         draft.unlink(missing_ok=True)
     if durable:  # or a power cut could undo the renaming, after the step that a journal announced
-        directory = os.open(path.parent, os.O_DIRECTORY)
+        _sync_directory(path.parent)
+
+
+def _sync_directory(path: Path) -> None:
+    with suppress(OSError):  # not every file system can
+        descriptor = os.open(path, os.O_DIRECTORY)
         try:
-            with suppress(OSError):  # not every file system can
-                os.fsync(directory)
+            os.fsync(descriptor)
         finally:
-            os.close(directory)
+            os.close(descriptor)
 
 
 def write_if_changed(path: Path, data: bytes) -> None:

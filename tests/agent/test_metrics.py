@@ -5,9 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.kubelet.wire import pod_resources
+from agent.memory import Fault
 from agent.metrics.counters import Counter, parse_counters, read_counters
-from agent.metrics.exporters import FIELDS, LABEL_FIELDS, VENDOR_NAMES
+from agent.metrics.exporters import FIELDS, LABEL_FIELDS, VENDOR_NAMES, values_of
+from agent.metrics.readings import Measured
 from probes.document import DocumentError
+from probes.readings import Readings
 from tests.support import measured
 from tests.support.agent import accelnode
 from tests.support.host import uuid_of
@@ -129,6 +132,16 @@ def test_the_file_reloads_and_a_bad_edit_keeps_the_last_good_one(start, agent):
     )
     assert series(agent, "DCGM_FI_DEV_POWER_USAGE")
     assert accelnode("config", "check", *agent.common).returncode == 2
+    agent.config.write_text("metrics: {vendorNames: true}")
+    eventually(lambda: "counters" not in agent.status()["outputs"])
+    assert not series(agent, "DCGM_FI_DEV_POWER_USAGE")
+
+
+def test_the_last_xid_is_the_latest_fault_that_has_a_number(host):
+    host.add_gpu()
+    (vendor,) = host.decide().state.vendors
+    faults = {code: Fault(1, at, "", True) for at, code in enumerate(("xid-79", "xid-31", "xid-storm"))}
+    assert values_of(Measured(vendor, vendor.devices[0], Readings()), faults)["last_xid"] == 31
 
 
 @pytest.mark.parametrize(
