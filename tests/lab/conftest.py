@@ -14,8 +14,16 @@ CLONE_NEWNET = 0x40000000
 # Two labs run side by side, each with a guest of its own. These files make about half of the time.
 # Only the first logs faults, which an agent that starts without its state would find again.
 SECOND_LAB = {
-    *("test_chart_rendering", "test_cluster", "test_dashboard", "test_hami_protocol", "test_chart"),
-    *("test_dra", "test_old_cluster", "test_packages", "test_runtime", "test_soak", "test_turns"),
+    *("test_chart_rendering", "test_claim_protocol", "test_cluster", "test_dashboard", "test_hami_protocol"),
+    *(
+        "test_chart",
+        "test_dra",
+        "test_old_cluster",
+        "test_packages",
+        "test_runtime",
+        "test_soak",
+        "test_turns",
+    ),
 }
 
 

@@ -8,6 +8,8 @@ import json
 
 import pytest
 
+from agent.cluster.turns import Turns
+from agent.config import MaintenanceConfig
 from tests.lab.machine import soon, turns
 
 RESOURCES = {"cambricon": "cambricon.com/mlu", "hygon": "hygon.com/dcu", "moffett": "moffett.ai/spu"}
@@ -79,3 +81,17 @@ def test_one_node_goes_at_a_time_and_silence_or_a_failure_stops_the_rest(fleet, 
     cluster.kubectl("delete", *LEASES, "accelnode-reload-0")
     says(third, "v2: done")
     assert (cordoned(), cluster.kubectl("get", *LEASES, "--output=name")) == ([], "")
+
+
+def test_as_many_nodes_go_at_once_as_are_allowed(cluster):
+    api, config = cluster.api(cluster.tokens["accelnode"]), MaintenanceConfig(max_parallel=2)
+    first, second, third = (Turns(api, name, config) for name in ("first", "second", "third"))
+    try:
+        assert [each.take() for each in (first, second, third)] == [None, None, "other nodes have their turn"]
+        first.give_up()
+        assert third.take() is None
+        third.give_up()
+        second.renew("it broke")
+        assert "second failed (it broke)" in first.take()  # although a slot is free
+    finally:
+        cluster.kubectl("delete", *LEASES, "--all")
