@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
@@ -14,7 +13,7 @@ from probes.root import HostRoot
 from probes.versions import LIBRARY_DIRECTORIES, Library, installations
 
 # Where the loaders of RHEL and Debian look without a cache, so that no hook has to run ldconfig.
-_LOADER_DIRECTORIES = ("/usr/lib64", f"/usr/lib/{platform.machine()}-linux-gnu")
+_LOADER_DIRECTORIES = ("/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu")
 _PROGRAM_DIRECTORIES = ("/usr/bin", "/bin", "/usr/local/bin")
 _FIRMWARE_DIRECTORIES = ("/lib/firmware/updates", "/lib/firmware")
 

@@ -93,7 +93,7 @@ class VendorFacts(Struct, frozen=True, dict=True):
     devices: tuple[Device, ...]
     # The driver's chain. Each link lists its candidates; none where a modalias resolves to nothing.
     chain: tuple[tuple[ModuleFacts, ...], ...]
-    aliases_known: bool
+    aliases_known: bool  # or not needed, as every link has a candidate
     peer_modules: tuple[ModuleFacts, ...]
     driver: DriverInfo
     root: FoundRoot | None

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property, partial
 
 from msgspec import Struct
 
@@ -19,16 +20,23 @@ _CONFIG_DIRECTORIES = tuple(
 _INDEXES = ("modules.dep", "modules.alias", "modules.builtin")
 _MODULE_FILE = re.compile(r"(\w[-\w]*)\.ko(\.\w+)?")
 
+Aliases = tuple[tuple[str, str], ...]  # a pattern, and its module
 
-class ModuleTree(Struct, frozen=True):
+
+class ModuleTree(Struct, frozen=True, dict=True):
     """One `/lib/modules/<release>`. It keeps the text of the indexes: a few lookups do not repay a parse."""
 
     root: str
     directory: str
     dependencies: str | None
-    pci_aliases: tuple[tuple[str, str], ...] | None
+    read_aliases: Callable[[], Aliases | None]
     builtin: frozenset[str]
     _found: dict[str, tuple[str, ...]] = {}
+
+    @cached_property
+    def pci_aliases(self) -> Aliases | None:
+        """The largest index, which only a driver without a known name needs."""
+        return self.read_aliases()
 
     def files(self, name: str) -> tuple[str, ...]:
         """The module's file, then those of all that it depends on. Empty if it is not installed."""
@@ -62,17 +70,21 @@ class ModuleTrees:
 
     def read(self, host: HostRoot, root: str, release: str | None) -> ModuleTree:
         if release is None:
-            return ModuleTree(root, "/lib/modules", None, None, frozenset())
+            return ModuleTree(root, "/lib/modules", None, lambda: None, frozenset())
         directory = f"/lib/modules/{release}"
         indexes = host.nested(root).at(directory)
         stamps = (release, *(indexes.stamp(name) for name in _INDEXES))
         if root not in self._known or self._known[root][0] != stamps:
-            dependencies, aliases, builtin = (indexes.text(name) for name in _INDEXES)
-            pci = tuple((alias, module_name(name)) for alias, name in self._alias.findall(f"\n{aliases}"))
+            dependencies, builtin = indexes.text("modules.dep"), indexes.text("modules.builtin")
             names = frozenset(filter(None, map(name_of_file, (builtin or "").split())))
-            tree = ModuleTree(root, directory, dependencies, None if aliases is None else pci, names)
+            tree = ModuleTree(root, directory, dependencies, partial(self._aliases, indexes), names)
             self._known[root] = stamps, tree
         return self._known[root][1]
+
+    def _aliases(self, indexes: HostRoot) -> Aliases | None:
+        if (text := indexes.text("modules.alias")) is None:
+            return None
+        return tuple((alias, module_name(name)) for alias, name in self._alias.findall(f"\n{text}"))
 
 
 def name_of_file(path: str) -> str | None:

@@ -147,7 +147,7 @@ class Observer:
             profile=profile,
             devices=devices,
             chain=chain,
-            aliases_known=any(tree.pci_aliases is not None for tree in trees),
+            aliases_known=all(chain) or any(tree.pci_aliases is not None for tree in trees),
             peer_modules=tuple(module(peer.name) for peer in profile.peermem.modules),
             driver=driver,
             root=root,
