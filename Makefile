@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' agent/__init__.py)
 TREE := build/accelnode
 DEB := dist/accelnode_$(VERSION)_amd64.deb
 RPM := dist/accelnode-$(VERSION)-1.x86_64.rpm
@@ -76,7 +76,7 @@ image:
 	mkdir -p $(dir $(IMAGE)) && rm -f $(IMAGE)
 	$(BUILDAH) push accelnode:$(VERSION) docker-archive:$(IMAGE):accelnode:$(VERSION)
 
-$(VENV)/.ready: pyproject.toml requirements.lock
+$(VENV)/.ready: pyproject.toml requirements.lock agent/__init__.py
 	@echo "Setting up $(VENV)"
 	@$(PYTHON) -m venv $(VENV)
 	@$(BIN)/pip install --quiet --no-compile --require-hashes --requirement requirements.lock

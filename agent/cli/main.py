@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
+from agent import __version__
 from agent.cli.imports import importing
 
 _MODULES = {  # of each command
@@ -44,7 +45,7 @@ class _Commands(UserDict[str, Any]):
 
 @click.group(commands=_Commands(_MODULES), context_settings={"max_content_width": 110})
 @click.help_option("-h", "--help")
-@click.version_option(package_name="accelnode")
+@click.version_option(__version__)
 def accelnode() -> None:
     """Take this host's accelerators and RDMA NICs from the PCI bus to a pod.
 

@@ -8,10 +8,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
+
+from agent import __version__
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
@@ -142,7 +143,7 @@ def _new_client(kubeconfig: Path | None) -> ApiClient:
     except Exception as error:  # the loader lets through whatever a malformed file causes
         raise ApiError(f"{kubeconfig or 'the service account'} cannot be used: {error}") from None
     client = ApiClient(configuration)
-    client.user_agent = f"accelnode/{version('accelnode')}"
+    client.user_agent = f"accelnode/{__version__}"
     if configuration.verify_ssl:
         # Python 3.13 refuses the certificates of older EKS and GKE clusters, which lack key identifiers
         # and which the kubelet accepts. The chain and the host name are still checked.

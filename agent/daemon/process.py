@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from http import HTTPStatus
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from agent import __version__
 from agent.concurrency import first_of, in_thread
 from agent.daemon import systemd
 from agent.daemon.control import Control
@@ -83,11 +83,7 @@ async def _serve(settings: Settings, greet: Greeting | None) -> None:
         ):
             kind = "host" if settings.host.live else "snapshot"
             log.info(
-                "accelnode %s on the %s at %s, serving %s",
-                version("accelnode"),
-                kind,
-                settings.host.directory,
-                url,
+                "accelnode %s on the %s at %s, serving %s", __version__, kind, settings.host.directory, url
             )
             ending = asyncio.create_task(first_of(stop.wait(), retire.wait()))
             await _supervise(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from importlib.metadata import version
-
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -14,15 +12,15 @@ from prometheus_client import (
     generate_latest,
 )
 
+from agent import __version__
+
 
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        Info("accelnode_build", "The agent's version.", registry=registry).info(
-            {"version": version("accelnode")}
-        )
+        Info("accelnode_build", "The agent's version.", registry=registry).info({"version": __version__})
         self._loads = Counter(
             "accelnode_module_loads", "Runs of modprobe.", ["vendor", "module", "result"], registry=registry
         )

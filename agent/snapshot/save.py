@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from importlib.metadata import version
-
 import msgspec
 from msgspec.structs import replace
 
+from agent import __version__
 from agent.config import Config
 from agent.memory import Memory
 from agent.settings import Settings
@@ -25,7 +24,7 @@ def entries_of(
 ) -> dict[str, Entry]:
     entries = dict(recording.entries)
     stored = context.Context(
-        written_by=f"accelnode {version('accelnode')}",
+        written_by=f"accelnode {__version__}",
         memory=_portable(look.memory, look.state),
         kubelet=look.kubelet and replace(look.kubelet, looked_at=0.0),
         samples=dict(look.samples),
