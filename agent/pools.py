@@ -9,7 +9,16 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from probes.devices import AddressText
-from probes.document import MAX_BYTES, Document, DocumentError, Section, decode_text, read_bounded, shaped
+from probes.document import (
+    MAX_BYTES,
+    Document,
+    DocumentError,
+    Section,
+    check_size,
+    decode_text,
+    read_bounded,
+    shaped,
+)
 from probes.facts import Device
 from probes.pci import PciAddress
 from probes.profile import HexId, ResourceName, is_resource_name
@@ -101,8 +110,7 @@ def read_shared_config(path: Path) -> tuple[SharedPool, ...]:
 
 
 def _json_document(source: str, data: bytes) -> Document:
-    if len(data) > MAX_BYTES:
-        return Document(source, data)
+    check_size(source, data)
     text = decode_text(source, data)
     try:  # JSON is YAML, except that it may be indented with tabs
         return Document(source, text.replace("\t", " ").encode())

@@ -58,6 +58,12 @@ def read_bounded(path: Path, limit: int) -> bytes:
         raise DocumentError(f"{path}: {error.strerror}") from None
 
 
+def check_size(source: str, data: bytes, limit: int = MAX_BYTES) -> None:
+    if len(data) > limit:
+        size = f"{limit >> 10} KiB" if limit % (1 << 20) else f"{limit >> 20} MiB"
+        raise DocumentError(f"{source}: larger than the limit of {size}")
+
+
 def file_stamp(path: Path) -> tuple[int, int, int] | None:
     """Changes with the file, also when a ConfigMap's symlink is switched to another."""
     try:
@@ -108,8 +114,7 @@ class Document:
         return DocumentError(f"{self.source}{line}: {place + ': ' if place else ''}{cause}")
 
     def _parse(self, data: bytes) -> yaml.Node | None:
-        if len(data) > MAX_BYTES:
-            raise self.error("", f"larger than the limit of {MAX_BYTES >> 10} KiB")
+        check_size(self.source, data)
         lines = [line.rstrip() for line in decode_text(self.source, data).split("\n")]
         text = "\n".join(lines)
         try:

@@ -7,7 +7,7 @@ from xml.parsers import expat
 
 from msgspec import Struct
 
-from probes.document import DocumentError, read_bounded
+from probes.document import DocumentError, check_size, read_bounded
 from probes.pci import PciAddress
 
 MAX_BYTES = 1 << 20
@@ -24,8 +24,7 @@ def read_topology_file(path: Path) -> dict[PciAddress, StatedPlace]:
 
 
 def parse_topology(source: str, data: bytes) -> dict[PciAddress, StatedPlace]:
-    if len(data) > MAX_BYTES:
-        raise DocumentError(f"{source}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    check_size(source, data, MAX_BYTES)
     parser = expat.ParserCreate()
     places: dict[PciAddress, StatedPlace] = {}
     enclosing: list[StatedPlace | None] = [None]

@@ -10,7 +10,7 @@ import msgspec
 from agent.cli.options import option
 from agent.cluster.api import Api, ApiError
 from agent.cluster.sweep import PodTemplate, run_everywhere
-from probes.document import MAX_BYTES, DocumentError, decode_text, read_bounded
+from probes.document import MAX_BYTES, DocumentError, check_size, decode_text, read_bounded
 
 
 @click.command(hidden=True)
@@ -36,8 +36,7 @@ def sweep(template: Path, kubeconfig: Path | None, selector: str, timeout: int) 
 
 def _read_template(path: Path) -> PodTemplate:
     data = read_bounded(path, MAX_BYTES)
-    if len(data) > MAX_BYTES:
-        raise DocumentError(f"{path}: larger than the limit of {MAX_BYTES >> 10} KiB")
+    check_size(str(path), data)
     try:
         return msgspec.json.decode(decode_text(str(path), data), type=PodTemplate)
     except (msgspec.DecodeError, RecursionError) as error:

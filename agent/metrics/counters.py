@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from agent.metrics.exporters import FIELDS, LABEL_FIELDS
 from modules.verdict import Verdict, failed, ready
-from probes.document import DocumentError, decode_text, file_stamp, read_bounded, suggest
+from probes.document import DocumentError, check_size, decode_text, file_stamp, read_bounded, suggest
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,7 @@ class Counter(Struct, frozen=True):
 
 
 def parse_counters(source: str, data: bytes) -> list[Counter]:
-    if len(data) > MAX_BYTES:
-        raise DocumentError(f"{source}: larger than the limit of {MAX_BYTES >> 10} KiB")
+    check_size(source, data, MAX_BYTES)
     counters: dict[str, Counter] = {}
     for number, line in enumerate(decode_text(source, data).split("\n"), 1):
         try:

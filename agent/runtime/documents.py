@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.runtime.toml import Keys, Tree, dotted, drafts, parse_toml, with_key
-from probes.document import MAX_BYTES, MAX_DEPTH, DocumentError, read_bounded
+from probes.document import MAX_BYTES, MAX_DEPTH, DocumentError, check_size, read_bounded
 from probes.root import HostRoot
 
 Syntax = Literal["toml", "json"]
@@ -42,8 +42,7 @@ class ConfigFile(Struct, frozen=True, dict=True):
         except FileNotFoundError:
             return cls(path, syntax, None)
         data = read_bounded(local, MAX_BYTES)
-        if len(data) > MAX_BYTES:
-            raise DocumentError(f"{path}: larger than the limit of {MAX_BYTES >> 10} KiB")
+        check_size(path, data)
         return cls(path, syntax, data)
 
     @cached_property
