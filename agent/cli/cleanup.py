@@ -39,7 +39,7 @@ def cleanup(settings: Settings, dry_run: bool) -> int:
                 f"a reload was cut short at {reload.step}; finish it with `accelnode reload {reload.vendor}`"
             )
         if settings.cluster:
-            api = Api(settings.cluster.kubeconfig, lambda *_: None)
+            api = Api(settings.cluster.kubeconfig)
             try:
                 for what in clean_cluster(api, settings.node_name, settings.config, dry_run=dry_run):
                     count += 1

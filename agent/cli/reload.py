@@ -110,7 +110,7 @@ def _assess_here(settings: Settings, vendor: str, options: ReloadOptions) -> Pla
     look = look_once(settings, ask_kubelet=True)
     if (found := look.state.vendor(vendor)) is None:
         raise OSError(f"this host has no {vendor} card")
-    api = Api(settings.cluster.kubeconfig, lambda *_: None) if settings.cluster else None
+    api = Api(settings.cluster.kubeconfig) if settings.cluster else None
     subject = Subject(
         settings.host, settings.config, look.state, look.memory, *found, api, settings.node_name
     )

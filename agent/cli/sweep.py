@@ -22,7 +22,7 @@ def sweep(template: Path, kubeconfig: Path | None, selector: str, timeout: int) 
     """Run the pod in TEMPLATE, a JSON file, once on each Node that has our labels."""
     pod = _read_template(template)
     try:
-        clean, troubles = run_everywhere(Api(kubeconfig, lambda *_: None), pod, selector, timeout)
+        clean, troubles = run_everywhere(Api(kubeconfig), pod, selector, timeout)
     except ApiError as error:
         click.echo(f"error: listing the Nodes: {error}", err=True)
         return 1

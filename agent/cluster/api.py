@@ -32,7 +32,7 @@ class ApiError(Exception):
 
 
 class Api:
-    def __init__(self, kubeconfig: Path | None, meter: RequestMeter) -> None:
+    def __init__(self, kubeconfig: Path | None, meter: RequestMeter = lambda *_: None) -> None:
         self._kubeconfig = kubeconfig
         self._meter = meter
         self._lock = threading.Lock()
@@ -125,6 +125,16 @@ class Api:
             ):
                 self._client, self._connected_at = _new_client(self._kubeconfig), time.monotonic()
             return self._client
+
+
+def pages(api: Api, path: str, query: Mapping[str, str], size: int) -> Iterator[Json]:
+    """A list, in answers of at most `size` items."""
+    query = {**query, "limit": str(size)}
+    while True:
+        yield (page := api.request("GET", path, query))
+        if not (token := page["metadata"].get("continue")):
+            return
+        query = {**query, "continue": token}
 
 
 def _new_client(kubeconfig: Path | None) -> ApiClient:

@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
-from agent.cluster.api import Api, ApiError, Json
+from agent.cluster.api import Api, ApiError, Json, pages
 from agent.cluster.writes import CONDITION
 
 log = logging.getLogger(__name__)
 
 _OUR_PREFIX = "accelnode.io/"
 _RUN_LABEL = "accelnode.io/sweep"
-_PAGE = "250"
+_PAGE = 250
 _PAUSE = 1.0
 
 Troubles = dict[str, str]  # by node: why it is not clean
@@ -72,13 +72,8 @@ def _conditions(node: Json) -> Mapping[str, str]:
 
 
 def _list(api: Api, path: str, selector: str) -> Iterator[Json]:
-    query = {"labelSelector": selector, "limit": _PAGE}
-    while True:
-        page = api.request("GET", path, query)
+    for page in pages(api, path, {"labelSelector": selector}, _PAGE):
         yield from page["items"]
-        if not (token := page["metadata"].get("continue")):
-            return
-        query["continue"] = token
 
 
 class _Pods:

@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from agent.cluster.api import Api, ApiError, Json
+from agent.cluster.api import Api, ApiError, Json, pages
 from agent.concurrency import from_thread, in_thread
 
 _PAGE = 100
@@ -54,13 +54,9 @@ class Watch(Struct, frozen=True):
 
     def _list(self) -> tuple[list[Json], str]:
         items: list[Json] = []
-        query = {**self.query, "limit": str(_PAGE)}
-        while True:
-            page = self.api.request("GET", self.path, query)
+        for page in pages(self.api, self.path, self.query, _PAGE):
             items += map(self.trim, page["items"] or ())
-            if not page["metadata"].get("continue"):
-                return items, page["metadata"]["resourceVersion"]
-            query["continue"] = page["metadata"]["continue"]
+        return items, page["metadata"]["resourceVersion"]
 
     def _list_and_watch(self, call: Callable[[Callable[[], None]], None], stopped: threading.Event) -> None:
         items, version = self._list()

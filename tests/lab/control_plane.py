@@ -160,7 +160,7 @@ class ControlPlane:
         """The agent's own client, with a service account's token."""
         kubeconfig = self.directory / f"{secrets.token_hex(4)}.conf"
         kubeconfig.write_text(self.kubeconfig("admin").replace(self.tokens["admin"], token))
-        return Api(kubeconfig, lambda *_: None)
+        return Api(kubeconfig)
 
     def get(self, path):
         return json.loads(self.kubectl("get", f"--raw={path}"))
