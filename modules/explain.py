@@ -28,6 +28,12 @@ _ANONYMOUS = re.compile(
 _RDMA_SYMBOL = re.compile(r"disagrees about version of symbol (ib|rdma)_")
 _EVIDENCE_LINES = 12
 
+# Doctor gives these remedies too, where it sees the cause before any attempt.
+SIGN_IT = "Sign the module with a key enrolled through mokutil, or turn off Secure Boot and lockdown."
+REBUILD_WITH_PEER_API = "Rebuild the accelerator's driver now that the RDMA stack has the API."
+
+_INSTALL_OFED = "Install MLNX_OFED or DOCA-OFED, then rebuild the accelerator's driver."
+
 
 def explain(attempt: Attempt) -> Verdict:
     lines = _own_lines(attempt)
@@ -49,7 +55,7 @@ def peer_api_missing(module: str) -> Verdict:
     return failed(
         "peer-api-missing",
         f"{module} needs the peer-memory API, which the running RDMA stack does not export",
-        "Install MLNX_OFED or DOCA-OFED, then rebuild the accelerator's driver.",
+        _INSTALL_OFED,
     )
 
 
@@ -87,7 +93,7 @@ def _diagnose(attempt: Attempt, logged: str) -> Verdict:
         return failed(
             "unsigned",
             f"the kernel accepts only signed modules and does not trust {module}",
-            "Sign the module with a key enrolled through mokutil, or turn off Secure Boot and lockdown.",
+            SIGN_IT,
         )
     if "Operation not permitted" in said:
         return failed(
@@ -149,7 +155,5 @@ def _diagnose_peermem(load: Load, logged: str, *, log_read: bool) -> Verdict:
     return failed(
         "built-without-peer-api",
         f"{load.module} was {doubt}built without the peer-memory API, so it can only refuse to load",
-        "Rebuild the accelerator's driver now that the RDMA stack has the API."
-        if load.peer_api
-        else "Install MLNX_OFED or DOCA-OFED, then rebuild the accelerator's driver.",
+        REBUILD_WITH_PEER_API if load.peer_api else _INSTALL_OFED,
     )

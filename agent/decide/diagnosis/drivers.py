@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from agent.decide.diagnosis.case import Case
 from agent.state import Finding, Severity, VendorState
+from modules.explain import SIGN_IT
 from modules.plan import Step
 from modules.verdict import Verdict
 from probes.facts import ModuleFacts, VendorFacts
@@ -55,7 +56,7 @@ def from_step(case: Case, step: Step, module: ModuleFacts | None, severity: Seve
             severity,
             subject,
             f"{module.file.path} has no signature, and the kernel demands one ({lockdown})",
-            "Sign the module with a key enrolled through mokutil, or turn off Secure Boot and lockdown.",
+            SIGN_IT,
         )
     return Finding(
         "module-not-loaded",

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from agent.decide.diagnosis.case import Case
 from agent.decide.diagnosis.drivers import from_step
 from agent.state import Finding, Severity
+from modules.explain import REBUILD_WITH_PEER_API
 from modules.plan import Step
 from probes.facts import HostFacts, ModuleFacts, VendorFacts
 from probes.kernel import RDMA_MODULES
@@ -43,7 +44,7 @@ def _not_loaded(case: Case, vendor: VendorFacts, step: Step, module: ModuleFacts
             severity,
             module.name,
             f"it depends on {', '.join(needs)} and on no RDMA module, as a build without the API does",
-            "Rebuild the accelerator's driver now that the RDMA stack has the API.",
+            REBUILD_WITH_PEER_API,
         )
     return finding
 
