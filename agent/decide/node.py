@@ -90,9 +90,11 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         vendors.append(judge_reload(serving.judge(memory, vendor, each), memory))
 
     missing = missing_cards(facts, config, memory)
-    case = Case(facts, config, vendors, steps, topology, kubelet, memory, missing, situation.log, delivery)
+    case = Case(
+        facts, config, policy, vendors, steps, topology, kubelet, memory, missing, situation.log, delivery
+    )
     grace = Grace(config.labels, memory.boot, now)
-    state, reported = _node_state(case, policy, grace, shown_holds(facts, policy, memory, situation.wall))
+    state, reported = _node_state(case, grace, shown_holds(facts, policy, memory, situation.wall))
     times = [step.wake_at for step in steps if step.wake_at]
     times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
     times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
@@ -141,7 +143,7 @@ def _with_toolkit(
 
 
 def _node_state(
-    case: Case, policy: Policy, grace: Grace, holds: tuple[ShownHold, ...]
+    case: Case, grace: Grace, holds: tuple[ShownHold, ...]
 ) -> tuple[NodeState, dict[str, Verdict]]:
     """Also returns each component's verdict as it is reported."""
     facts, memory, kubelet, diagnosis = case.facts, case.memory, case.kubelet, diagnose(case)
@@ -149,7 +151,7 @@ def _node_state(
     vendors = [replace(v, gpudirect="none") if v.gpudirect and v.name in broken else v for v in case.vendors]
     vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]
     drivers = summarise(facts, {f"{v.name}.driver": v.components["driver"] for v in vendors})
-    wanted = wanted_labels(facts, vendors, drivers, case.config, memory, policy)
+    wanted = wanted_labels(facts, vendors, drivers, case.config, memory, case.policy)
     labels = grace.labels(wanted, facts, vendors, _reload_flags(facts, memory.reload))
     # An opt-out leaves a vendor's spec where it is.
     specs = {v.name: v.cdi for v in vendors if v.components["driver"].state != "skipped"}
@@ -176,7 +178,7 @@ def _node_state(
         attributed=kubelet.missing_socket is None if kubelet and kubelet.present else None,
         specs={**specs, "claim": claim_spec(memory.claims, vendors)},
         holds=holds,
-        policy=policy,
+        policy=case.policy,
     )
     return state, reported
 

@@ -10,7 +10,7 @@ from agent.config import Config
 from agent.decide.delivery import Delivery
 from agent.memory import Memory
 from agent.state import KubeletFacts, LogNews, VendorState
-from modules.plan import Step
+from modules.plan import Policy, Step
 from modules.verdict import Verdict
 from probes.facts import HostFacts, VendorFacts
 from probes.topology import Topology
@@ -19,6 +19,7 @@ from probes.topology import Topology
 class Case(Struct, frozen=True):
     facts: HostFacts
     config: Config
+    policy: Policy
     vendors: Sequence[VendorState]
     steps: Sequence[Step]
     topology: Topology

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from agent.decide.delivery import Way, runs_by_default
 from agent.decide.diagnosis.case import Case
-from agent.decide.intents import policy_of
 from agent.hami import is_share
 from agent.state import Finding, KubeletFacts, VendorState
 from modules.plan import opted_out
@@ -25,8 +24,7 @@ def _delivery(case: Case, vendor: VendorFacts) -> Iterator[Finding]:
     runtime, container = case.delivery.runtime, vendor.profile.container
     if runtime is None:
         return
-    policy = policy_of(case.facts, case.config, case.memory, wall=0.0)  # only holds depend on the time
-    opt_out = opted_out(vendor.name, "container-toolkit", policy)
+    opt_out = opted_out(vendor.name, "container-toolkit", case.policy)
     way, own = "runtime" if opt_out else case.delivery.way(vendor), container.runtime
     if way == "cdi" and case.delivery.reads_our_specs is False:
         evidence = f"allocation.delivery is cdi, but {runtime.name} {runtime.version} does not read our specs"
