@@ -38,7 +38,7 @@ bench: $(VENV)/.ready
 
 # What is generated from the chart. Needs helm.
 manifests: $(VENV)/.ready
-	$(BIN)/python packaging/generate.py
+	$(BIN)/python packaging/generate.py $(HELM)
 
 packages: deb rpm tarball
 deb: $(DEB)
