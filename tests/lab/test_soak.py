@@ -84,9 +84,14 @@ def token_rotation(node, cluster, dice):
 
 
 def deleted_node(node, cluster, dice):
+    # As a kubelet registers it, less the devices. With no room for pods, one that restarts rejects them all.
+    room = {
+        name: amount for name, amount in cluster.node()["status"]["allocatable"].items() if "/" not in name
+    }
     cluster.kubectl("delete", "node", "lab")
     turns(lambda: output(node, "cluster"), "no-node")
-    cluster.create("v1", "Node", "lab")  # at once, or its pods would be collected
+    # At once, or its pods would be collected.
+    cluster.create("v1", "Node", "lab", status={"capacity": room, "allocatable": room})
     node.sh("systemctl restart kubelet")
 
 
