@@ -1,0 +1,34 @@
+"""Text from a host or a user, made safe for logs, JSON, metrics and terminals."""
+
+from __future__ import annotations
+
+import os
+import re
+
+_MARK = "\ufffd"
+# Controls, line separators, bidirectional overrides, bytes that are not UTF-8, and the mark itself.
+_UNSAFE = "\x01-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udcff\ufffd"
+_IN_TEXT = re.compile(f"[{_UNSAFE}]")
+_IN_NAME = re.compile(f"[\0\t\n{_UNSAFE}]")
+_ESCAPES = re.compile(f"(?:{_MARK}[0-9a-f]{{2}})+")
+
+
+def safe_text(data: bytes) -> str:
+    """A file's content. Tabs, newlines and NULs stay, because they separate its fields."""
+    return _IN_TEXT.sub(_escape, data.replace(b"\r\n", b"\n").decode("utf-8-sig", "surrogateescape"))
+
+
+def safe_name(name: str) -> str:
+    """One line, such as a file's name or an argument. Each unsafe byte becomes U+FFFD and two hex digits."""
+    return _IN_NAME.sub(_escape, name)
+
+
+def real_name(name: str) -> str:
+    """Undoes `safe_name`, to open the file that it names."""
+    if _MARK not in name:
+        return name
+    return _ESCAPES.sub(lambda found: os.fsdecode(bytes.fromhex(found[0].replace(_MARK, ""))), name)
+
+
+def _escape(found: re.Match[str]) -> str:
+    return "".join(f"{_MARK}{byte:02x}" for byte in found[0].encode(errors="surrogateescape"))
