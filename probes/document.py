@@ -94,6 +94,11 @@ class Document:
     def read(cls, path: Path) -> Document:
         return cls(str(path), read_bounded(path, MAX_BYTES))
 
+    @property
+    def empty(self) -> bool:
+        """It has no values: only blank lines, comments or `---`. An explicit `{}` is not empty."""
+        return self._top is None
+
     def peek(self, key: str) -> str | None:
         """A top-level scalar, before the type of the whole is known."""
         pairs = self._top.value if isinstance(self._top, yaml.MappingNode) else ()

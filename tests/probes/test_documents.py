@@ -112,3 +112,11 @@ def test_a_new_profile_must_say_what_it_matches(tmp_path):
     (tmp_path / "new.yaml").write_text("name: new\npci:\n  vendor: 1bcf")
     with pytest.raises(DocumentError, match=r"new\.yaml:2: pci: the key 'match' is required"):
         load_profiles([tmp_path / "new.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("data", "empty"),
+    [(b"", True), (b" \r\n\t\n", True), (b"# soon\n---\n", True), (b"{}", False), (b"vendors:\n", False)],
+)
+def test_a_document_says_whether_it_is_empty(data, empty):
+    assert Document("config.yaml", data).empty is empty
