@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from agent.local.files import write_atomically
+from agent.local.files import is_draft, write_atomically
 from agent.state import NodeState
 from probes.document import Section
 from probes.kernel import Kernel
@@ -61,7 +61,9 @@ class WaitFiles:
     def publish(self, state: NodeState, now: float) -> None:
         wanted = _wanted(state)
         self._directory.mkdir(parents=True, exist_ok=True)
-        present = {path.name for path in self._directory.iterdir() if path.is_file()}
+        present = {
+            path.name for path in self._directory.iterdir() if path.is_file() and not is_draft(path.name)
+        }
         # Withdrawals first: they work on a full disk, and they are the ones that must not be lost.
         for name in present - wanted.keys():
             (self._directory / name).unlink(missing_ok=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from agent.local.files import write_atomically
+from agent.local.files import remove_abandoned_draft, write_atomically
 from agent.runtime.documents import ConfigFile, Syntax
 from agent.runtime.plan import Edit, Plan
 from agent.runtime.toml import dotted
@@ -104,7 +103,7 @@ class Journal:
         digests = digest(before.data), digest(plan.after.data)
         change = Change(runtime, before.path, before.syntax, *digests, plan.edits, plan.main_file)
         if before.data is not None:
-            write_atomically(self.backup(change), before.data, durable=True)
+            write_atomically(self.backup(change), before.data, durable=True, mode=0o600)
         earlier = self.record
         self.save(
             changes=(*(each for each in earlier.changes if each != change), change),
@@ -168,30 +167,18 @@ def write(host: HostRoot, plan: Plan) -> None:
     if not host.live:
         raise PermissionError(f"{host.directory} is a snapshot, in which nothing is written")
     before, data = plan.before, plan.after.data
+    path = host.locate(before.path)
+    if data is None or data == before.data:  # CRI-O would go on reading a draft, whatever its name
+        with suppress(OSError):
+            remove_abandoned_draft(path)
     if data == before.data:
         return
     if ConfigFile.read(host, before.path, before.syntax) != before:
         raise RefusedError(waiting("runtime-busy", f"another program is changing {before.path}"))
-    path = host.locate(before.path)
     if data is None:
         path.unlink()
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.tmp")
     try:
-        draft.unlink(missing_ok=True)
-        mode = 0o644 if before.data is None else 0o600
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            if before.data is not None:
-                found = path.stat()
-                os.fchown(file.fileno(), found.st_uid, found.st_gid)
-                shutil.copystat(path, draft)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write_atomically(path, data, durable=True, keep_attributes=before.data is not None)
     except OSError as error:
         raise OSError(error.errno, error.strerror, before.path) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
