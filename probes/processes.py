@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from msgspec import Struct
@@ -13,6 +13,8 @@ from msgspec import Struct
 from probes.cgroups import pod_of_cgroup
 from probes.nodes import DeviceNode
 from probes.root import HostRoot
+
+_MAPPED_DEVICE = re.compile(rb" (/dev/\S+)")
 
 
 class Process(Struct, frozen=True):
@@ -29,6 +31,7 @@ class Process(Struct, frozen=True):
 
 
 def read_process(host: HostRoot, pid: int) -> Process | None:
+    """Without psutil: this is no scan, and the resting daemon uses it to name another device plugin."""
     entry = host.at(f"/proc/{pid}")
     status, cgroups = entry.fields("status", ":"), entry.text("cgroup") or ""
     if "Name" not in status:
@@ -47,24 +50,48 @@ def read_process(host: HostRoot, pid: int) -> Process | None:
 
 
 def find_users(host: HostRoot, nodes: Collection[DeviceNode]) -> list[Process]:
-    """By device number, since a container has nodes of its own. psutil lists only regular files."""
+    """By device number, since a container has nodes of its own."""
     numbers = {os.makedev(*node.number) for node in nodes if node.number}
-    processes = host.at("/proc")
-    pids = processes.names(".", "[0-9]*") if numbers and host.live else None
+    if not (numbers and host.live):
+        return []
     paths = {node.path.encode() for node in nodes}
-    users = (int(pid) for pid in pids or () if _uses(str(processes.locate(pid)), numbers, paths))
+    users = {pid for pid, entry in _scan(host) if _has_open(entry, numbers) or _has_mapped(entry, paths)}
     return [process for pid in sorted(users) if (process := read_process(host, pid))]
 
 
-def _uses(directory: str, numbers: set[int], paths: set[bytes]) -> bool:
-    with suppress(OSError):
-        for descriptor in os.scandir(f"{directory}/fd"):
+def _scan(host: HostRoot) -> Iterator[tuple[int, HostRoot]]:
+    """Every process, with each directory of /proc that may show its descriptors and mappings."""
+    import psutil  # only commands and reloads get here, so the resting daemon does not pay for it
+
+    processes = host.at("/proc")
+    psutil.PROCFS_PATH = str(processes.locate("."))  # a global, but a process has only one live host
+    try:
+        pids = psutil.pids()
+    except (OSError, IndexError):  # the second is psutil's answer to an empty /proc
+        return
+    for pid in pids:
+        try:
+            process = psutil.Process(pid)
+            # Once the main thread has ended, only the other threads show what the process still holds.
+            threads = process.threads() if process.status() == psutil.STATUS_ZOMBIE else []
+        except (psutil.Error, OSError):
+            continue  # it has ended, or hidepid hides it
+        for directory in [f"{pid}/task/{thread.id}" for thread in threads] or [str(pid)]:
+            yield pid, processes.at(directory)
+
+
+def _has_open(entry: HostRoot, numbers: set[int]) -> bool:
+    """psutil's open_files leaves out devices, and its stat of every file hangs on a dead network mount."""
+    with suppress(OSError), os.scandir(entry.locate("fd")) as descriptors:
+        for descriptor in descriptors:
             with suppress(OSError):
-                # The name first: stat would hang on a file of a dead network mount.
-                if os.readlink(descriptor).startswith("/dev/"):
-                    found = descriptor.stat()
+                if os.readlink(descriptor).startswith("/dev/"):  # readlink does not touch the file
+                    found = os.stat(descriptor)
                     if stat.S_ISCHR(found.st_mode) and found.st_rdev in numbers:
                         return True
-        with open(f"{directory}/maps", "rb") as maps:  # a mapping outlives its descriptor
-            return any(b" /dev/" in line and line.split()[5] in paths for line in maps)
     return False
+
+
+def _has_mapped(entry: HostRoot, paths: set[bytes]) -> bool:
+    """A mapping outlives its descriptor. psutil's memory_maps stats deleted files, so it can hang too."""
+    return not paths.isdisjoint(_MAPPED_DEVICE.findall(entry.read("maps") or b""))

@@ -44,7 +44,11 @@ def runtime_sockets(host: HostRoot) -> list[str]:
 
 
 def command_lines(host: HostRoot, command: str) -> list[list[str]]:
-    """Of the host's own processes with this name, and not those of a cluster nested in containers."""
+    """Of the host's own processes with this name, and not those of a cluster nested in containers.
+
+    Without psutil, which would stay in memory: the daemon looks for the kubelet and the runtime from its
+    start on. psutil also needs each process's `stat`, which a snapshot does not have.
+    """
     processes = replace(host, recording=None).at("/proc")
     namespace = processes.link("1/ns/pid")
     return [

@@ -17,4 +17,13 @@ def test_the_daemon_starts_without_the_heavy_libraries_and_the_other_commands():
     )
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "agent.cli.run" in modules
-    assert not modules & {"kubernetes", "grpc", "rich", "pyroute2", "agent.cli.reload"}
+    assert not modules & {"kubernetes", "grpc", "rich", "psutil", "pyroute2", "agent.cli.reload"}
+
+
+def test_what_the_resting_daemon_asks_of_processes_needs_no_psutil():
+    script = (
+        "import os, sys; from probes import processes, root, runtime; host = root.HostRoot('/', live=True);"
+        "runtime.kubelet_root(host), runtime.runtime_sockets(host);"
+        "assert processes.read_process(host, os.getpid()); print(*sys.modules)"
+    )
+    assert "psutil" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
