@@ -23,8 +23,9 @@ _EVERY_VENDOR = (
 class Incident(Struct, frozen=True):
     address: PciAddress  # of a card, or of a bridge above some
     code: str
-    at: float
-    line: str
+    at: float  # of the last line
+    line: str  # the first
+    count: int = 1
 
 
 class IncidentMatcher:

@@ -1,17 +1,31 @@
-"""The kernel's log, from /dev/kmsg. In a snapshot a file of such records stands in."""
+"""The kernel's log, from /dev/kmsg or a FIFO in its place. In a snapshot a file of such records stands in."""
 
 from __future__ import annotations
 
+import ctypes
+import errno
+import fcntl
 import os
 import re
+import sys
+import termios
 from collections.abc import Iterator
+from contextlib import closing
 
 from msgspec import Struct
 
 from probes.root import HostRoot
+from probes.text import safe_name
 
-_RECORD_BYTES = 8192
+BLOCK_RECORDS = 500  # read and parsed in one go
+_BLOCK_BYTES = 128 << 10
+_RECORD_BYTES = 8192  # the kernel formats none that is longer
 _RECORD = re.compile(r"(?m)^[0-9]+,([0-9]{1,20}),([0-9]{1,20}),[^;\n]*;(.*)")
+
+# /dev/kmsg gives one record to a read, and os.read releases the GIL for each. Beside a busy thread it takes
+# 5 ms to get back, which is 200 records a second. A call through PyDLL keeps the GIL, and ours never block.
+_read = ctypes.PyDLL(None, use_errno=True).read
+_read.argtypes, _read.restype = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t), ctypes.c_ssize_t
 
 
 class Record(Struct, frozen=True):
@@ -21,9 +35,9 @@ class Record(Struct, frozen=True):
 
 
 def parse_records(data: bytes) -> list[Record]:
-    found = _RECORD.findall(data.decode(errors="replace"))
+    found = _RECORD.findall(data.decode(errors="surrogateescape"))
     return [
-        Record(int(sequence), int(microseconds) / 1e6, text.rstrip())
+        Record(int(sequence), int(microseconds) / 1e6, safe_name(text.rstrip()))
         for sequence, microseconds, text in found
     ]
 
@@ -33,12 +47,20 @@ class KernelLog:
 
     def __init__(self, host: HostRoot, *, skip_old: bool = False) -> None:
         self._host = host
-        self._returned = 0
+        self._returned = 0  # of a snapshot's records
+        self._unread: Iterator[Record] = iter(())
+        self._partial = b""  # a read of a FIFO can end in mid-record
+        self._bytes_read = 0
+        self._fifo = False
         self.descriptor: int | None = None
         if host.live:
             try:
-                self.descriptor = os.open(host.locate("/dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
-                os.lseek(self.descriptor, 0, os.SEEK_END if skip_old else os.SEEK_SET)
+                path = host.locate("/dev/kmsg")
+                self._fifo = path.is_fifo()
+                # A FIFO without a writer reports its end for ever, so we count as one.
+                self.descriptor = os.open(path, (os.O_RDWR if self._fifo else os.O_RDONLY) | os.O_NONBLOCK)
+                if skip_old:  # fails on a FIFO, whose records are then left to the reader that follows it
+                    os.lseek(self.descriptor, 0, os.SEEK_END)
             except OSError:
                 self.close()
 
@@ -52,19 +74,64 @@ class KernelLog:
         return self.descriptor is not None if self._host.live else self._host.exists("/dev/kmsg")
 
     def new_records(self) -> Iterator[Record]:
+        """Up to the log's present end, however fast it grows. What is not taken comes next time."""
+        yield from self._unread
+        for records in self._blocks():
+            self._unread = iter(records)
+            yield from self._unread
+
+    def _blocks(self) -> Iterator[list[Record]]:
         if not self._host.live:
-            for record in parse_records(self._host.read("/dev/kmsg") or b"")[self._returned :]:
-                self._returned += 1
-                yield record
-        while self.descriptor is not None:
-            try:
-                data = os.read(self.descriptor, _RECORD_BYTES)
-            except BrokenPipeError:  # the ring buffer overtook us; the sequence numbers show the gap
-                continue
-            except BlockingIOError:
-                return
-            except OSError:
-                data = b""
-            if not data:  # such as /dev/null mounted in its place
-                self.close()
-            yield from parse_records(data)
+            records = parse_records(self._host.read("/dev/kmsg") or b"")[self._returned :]
+            self._returned += len(records)
+            yield records
+            return
+        records, more = self._read_block()
+        yield records
+        if more:
+            yield from self._rest_of_fifo() if self._fifo else self._rest_of_device()
+
+    def _rest_of_fifo(self) -> Iterator[list[Record]]:
+        if self.descriptor is None:
+            return
+        waiting = int.from_bytes(fcntl.ioctl(self.descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+        end, more = self._bytes_read + waiting, True
+        while more and self._bytes_read < end:
+            records, more = self._read_block()
+            yield records
+
+    def _rest_of_device(self) -> Iterator[list[Record]]:
+        # The kernel does not tell its last sequence number. A second reader, put at the end, sees the next.
+        with closing(KernelLog(self._host, skip_old=True)) as later:
+            end: int | None = None
+            while True:
+                records, more = self._read_block()
+                yield records
+                if end is None and (newer := later._read_block()[0]):
+                    end = newer[0].sequence
+                if not more or (end is not None and records and records[-1].sequence >= end):
+                    return
+
+    def _read_block(self) -> tuple[list[Record], bool]:
+        """Some records, and whether there may be more."""
+        if self.descriptor is None:
+            return [], False
+        buffer, data, more = ctypes.create_string_buffer(_RECORD_BYTES), bytearray(self._partial), True
+        view = memoryview(buffer)
+        for _ in range(BLOCK_RECORDS):
+            size = _read(self.descriptor, buffer, _RECORD_BYTES)
+            if size > 0:
+                data += view[:size]
+                self._bytes_read += size
+                if len(data) >= _BLOCK_BYTES:
+                    break
+            # EPIPE: the ring buffer overtook us. The sequence numbers show the gap.
+            elif size == 0 or ctypes.get_errno() not in (errno.EPIPE, errno.EINTR):
+                more = False
+                if size == 0 or ctypes.get_errno() != errno.EAGAIN:  # such as /dev/null mounted in its place
+                    data += b"\n"
+                    self.close()
+                break
+        whole, _, partial = bytes(data).rpartition(b"\n")
+        self._partial = partial[:_RECORD_BYTES]
+        return parse_records(whole), more

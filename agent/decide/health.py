@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import cache
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from agent.memory import Fault, Memory
 from agent.state import DeviceState, LogNews, Sample, VendorState
 from modules.verdict import Verdict, failed, ready
 from probes.facts import Device, HostFacts, VendorFacts
+from probes.incidents import Incident
 from probes.profile import FaultSeverity, Profile
 from probes.readings import NOT_LISTED
 
@@ -21,6 +23,7 @@ _EVERY_VENDOR: Mapping[str, FaultSeverity] = {
     "aer-nonfatal": "observe",
     "aer-fatal": "fatal",
 }
+_BY_SEVERITY: tuple[FaultSeverity, ...] = ("count", "observe", "transient", "fatal")
 _MOST_CODES = 64  # for each card
 
 
@@ -42,9 +45,8 @@ class Health(Struct, frozen=True):
 
     def note(self, memory: Memory, news: LogNews | None) -> Memory:
         faults = {address: dict(codes) for address, codes in memory.boot.faults.items()}
-        for incident in news.incidents if news else ():
-            for address in self._concerned(str(incident.address), memory):
-                _record(faults.setdefault(address, {}), incident.code, incident.at, incident.line)
+        if news and news.incidents:
+            self._note_incidents(faults, news.incidents, memory)
         for vendor in self.facts.vendors:
             for card in vendor.cards:
                 if codes := self._checked(vendor, card, faults.get(str(card.address), {})):
@@ -56,15 +58,37 @@ class Health(Struct, frozen=True):
             faults=faults, log=news.cursor if news else memory.boot.log, ports=memory.boot.ports | working
         )
 
-    def _concerned(self, address: str, memory: Memory) -> list[str]:
-        """An error of a bridge is one of every card below it. A card that has gone still has its faults."""
-        below = [
-            str(card)
-            for card, route in self.facts.routes.items()
-            if address in (p.address for p in route.bridges)
-        ]
-        known = address in memory.cards or any(str(card) == address for card in self.facts.routes)
-        return [address] if known else below
+    def _note_incidents(
+        self, faults: dict[str, dict[str, Fault]], incidents: Iterable[Incident], memory: Memory
+    ) -> None:
+        concerned = self._concerned(memory)
+        profiles = {str(card.address): each.profile for each in self.facts.vendors for card in each.cards}
+
+        @cache
+        def rank(address: str, code: str) -> int:
+            profile = profiles.get(address)
+            return _BY_SEVERITY.index(severity_of(code, profile, self.config)) if profile else 0
+
+        def has_room(address: str, code: str) -> bool:
+            """Past the limit a code still counts if it is worse than every active one."""
+            codes = faults.setdefault(address, {})
+            if code in codes or len(codes) < _MOST_CODES:
+                return True
+            worst = max((rank(address, each) for each, fault in codes.items() if fault.active), default=0)
+            return rank(address, code) > worst
+
+        for each in incidents:
+            for address in concerned.get(str(each.address), ()):
+                if has_room(address, each.code):
+                    _record(faults[address], each.code, each.at, each.line, count=each.count)
+
+    def _concerned(self, memory: Memory) -> dict[str, list[str]]:
+        """By address. A bridge's error is one of every card below it. A card that has gone still counts."""
+        below: dict[str, list[str]] = {}
+        for card, route in self.facts.routes.items():
+            for bridge in route.bridges:
+                below.setdefault(bridge.address, []).append(str(card))
+        return below | {card: [card] for card in (*memory.cards, *map(str, self.facts.routes))}
 
     def _checked(self, vendor: VendorFacts, card: Device, before: Mapping[str, Fault]) -> dict[str, Fault]:
         codes, sample = dict(before), self.samples.get(vendor.name)
@@ -140,12 +164,13 @@ class Health(Struct, frozen=True):
         return [fault.at + self.config.health.quiet_seconds for fault in faults if fault.active]
 
 
-def _record(codes: dict[str, Fault], code: str, at: float, line: str, *, ongoing: bool = False) -> None:
-    if code in codes or len(codes) < _MOST_CODES:
-        # The first line of a burst stays, so that the burst is one incident and one Event.
-        before = codes.get(code)
-        count, first = (before.count + 1, before.line if before.active else line) if before else (1, line)
-        codes[code] = Fault(count, at, first, active=True, ongoing=ongoing)
+def _record(
+    codes: dict[str, Fault], code: str, at: float, line: str, *, count: int = 1, ongoing: bool = False
+) -> None:
+    # The first line of a burst stays, so that the burst is one incident and one Event.
+    before = codes.get(code)
+    first = before.line if before and before.active else line
+    codes[code] = Fault(count + (before.count if before else 0), at, first, active=True, ongoing=ongoing)
 
 
 def summary(troubles: list[Verdict]) -> Verdict:

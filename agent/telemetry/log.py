@@ -3,77 +3,119 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
 from itertools import islice
 
-from msgspec.structs import replace
-
+from agent.concurrency import wait_for_event
 from agent.memory import LogCursor, uptime
 from agent.state import LogNews
 from probes.incidents import Incident, IncidentMatcher
-from probes.kernel_log import KernelLog
+from probes.kernel_log import BLOCK_RECORDS, KernelLog
+from probes.pci import PciAddress
 from probes.profile import Profile
 from probes.root import HostRoot
 
-_BATCH = 500  # then the event loop gets a turn
-# The cursor is stored with each incident, and otherwise only this often: a kernel holds more records.
-_STORE_EVERY = 500
-_SPACING = 1.0
+# The cursor is stored with each incident. Otherwise it has to move this far, and this much time has to pass.
+_STORE_RECORDS = 500
+_STORE_SECONDS = 60.0
+# Pairs of address and code that wait to be taken. Fatal codes have as much room again.
+_MOST_KEYS = 4096
+# Seconds between two calls of `on_incident`, each of which costs a decision and a write of the state file.
+_NEW_SPACING = 0.1
+_REPEAT_SPACING = 1.0
+_GATHER_SECONDS = 0.005  # so that a flood does not wake the event loop for each record
+_SNAPSHOT_POLL = 1.0
+
+_Key = tuple[PciAddress, str]
 
 
 class LogFollower:
     def __init__(self, host: HostRoot, profiles: Iterable[Profile], cursor: LogCursor) -> None:
+        profiles = tuple(profiles)
         self._log = KernelLog(host)
         self._live = host.live
         self._matcher = IncidentMatcher(profiles)
-        self._stored = self._cursor = cursor
-        self._incidents: list[Incident] = []
+        severities = (entry for profile in profiles for entry in profile.health.severities.items())
+        self._fatal = ["aer-fatal", *(code for code, severity in severities if severity == "fatal")]
+        self._stored = cursor
+        self._stored_at = -math.inf
+        self._next, self._lost = cursor.next, cursor.lost
+        self._incidents: dict[_Key, Incident] = {}
+        self._seen: set[_Key] = set()
+        self._urgent = False  # an incident waits whose address and code were not seen before
 
     def close(self) -> None:
         self._log.close()
 
     def read(self, limit: int | None = None, now: float | None = None) -> bool:
         """Whether there may be more. Give `now` for fresh records: the log's own clock drifts from ours."""
-        records = list(islice(self._log.new_records(), limit))
-        for record in records:
-            if record.sequence < self._cursor.next:
+        count = 0
+        for record in islice(self._log.new_records(), limit):
+            count += 1
+            if record.sequence < self._next:
                 continue
-            self._cursor = LogCursor(
-                record.sequence + 1, self._cursor.lost + record.sequence - self._cursor.next
-            )
+            self._lost += record.sequence - self._next
+            self._next = record.sequence + 1
             if incident := self._matcher.match(record):
-                self._incidents.append(incident if now is None else replace(incident, at=now))
-        return len(records) == limit
+                self._fold(incident, incident.at if now is None else now)
+        return count == limit
+
+    def _fold(self, incident: Incident, at: float) -> None:
+        key = incident.address, incident.code
+        if before := self._incidents.get(key):
+            self._incidents[key] = Incident(*key, at, before.line, before.count + 1)
+        elif self._has_room(incident.code):
+            self._incidents[key] = Incident(*key, at, incident.line)
+            if key not in self._seen:
+                if len(self._seen) >= _MOST_KEYS:
+                    self._seen.clear()
+                self._seen.add(key)
+                self._urgent = True
+        else:
+            self._lost += 1
+
+    def _has_room(self, code: str) -> bool:
+        waiting = len(self._incidents)
+        return waiting < _MOST_KEYS or (
+            waiting < 2 * _MOST_KEYS and any(fnmatchcase(code, pattern) for pattern in self._fatal)
+        )
 
     def take(self) -> LogNews:
-        incidents, self._incidents = tuple(self._incidents), []
-        moved = (
-            self._cursor.next - self._stored.next >= _STORE_EVERY or self._cursor.lost != self._stored.lost
-        )
-        if incidents or moved:
-            self._stored = self._cursor
+        incidents = tuple(sorted(self._incidents.values(), key=lambda incident: incident.at))
+        self._incidents, self._urgent = {}, False
+        moved = self._next - self._stored.next >= _STORE_RECORDS or self._lost != self._stored.lost
+        first_loss = self._lost > 0 and self._stored.lost == 0
+        if incidents or first_loss or (moved and uptime() >= self._stored_at + _STORE_SECONDS):
+            self._stored, self._stored_at = LogCursor(self._next, self._lost), uptime()
         return LogNews(incidents, self._stored, self._log.readable)
 
     async def run(self, on_incident: Callable[[], None]) -> None:
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        """Never stops reading to pace its calls: the kernel would overwrite the records meanwhile."""
+        called_at = -math.inf
         try:
             while True:
-                if self.read(_BATCH, uptime()):
-                    await asyncio.sleep(0)
-                    continue
-                if self._incidents:
+                before, now = self._next, uptime()
+                more = self.read(BLOCK_RECORDS, now)
+                due = called_at + (_NEW_SPACING if self._urgent else _REPEAT_SPACING)
+                if self._incidents and now >= due:
+                    called_at, self._urgent = now, False
                     on_incident()
-                descriptor = self._log.descriptor
-                if descriptor is None and self._live:
-                    await asyncio.Event().wait()  # it could not be opened, and is not tried again
-                if self._incidents or descriptor is None:
-                    await asyncio.sleep(_SPACING)  # a storm of errors makes one look a second
-                    continue
-                loop.add_reader(descriptor, readable.set)
-                try:
-                    await readable.wait()
-                finally:
-                    loop.remove_reader(descriptor)
-                readable.clear()
+                if more or self._next != before:
+                    await asyncio.sleep(0 if more else _GATHER_SECONDS)
+                else:
+                    await self._wait_for_records(due - now if self._incidents and now < due else None)
         finally:
             self.close()
+
+    async def _wait_for_records(self, seconds: float | None) -> None:
+        loop, readable, descriptor = asyncio.get_running_loop(), asyncio.Event(), self._log.descriptor
+        if descriptor is None:  # a live log that could not be opened is not tried again
+            await wait_for_event(readable, seconds if self._live else _SNAPSHOT_POLL)
+            return
+        loop.add_reader(descriptor, readable.set)
+        try:
+            await wait_for_event(readable, seconds)
+        finally:
+            loop.remove_reader(descriptor)

@@ -96,6 +96,15 @@ def test_a_burst_is_one_incident_and_no_record_counts_twice(gpus):
     }
 
 
+def test_a_card_keeps_a_bounded_number_of_codes_and_still_takes_a_worse_one(gpus):
+    config = "health: {severities: {xid-1???: count}}"
+    log(gpus, *(xid(1000 + number) for number in range(200)))
+    assert healthy(gpus, config=config) == [True, True]
+    log(gpus, xid(8), xid(9), xid(79))
+    assert healthy(gpus, config=config) == [False, True]
+    assert list(gpus.memory.boot.faults[FIRST])[63:] == ["xid-1063", "xid-8", "xid-79"]
+
+
 def test_a_transient_fault_needs_quiet_and_a_passing_check(gpus):
     log(gpus, xid(8))
     assert turn(gpus).wake_at == 1300
