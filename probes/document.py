@@ -6,23 +6,29 @@ zero. Keys and choices match in any letter case.
 
 from __future__ import annotations
 
-import codecs
 import difflib
+import io
+import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import yaml
 from msgspec import Struct, inspect
 
+from probes.text import safe_name
+from probes.yaml_nodes import TooDeepError, compose, is_merge, is_null
+
 MAX_BYTES = 256 << 10
 MAX_DEPTH = 16
-MAX_VALUES = 50_000  # counted with aliases expanded
+# Both are counted with aliases and merges expanded.
+MAX_VALUES = 50_000
+MAX_EXPANDED = 8 << 20  # characters, in the values and their dotted keys
 
-_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_MAX_SHOWN = 200  # characters of a key or a value in a message
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # It takes longer than reading a profile does.
 _type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
@@ -38,15 +44,30 @@ class Section(Struct, frozen=True, rename="camel"):
     """Base of every structure that users write or that is stored."""
 
 
-def shaped(pattern: str, description: str, *, lower: bool = False) -> msgspec.Meta:
-    """Constrains a string. `description` completes "... is not" in the error."""
-    return msgspec.Meta(description=description, extra={"shape": re.compile(pattern), "lower": lower})
+def shaped(pattern: str, description: str, *, lower: bool = False, prefix: str = "") -> msgspec.Meta:
+    """Constrains a string, which may start with `prefix`. `description` completes "... is not"."""
+    extra = {"shape": re.compile(pattern), "lower": lower, "prefix": prefix}
+    return msgspec.Meta(description=description, extra=extra)
+
+
+# A list of names, in which `a, b` without brackets is two.
+Words = Annotated[tuple[str, ...], msgspec.Meta(extra={"separator": re.compile(r",\s+")})]
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}..."
+
+
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    known = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(shortened(word).lower(), known, n=1, cutoff=cutoff)
+    return known[close[0]] if close else None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    known = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower(), known, n=1)
-    return f"did you mean {known[close[0]]!r}?" if close else f"choose from {', '.join(known.values())}"
+    known = dict.fromkeys(choices)
+    close = closest(word, known)
+    return f"did you mean {close!r}?" if close else f"choose from {', '.join(known)}"
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
@@ -73,20 +94,29 @@ def file_stamp(path: Path) -> tuple[int, int, int] | None:
     return found.st_ino, found.st_size, found.st_mtime_ns
 
 
-def decode_text(source: str, data: bytes) -> str:
-    """With plain line ends and spaces, whichever editor or web page it came from."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def text_of(source: str, data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with any line ends."""
     try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig")).replace("\xa0", " ")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DocumentError(f"{source}:{line}: not UTF-8 text") from None
 
 
+def decode_text(source: str, data: bytes) -> str:
+    """With every no-break space as a plain one, so not for a format that has quoted values."""
+    return text_of(source, data).replace("\xa0", " ")
+
+
 class Document:
+    _SYNTAX = "YAML"
+    _SPACES = "\xa0"  # what else counts as a space outside quotes
+    # How a line starts -> what to say if the parser fails at it or at the next.
+    _SLIPS = {"\t": "indent with spaces, not tabs"}
+
     def __init__(self, source: str, data: bytes) -> None:
         self.source = source
-        self._values = 0
+        self._values = self._characters = 0
         self._lines: dict[str, int] = {}
         self._top = self._parse(data)
 
@@ -101,14 +131,15 @@ class Document:
 
     def peek(self, key: str) -> str | None:
         """A top-level scalar, before the type of the whole is known."""
-        pairs = self._top.value if isinstance(self._top, yaml.MappingNode) else ()
-        for name, value in pairs:
-            if str(name.value).strip().lower() == key and isinstance(value, yaml.ScalarNode):
-                return str(value.value).strip()
+        if isinstance(self._top, yaml.MappingNode):
+            for name, value, _ in self._pairs(self._top, ""):
+                if name.value.strip().lower() == key and isinstance(value, yaml.ScalarNode):
+                    return str(value.value).strip()
         return None
 
     def decode(self, kind: type[T], base: T | None = None) -> T:
         """What the file leaves out comes from `base`: mappings merge, lists replace."""
+        self._values = self._characters = 0
         top = self._top or yaml.MappingNode("", [])
         result: T = self._decode(top, _type_info(kind), "", base)
         return result
@@ -116,36 +147,43 @@ class Document:
     def error(self, place: str, cause: str) -> DocumentError:
         """`place` is a dotted key. Its line is known once `decode` has passed it."""
         line = f":{self._lines[place]}" if place in self._lines else ""
-        return DocumentError(f"{self.source}{line}: {place + ': ' if place else ''}{cause}")
+        key = f"{safe_name(shortened(place))}: " if place else ""
+        return DocumentError(f"{self.source}{line}: {key}{cause}")
 
     def _parse(self, data: bytes) -> yaml.Node | None:
         check_size(self.source, data)
-        lines = [line.rstrip() for line in decode_text(self.source, data).split("\n")]
-        text = "\n".join(lines)
+        text = text_of(self.source, data)
         try:
-            self._check_depth(text)
-            node: yaml.Node | None = yaml.compose(text, _Loader)
+            nodes = compose(text, self._SPACES, MAX_DEPTH)
+        except TooDeepError as error:
+            cause = f"nested deeper than the limit of {MAX_DEPTH}"
+            raise DocumentError(f"{self.source}:{error.line}: {cause}") from None
         except yaml.MarkedYAMLError as error:
             row = error.problem_mark.line if error.problem_mark else 0
-            tabbed = row < len(lines) and lines[row].lstrip(" ").startswith("\t")
-            cause = "indent with spaces, not tabs" if tabbed else error.problem
-            raise DocumentError(f"{self.source}:{row + 1}: not valid YAML: {cause}") from None
+            raise self._syntax_error(text, row, str(error.problem)) from None
         except yaml.YAMLError as error:
-            raise self.error("", f"not valid YAML: {' '.join(str(error).split())}") from None
-        return None if node is None or _is_null(node) else node
+            raise self.error("", f"not valid {self._SYNTAX}: {' '.join(str(error).split())}") from None
+        if len(nodes) > 1:
+            raise self._syntax_error("", nodes[1].start_mark.line, "a second document follows `---`")
+        return nodes[0] if nodes else None
 
-    def _check_depth(self, text: str) -> None:
-        depth = 0
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                line = event.start_mark.line + 1 if event.start_mark else 1
-                raise DocumentError(f"{self.source}:{line}: nested deeper than the limit of {MAX_DEPTH}")
+    def _syntax_error(self, text: str, row: int, cause: str) -> DocumentError:
+        for number, line in list(enumerate(text.split("\n")))[max(row - 1, 0) : row + 1]:
+            for start, advice in self._SLIPS.items():
+                if line.strip() and line.lstrip(" " + self._SPACES).startswith(start):
+                    row, cause = number, advice
+        return DocumentError(f"{self.source}:{row + 1}: not valid {self._SYNTAX}: {cause}")
 
-    def _decode(self, node: yaml.Node, kind: inspect.Type, place: str, base: Any = None) -> Any:
+    def _count(self, place: str, *nodes: yaml.Node) -> None:
+        """Every entry of a list or a mapping is counted, each time that an alias leads to it."""
         self._values += 1
+        self._characters += len(place) + sum(len(n.value) for n in nodes if isinstance(n, yaml.ScalarNode))
         if self._values > MAX_VALUES:
             raise self.error("", f"more than the limit of {MAX_VALUES} values")
+        if self._characters > MAX_EXPANDED:
+            raise self.error("", f"expands to more than the limit of {MAX_EXPANDED >> 20} MiB")
+
+    def _decode(self, node: yaml.Node, kind: inspect.Type, place: str, base: Any = None) -> Any:
         if isinstance(kind, inspect.UnionType):  # only ever `X | None`
             kind = next(each for each in kind.types if not isinstance(each, inspect.NoneType))
         if isinstance(kind, inspect.StructType):
@@ -153,11 +191,10 @@ class Document:
         if isinstance(kind, inspect.DictType):
             return self._mapping(node, kind, place, base or {})
         if isinstance(kind, inspect.VarTupleType):
-            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            return tuple(self._items(node, kind, place))
+        if isinstance(kind, inspect.Metadata) and (separator := (kind.extra or {}).get("separator")):
             return tuple(
-                self._decode(item, kind.item_type, self._enter(f"{place}[{index}]", item))
-                for index, item in enumerate(items)
-                if not _is_null(item)
+                word for text in self._decode(node, kind.type, place) for word in separator.split(text)
             )
         if not isinstance(node, yaml.ScalarNode):
             raise self.error(place, "expected a single value, not a list or a mapping")
@@ -167,27 +204,66 @@ class Document:
         self._lines[place] = node.start_mark.line + 1
         return place
 
-    def _pairs(self, node: yaml.Node, place: str) -> list[tuple[yaml.ScalarNode, yaml.Node]]:
-        if not isinstance(node, yaml.MappingNode) or not all(
-            isinstance(key, yaml.ScalarNode) for key, _ in node.value
-        ):
-            raise self.error(self._enter(place, node), "expected `key: value` lines")
-        return list(node.value)
+    def _items(self, node: yaml.Node, kind: inspect.VarTupleType, place: str) -> Iterator[Any]:
+        for index, item in enumerate(node.value if isinstance(node, yaml.SequenceNode) else [node]):
+            self._count(place, item)
+            if not is_null(item):
+                yield self._decode(item, kind.item_type, self._enter(f"{place}[{index}]", item))
+
+    def _pairs(self, node: yaml.Node, place: str) -> Iterator[tuple[yaml.ScalarNode, yaml.Node, yaml.Node]]:
+        """Key, value and the mapping that has them: `node`, then those that `<<` merges, by precedence.
+
+        PyYAML's own merging copies every pair, so that a few lines can take all memory.
+        """
+        waiting, visited = [node], set()
+        while waiting:
+            if (mapping := waiting.pop()) in visited:
+                continue
+            visited.add(mapping)
+            if not isinstance(mapping, yaml.MappingNode) or not all(
+                isinstance(key, yaml.ScalarNode) for key, _ in mapping.value
+            ):
+                raise self.error(self._enter(place, mapping), "expected `key: value` lines")
+            merged = []
+            for key, value in mapping.value:
+                if is_merge(key, value):
+                    for other in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                        self._count(place)
+                        merged.append(other)
+                else:
+                    yield key, value, mapping
+                self._count(place, key, value)
+            waiting += reversed(merged)
+
+    def _is_first(
+        self, seen: dict[Any, yaml.Node], name: Any, mapping: yaml.Node, place: str, key: yaml.Node
+    ) -> bool:
+        """False for a merged key that is overridden."""
+        if name not in seen:
+            seen[name] = mapping
+            self._enter(place, key)
+            return True
+        if seen[name] is mapping:
+            raise self.error(self._enter(place, key), "given twice")
+        return False
+
+    def _unknown_key(self, place: str, word: str, known: Collection[str], given: Collection[str]) -> None:
+        """`given` has the mapping's keys in lower case. A subclass may return, to ignore the key."""
+        raise self.error(place, f"unknown key; {suggest(word, known)}")
 
     def _struct(self, node: yaml.Node, kind: inspect.StructType, place: str, base: Any) -> Any:
         fields = {field.encode_name.lower(): field for field in kind.fields}
         values = msgspec.structs.asdict(base) if base is not None else {}
-        seen = set()
-        for key, value in self._pairs(node, place):
+        pairs = list(self._pairs(node, place))
+        seen: dict[str, yaml.Node] = {}
+        given = {key.value.strip().lower() for key, _, _ in pairs}
+        for key, value, mapping in pairs:
             word = key.value.strip()
             field = fields.get(word.lower())
-            here = self._enter(f"{place}.{field.encode_name if field else word}".lstrip("."), key)
+            here = f"{place}.{field.encode_name if field else word}".lstrip(".")
             if field is None:
-                raise self.error(here, f"unknown key; {suggest(word, (f.encode_name for f in kind.fields))}")
-            if field.name in seen:
-                raise self.error(here, "given twice")
-            seen.add(field.name)
-            if not _is_null(value):
+                self._unknown_key(self._enter(here, key), word, [f.encode_name for f in kind.fields], given)
+            elif self._is_first(seen, field.name, mapping, here, key) and not is_null(value):
                 values[field.name] = self._decode(value, field.type, here, values.get(field.name))
         for field in kind.fields:
             if field.required and field.name not in values:
@@ -198,32 +274,34 @@ class Document:
             raise self.error(place, str(error)) from None
 
     def _mapping(self, node: yaml.Node, kind: inspect.DictType, place: str, base: dict[Any, Any]) -> Any:
-        values, seen = dict(base), set()
-        for key, value in self._pairs(node, place):
-            name = self._scalar(key.value.strip(), kind.key_type, self._enter(f"{place}.{key.value}", key))
-            here = self._enter(f"{place}.{name}", key)
-            if name in seen:
-                raise self.error(here, "given twice")
-            seen.add(name)
-            if not _is_null(value):
+        values = dict(base)
+        seen: dict[Any, yaml.Node] = {}
+        for key, value, mapping in self._pairs(node, place):
+            written = f"{place}.{key.value}"
+            self._lines.setdefault(written, key.start_mark.line + 1)
+            name = self._scalar(key.value.strip(), kind.key_type, written)
+            here = f"{place}.{name}"
+            if self._is_first(seen, name, mapping, here, key) and not is_null(value):
                 values[name] = self._decode(value, kind.value_type, here, values.get(name))
         return values
 
     def _scalar(self, text: str, kind: inspect.Type, place: str) -> Any:
         if isinstance(kind, inspect.Metadata):
             extra = kind.extra or {}
-            value = text.lower() if extra["lower"] else text
+            value = (text.lower() if extra["lower"] else text).removeprefix(extra["prefix"])
             if not extra["shape"].fullmatch(value):
-                raise self.error(place, f"{text!r} is not {(kind.extra_json_schema or {})['description']}")
+                description = (kind.extra_json_schema or {})["description"]
+                raise self.error(place, f"{shortened(text)!r} is not {description}")
             return value
         if isinstance(kind, inspect.LiteralType):
             choices = {str(choice).lower(): choice for choice in kind.values}
             if text.lower() not in choices:
-                raise self.error(place, f"unknown value {text!r}; {suggest(text, map(str, kind.values))}")
+                advice = suggest(text, map(str, kind.values))
+                raise self.error(place, f"unknown value {shortened(text)!r}; {advice}")
             return choices[text.lower()]
         if isinstance(kind, inspect.BoolType):
             if text.lower() not in _BOOLEANS:
-                raise self.error(place, f"{text!r} is not true or false")
+                raise self.error(place, f"{shortened(text)!r} is not true or false")
             return _BOOLEANS[text.lower()]
         if isinstance(kind, (inspect.IntType, inspect.FloatType)):
             return self._number(text, kind, place)
@@ -237,8 +315,4 @@ class Document:
             and low <= float(text) <= high
         ):
             return int(text) if whole else float(text)
-        raise self.error(place, f"{text!r} is not a {'whole ' * whole}number from {low} to {high}")
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
+        raise self.error(place, f"{shortened(text)!r} is not a {'whole ' * whole}number from {low} to {high}")

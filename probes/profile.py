@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from probes.document import Section, shaped
+from probes.document import Section, Words, shaped
 
 Role = Literal["accelerator", "nic", "switch", "fabric-management"]
 LabelFamily = Literal["nfd", "gpuFeatureDiscovery", "networkOperator", "vendor"]
@@ -51,9 +51,13 @@ VendorName = Annotated[
         lower=True,
     ),
 ]
-HexId = Annotated[str, shaped(r"[0-9a-f]{4}", "four hex digits, such as 10de", lower=True)]
-IdPattern = Annotated[str, shaped(r"[0-9a-f?]{4}", "four hex digits, with ? for any digit", lower=True)]
-ClassPrefix = Annotated[str, shaped(r"([0-9a-f]{2}){1,3}", "2, 4 or 6 hex digits of a PCI class", lower=True)]
+HexId = Annotated[str, shaped(r"[0-9a-f]{4}", "four hex digits, such as 10de", lower=True, prefix="0x")]
+IdPattern = Annotated[
+    str, shaped(r"[0-9a-f?]{4}", "four hex digits, with ? for any digit", lower=True, prefix="0x")
+]
+ClassPrefix = Annotated[
+    str, shaped(r"([0-9a-f]{2}){1,3}", "2, 4 or 6 hex digits of a PCI class", lower=True, prefix="0x")
+]
 ModuleName = Annotated[str, shaped(r"(?a)\w[-\w]{0,54}", "a kernel module name")]
 LibraryName = Annotated[str, shaped(r"(?a)\w[-\w.+]*", "a library's file name")]
 FileGlob = Annotated[
@@ -110,7 +114,7 @@ def is_resource_name(text: str) -> bool:
 def _compile(key: str, pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{key!r} is not a regular expression: {error}") from None
 
 
@@ -166,7 +170,7 @@ class Pause(Section, frozen=True):
     installer: str
     file: HostPath | None = None
     label: str | None = None
-    values: tuple[str, ...] = ("*",)
+    values: Words = ("*",)
 
 
 class FirmwareCheck(Section, frozen=True):
@@ -189,10 +193,10 @@ class FabricService(Section, frozen=True):
 
 class Driver(Section, frozen=True):
     modules: tuple[Module, ...] = (Module(modalias=True),)
-    binds: tuple[str, ...] = ("*",)
-    conflicts: tuple[str, ...] = ()
+    binds: Words = ("*",)
+    conflicts: Words = ()
     loaded_by: str | None = None  # a service that loads the driver where the module tree lacks it
-    log_tags: tuple[str, ...] = ()
+    log_tags: Words = ()
     roots: tuple[DriverRoot, ...] = ()
     pauses: tuple[Pause, ...] = ()
     firmware: FirmwareCheck | None = None
@@ -210,14 +214,14 @@ class PeerModule(Section, frozen=True):
 class PeerMemory(Section, frozen=True):
     modules: tuple[PeerModule, ...] = ()
     builtin: bool = False
-    clients: tuple[str, ...] = ()  # its names under /sys/kernel/mm/memory_peers
+    clients: Words = ()  # its names under /sys/kernel/mm/memory_peers
 
 
 class Node(Section, frozen=True):
     path: NodePath
     required: bool = True
     sysfs: str | None = None  # a glob below the PCI function; each match gives {name}
-    majors: tuple[str, ...] = ()  # its names in /proc/devices; with them the agent may create the node
+    majors: Words = ()  # its names in /proc/devices; with them the agent may create the node
     minor: int | None = None
 
 
@@ -273,8 +277,8 @@ class Resource(Section, frozen=True):
     replicas: Replicas = 1
     env: dict[EnvName, EnvValue] = {}
     mounts: tuple[HostPath, ...] = ()
-    aliases: tuple[str, ...] = ()  # other resources that stand for the same cards
-    rival_sockets: tuple[str, ...] = ()
+    aliases: Words = ()  # other resources that stand for the same cards
+    rival_sockets: Words = ()
 
 
 class Telemetry(Section, frozen=True):

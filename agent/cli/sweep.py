@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 import click
@@ -10,7 +11,9 @@ import msgspec
 from agent.cli.options import option
 from agent.cluster.api import Api, ApiError
 from agent.cluster.sweep import PodTemplate, run_everywhere
-from probes.document import MAX_BYTES, DocumentError, check_size, decode_text, read_bounded
+from probes.document import MAX_BYTES, DocumentError, check_size, read_bounded, text_of
+
+_STRING_OR_NO_BREAK_SPACE = re.compile(r'("(?:[^"\\]|\\.)*"?)|\xa0')
 
 
 @click.command(hidden=True)
@@ -37,7 +40,8 @@ def sweep(template: Path, kubeconfig: Path | None, selector: str, timeout: int) 
 def _read_template(path: Path) -> PodTemplate:
     data = read_bounded(path, MAX_BYTES)
     check_size(str(path), data)
+    text = _STRING_OR_NO_BREAK_SPACE.sub(lambda found: found[1] or " ", text_of(str(path), data))
     try:
-        return msgspec.json.decode(decode_text(str(path), data), type=PodTemplate)
+        return msgspec.json.decode(text, type=PodTemplate)
     except (msgspec.DecodeError, RecursionError) as error:
         raise DocumentError(f"{path}: not a pod template: {error}") from None

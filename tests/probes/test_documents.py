@@ -1,11 +1,13 @@
 import contextlib
+import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.config import Config
-from probes.document import Document, DocumentError
+from probes.document import Document, DocumentError, decode_text
+from probes.profile import Profile
 from probes.vendors import load_profiles
 from tests.support.host import parse_config
 
@@ -25,6 +27,12 @@ vendors:
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "\n\t\n \t\xa0\x0c\n").encode(),
+        CLEAN.replace(" ", "\xa0").encode("utf-16"),
+        f"---\n{CLEAN}---\n".encode(),
+        f"---\n---\n{CLEAN}...\n---\n# the end\n".encode(),
         CLEAN.upper().encode(),
         CLEAN.replace("\n", " \t\n\n").encode(),
         CLEAN.replace(" ", "\xa0").encode(),
@@ -57,7 +65,12 @@ def test_a_file_as_people_type_it_reads_as_the_clean_one(data):
         ("vendors: [nvidia]", "vendors: expected `key: value` lines"),
         ("listen: [a]", "expected a single value"),
         ("labels:\n\tgraceSeconds: 1", ":2: not valid YAML: indent with spaces"),
-        ("listen: a\n---\nlisten: b", "not valid YAML"),
+        ("listen: a\n---\nlisten: b", ":3: not valid YAML: a second document"),
+        ("vendors: {nvidia: {<<: [a]}}", "vendors.nvidia: expected `key: value` lines"),
+        ("vendors:\n  nvidia:\n    <<: {replica: 2}", ":3: vendors.nvidia.replica: unknown key"),
+        ("vendors: {nvidia: {<<: {replicas: 2, replicas: 3}}}", "replicas: given twice"),
+        ('"\\e[2J": 1', "\ufffd1b[2J: unknown key"),
+        ("? " + "k" * 200_000 + "\n: 1", "k" * 200 + "...: unknown key"),
         ("a: " + "[" * 100, "nested deeper than the limit of 16"),
         ("#" * 300_000, "larger than the limit of 256 KiB"),
     ],
@@ -77,7 +90,111 @@ def test_aliases_cannot_multiply_a_small_file():
         parse_config(f"vendors: {{nvidia: {{moduleParameters: {{m: &p {{{parameters}}}, {modules}}}}}}}")
 
 
+def profile(text):
+    return Document("x.yaml", f"name: x\npci: {{vendor: 1bcf, match: []}}\n{text}".encode()).decode(Profile)
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('"a\xa0b"', "a\xa0b"),
+        ("&x\xa0'é😀\xa0b'\xa0#\xa0it's", "é😀\xa0b"),
+        ('"a\\ \n\xa0\xa0\xa0b"', "a  b"),
+        ("it's\xa0b", "it's b"),
+        (">\n\xa0\xa0\xa0a \t\n\xa0\xa0\xa0b", "a b"),
+    ],
+)
+def test_only_a_quoted_value_keeps_its_odd_spaces(written, value):
+    assert profile(f"# é😀\nmodels:\n\xa00001:\xa0{written}").models == {"0001": value}
+
+
+@given(st.text("a \xa0\t#'\"\\:é", max_size=8).map("<{}>".format))
+def test_any_quoted_value_is_read_as_written(value):
+    written = json.dumps(value, ensure_ascii=False)
+    assert profile(f"models:\t\n\t\n\xa00001:\xa0{written}\xa0").models == {"0001": value}
+
+
+def test_decode_text_gives_plain_line_ends_and_spaces():
+    assert decode_text("f", "a\xa0b\r\nc\rd".encode("utf-16")) == "a b\nc\nd"
+
+
+def test_a_merged_key_yields_to_the_mappings_own_and_to_earlier_merges():
+    vendors = parse_config("""
+        vendors:
+          nvidia: &a {replicas: 2, peermem: false}
+          hygon: &b {<<: *a, Replicas: 3, enabled: false}
+          cambricon: {<<: [*b, *a]}
+          moffett: &c {peermem: true, <<: [*a, *c]}
+          <<: {NVIDIA: {replicas: 9}, mellanox: *a}
+    """).vendors
+    assert {name: (each.replicas, each.peermem, each.enabled) for name, each in vendors.items()} == {
+        "nvidia": (2, False, True),
+        "hygon": (3, False, False),
+        "cambricon": (3, False, False),
+        "moffett": (2, True, True),
+        "mellanox": (2, False, True),
+    }
+
+
+def test_peek_sees_a_merged_key():
+    assert Document("x.yaml", b"<<: {name: hygon}").peek("name") == "hygon"
+
+
+MERGES = "".join(f"m{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}, " for n in range(300))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (f"vendors: {{nvidia: {{moduleParameters: {{m: &a0 {{p: 1}}, {MERGES}}}}}}}", "50000 values"),
+        (
+            "rdma: {pools: [&a {resourceName: a/b, selectors: {drivers: ["
+            + "~," * 999
+            + "]}}"
+            + ",*a" * 99
+            + "]}",
+            "50000 values",
+        ),
+        (
+            "rdma: {pools: {resourceName: a/b, selectors: {drivers: [&a "
+            + "a" * 99_000
+            + ",*a" * 99
+            + "]}}}",
+            "8 MiB",
+        ),
+    ],
+    ids=["merges", "nulls", "long value"],
+)
+def test_the_limits_hold_for_the_expanded_file(text, limit):
+    with pytest.raises(DocumentError, match=f"more than the limit of {limit}"):
+        parse_config(text)
+
+
+def test_an_id_may_be_written_as_sysfs_has_it():
+    text = b"name: x\npci: {vendor: 0x15B3, match: {role: nic, classes: 0x0207, devices: 0x10??}}\n"
+    found = Document("x.yaml", text + b"models: {0x1021: A}").decode(Profile)
+    assert (found.pci.vendor, found.role_of("020700", "1021"), found.models) == ("15b3", "nic", {"1021": "A"})
+
+
+def test_a_list_of_names_needs_no_brackets():
+    assert profile("driver:\n  binds: a, mlx[4,5]_core, My Card").driver.binds == (
+        "a",
+        "mlx[4,5]_core",
+        "My Card",
+    )
+
+
+@pytest.mark.parametrize("pattern", ["(" * 5000, "a{99999999999999}"], ids=["deep", "count"])
+def test_a_pattern_that_cannot_be_compiled_is_an_error(pattern):
+    with pytest.raises(DocumentError, match=r"x\.yaml:3: .* not a regular expression"):
+        profile(f"health: {{events: {{code: a, pattern: '{pattern}'}}}}")
+
+
 WORDS = [
+    "<<:",
+    "---",
+    "\xa0",
+    "'",
     *CLEAN.split(),
     "replicas:",
     "labels:",
