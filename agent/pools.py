@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import json
+import logging
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from probes.devices import AddressText
-from probes.document import (
-    MAX_BYTES,
-    Document,
-    DocumentError,
-    Section,
-    check_size,
-    decode_text,
-    read_bounded,
-    shaped,
-)
+from probes.document import MAX_BYTES, Document, Section, closest, read_bounded, shaped
 from probes.facts import Device
 from probes.pci import PciAddress
 from probes.profile import HexId, ResourceName, is_resource_name
+
+log = logging.getLogger(__name__)
+
+MAX_IGNORED_KEYS = 1000
+_KEYS_NAMED = 5
 
 Seats = Annotated[int, Meta(ge=0, le=10_000)]
 
@@ -43,14 +41,14 @@ class Selectors(Section, frozen=True, omit_defaults=True):
         tests = (
             (self.vendors, [function.vendor_id]),
             (self.device_ids, [function.device_id]),
-            (self.drivers, [function.driver]),
-            (self.if_names, nic.interfaces),
+            (_names(self.drivers), [function.driver]),
+            (_names(self.if_names), nic.interfaces),
             (self.link_types, (parent or nic).link_types),
             (
                 [PciAddress.parse(text) for text in self.pci_addresses],
                 [nic.address, function.physical_function],
             ),
-            (self.pf_names, parent.interfaces if parent else ()),
+            (_names(self.pf_names), parent.interfaces if parent else ()),
         )
         return all(not wanted or any(each in wanted for each in actual) for wanted, actual in tests)
 
@@ -58,6 +56,11 @@ class Selectors(Section, frozen=True, omit_defaults=True):
         """A virtual function joins a shared pool only by a key that tells it from its parent."""
         listed = function.address in map(PciAddress.parse, self.pci_addresses)
         return listed or bool(self.if_names or self.device_ids or self.pf_names)
+
+
+def _names(values: tuple[str, ...]) -> list[str]:
+    """A value such as `ib0, ib1` names both. It also stays whole, because a name may have a comma."""
+    return [name for value in values for name in (value, *re.findall(r"[^,;\s]+", value))]
 
 
 class SharedPool(Section, frozen=True):
@@ -109,29 +112,41 @@ def read_shared_config(path: Path) -> tuple[SharedPool, ...]:
     return parse_shared_config(str(path), read_bounded(path, MAX_BYTES))
 
 
-def _json_document(source: str, data: bytes) -> Document:
-    check_size(source, data)
-    text = decode_text(source, data)
-    try:  # JSON is YAML, except that it may be indented with tabs
-        return Document(source, text.replace("\t", " ").encode())
-    except DocumentError:
-        try:
-            json.loads(text, parse_int=str)
-        except json.JSONDecodeError as error:
-            raise DocumentError(f"{source}:{error.lineno}: not valid JSON: {error.msg}") from None
-        except RecursionError:
-            pass
-        raise
+class _SharedDocument(Document):
+    """JSON is a subset of YAML, and YAML's parser gives each error a line."""
+
+    _SYNTAX = "JSON"
+    _SPACES = "\xa0\t"
+    _SLIPS = {"//": "a // comment"}
+
+    def __init__(self, source: str, data: bytes) -> None:
+        super().__init__(source, data)
+        self.ignored: list[str] = []
+
+    def _unknown_key(self, place: str, word: str, known: Collection[str], given: Collection[str]) -> None:
+        """Ignored, as by the plugin, unless a pool would silently lose a key that it was meant to have."""
+        in_pool = place.startswith("configList[")
+        absent = [key for key in known if key.lower() not in given]
+        if in_pool and (meant := closest(word, absent, cutoff=0.8)):
+            raise self.error(place, f"unknown key; did you mean {meant!r}?")
+        self.ignored.append(place)
+        if len(self.ignored) > MAX_IGNORED_KEYS:
+            raise self.error("", f"more than the limit of {MAX_IGNORED_KEYS} unknown keys")
 
 
 def parse_shared_config(source: str, data: bytes) -> tuple[SharedPool, ...]:
-    document = _json_document(source, data)
+    document = _SharedDocument(source, data)
     entries = document.decode(_SharedConfig).config_list
     if not entries:
         raise document.error("configList", "lists no pool")
+    first: dict[str, int] = {}
     for index, entry in enumerate(entries):
-        if any(entry.resource == earlier.resource for earlier in entries[:index]):
+        if first.setdefault(entry.resource, index) != index:
             raise document.error(f"configList[{index}].resourceName", f"{entry.resource} is given twice")
+    for place in document.ignored[:_KEYS_NAMED]:
+        log.warning("%s", document.error(place, "unknown key, ignored"))
+    if more := document.ignored[_KEYS_NAMED:]:
+        log.warning("%s: %d more unknown keys are ignored", source, len(more))
     return tuple(
         SharedPool(e.resource, e.rdma_hca_max, Selectors(if_names=e.devices) if e.devices else e.selectors)
         for e in entries

@@ -56,6 +56,11 @@ def verbs(answer):
         ("ifNames: ens1v1", [3]),
         (f"pciAddresses: {VF1}", [2]),
         ("pfNames: ens1", [2, 3]),
+        ("vendors: 0x15b3, deviceIDs: 0x1021", [0]),
+        ("ifNames: 'ib0, ens1'", [0, 1]),
+        ("ifNames: [ib0 ens1v1]", [0, 3]),
+        ("drivers: 'mlx4_core,mlx5_core'", [0, 1]),
+        ("pfNames: ens0; ens1", [2, 3]),
     ],
 )
 def test_every_seat_of_a_pool_opens_the_nics_that_it_selects(nics, selectors, members):
@@ -64,6 +69,12 @@ def test_every_seat_of_a_pool_opens_the_nics_that_it_selects(nics, selectors, me
     )
     assert usable(state) == {"rdma/a": ["0", "1"]}
     assert verbs(answer(state, "rdma/a", "0")) == verbs(answer(state, "rdma/a", "1")) == members
+
+
+def test_an_interface_may_have_a_comma_in_its_name(nics):
+    add_port(nics, "0000:13:00.0", 4, "a,b", "Ethernet", "101d")
+    state = served(nics, "rdma: {pools: [{resourceName: rdma/a, selectors: {ifNames: ['a,b']}}]}")
+    assert verbs(answer(state, "rdma/a", "0")) == [4]
 
 
 def test_a_pool_that_matches_nothing_is_no_fault(nics):
@@ -151,6 +162,9 @@ ENTRY = {"resourceName": "a", "rdmaHcaMax": 1, "devices": ["ib0"]}
         ([ENTRY | {"selectors": {"vendors": ["15b3"]}}], ":3: configList[0]: give either"),
         ([ENTRY | {"resourcePrefix": "kubernetes.io"}], "is not an extended resource name"),
         ([ENTRY | {"selector": {}}], "did you mean 'selectors'?"),
+        ([ENTRY | {"selectors": {"ifName": ["ib0"]}}], "ifName: unknown key; did you mean 'ifNames'?"),
+        ([ENTRY | {"resource_prefix": "x.io"}], "did you mean 'resourcePrefix'?"),
+        ([ENTRY | dict.fromkeys(map(str, range(1001)))], "more than the limit of 1000 unknown keys"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(entries, error):
@@ -168,8 +182,34 @@ def test_bad_syntax_is_explained_as_json(text, error):
         parse_shared_config("config.json", text.encode())
 
 
+def test_an_extra_key_is_ignored_with_a_warning(caplog):
+    extra = ENTRY | {"note": {"by": ["me"]}, "_devices": ["ib9"], "selectors": {"isRdma": True}}
+    data = json.dumps({"periodicUpdateIntervall": 1, "configList": [extra]}).encode()
+    assert parse_shared_config("config.json", data) == parse(ENTRY)
+    places = [
+        "periodicUpdateIntervall",
+        *(f"configList[0].{key}" for key in ("note", "_devices", "selectors.isRdma")),
+    ]
+    assert caplog.messages == [f"config.json:1: {place}: unknown key, ignored" for place in places]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '\t{"configList":\xa0[ # mine\r\t{"resourceName": "a", "rdmaHcaMax": "1",'
+        ' "devices": ["ib0",],},\r]}\r\t# end',
+        "{configList: [{ResourceName: 'a', rdmaHcaMax: 1, devices: ib0}]}",
+        "configList:\n\t- resourceName: a\n\t\t\trdmaHcaMax: 1\n\t\t\tdevices: [ib0]",
+    ],
+)
+def test_a_file_need_not_be_strict_json(text):
+    assert parse_shared_config("config.json", text.encode()) == parse(ENTRY)
+
+
 NAMES = st.text("abAB019_", max_size=6).map("n{}0".format)
-INTERFACES = st.lists(st.sampled_from(["ib0", "ens1.100", "null", "010", "a:b", "#1", "é"]), min_size=1)
+INTERFACES = st.lists(
+    st.sampled_from(["ib0", "ens1.100", "null", "010", "a:b", "#1", "é", "a\xa0b"]), min_size=1
+)
 
 
 @given(
