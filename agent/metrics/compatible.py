@@ -21,7 +21,7 @@ def compatible_families(
     vendor_names: bool,
 ) -> Iterator[Metric]:
     series = [
-        (counter.field, counter.help, FIELDS[counter.field])
+        (counter.field, counter.help, FIELDS[counter.source])
         for counter in counters
         if counter.type != "label"
     ]
@@ -46,9 +46,9 @@ def compatible_families(
 def _label_rows(
     device: Measured, values: Mapping[str, float], counters: Sequence[Counter]
 ) -> Iterator[tuple[str, str | None]]:
-    for name in (counter.field for counter in counters if counter.type == "label"):
-        if name in LABEL_FIELDS and LABEL_FIELDS[name][0] == device.vendor.name:
-            yield name, traits_of(device).get(LABEL_FIELDS[name][1])
-        elif name in FIELDS and FIELDS[name].vendor == device.vendor.name:
-            value = FIELDS[name].value(values)
+    for name, source in ((each.field, each.source) for each in counters if each.type == "label"):
+        if source in LABEL_FIELDS and LABEL_FIELDS[source][0] == device.vendor.name:
+            yield name, traits_of(device).get(LABEL_FIELDS[source][1])
+        elif source in FIELDS and FIELDS[source].vendor == device.vendor.name:
+            value = FIELDS[source].value(values)
             yield name, None if value is None else f"{value:.15g}"

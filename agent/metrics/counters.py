@@ -10,8 +10,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from agent.metrics.exporters import FIELDS, LABEL_FIELDS
+from agent.metrics.legacy import LEGACY_FIELDS, LEGACY_NAMES
 from modules.verdict import Verdict, failed, ready
-from probes.document import DocumentError, check_size, decode_text, file_stamp, read_bounded, suggest
+from probes.document import DocumentError, check_size, file_stamp, read_bounded, shortened, suggest, text_of
 
 log = logging.getLogger(__name__)
 
@@ -19,26 +20,35 @@ MAX_BYTES = 256 << 10
 BUILT_IN = "default"
 _DEFAULT = Path(__file__).with_name("default-counters.csv")
 _TYPES = ("gauge", "counter", "label", "histogram", "summary")
+# A spreadsheet saves with semicolons or tabs, and rows are then pasted in with commas. The csv module takes
+# one delimiter, so each row's is the one that ends its first cell. Tabs before a comma are padding.
+_DELIMITER = re.compile(r"[^,;\t]*(?:\t[\t ]*)?([,;])")
+_QUOTED_OR_NO_BREAK_SPACE = re.compile('("[^"]*")|\xa0')
 
 
 class Counter(Struct, frozen=True):
-    field: str
+    field: str  # also the name of the series
     type: str
     help: str
 
     @property
+    def source(self) -> str:
+        """The field that has its value."""
+        return LEGACY_FIELDS.get(self.field, self.field)
+
+    @property
     def supported(self) -> bool:
         if self.type == "label":
-            return self.field in LABEL_FIELDS or self.field in FIELDS
-        return self.field in FIELDS and self.type in ("gauge", "counter")
+            return self.source in LABEL_FIELDS or self.source in FIELDS
+        return self.source in FIELDS and self.type in ("gauge", "counter")
 
 
 def parse_counters(source: str, data: bytes) -> list[Counter]:
     check_size(source, data, MAX_BYTES)
     counters: dict[str, Counter] = {}
-    for number, line in enumerate(decode_text(source, data).split("\n"), 1):
+    for number, line in enumerate(text_of(source, data).split("\n"), 1):
         try:
-            counter = _parse_row(line.strip())
+            counter = _parse_row(_QUOTED_OR_NO_BREAK_SPACE.sub(lambda found: found[1] or " ", line).strip())
             if counter and counters.setdefault(counter.field, counter).type != counter.type:
                 raise ValueError(f"{counter.field} is already listed as a {counters[counter.field].type}")
         except (ValueError, csv.Error) as error:
@@ -47,21 +57,23 @@ def parse_counters(source: str, data: bytes) -> list[Counter]:
 
 
 def _parse_row(line: str) -> Counter | None:
-    # A spreadsheet may save with semicolons or tabs, quote a comment, and add empty cells.
-    if not line.strip(',;\t" ') or line.lstrip('"').startswith("#") or line.lower().startswith("sep="):
+    # A spreadsheet may quote a comment, and add empty cells.
+    if not line.strip(',;\t" \xa0') or line.lstrip('"').startswith("#") or line.lower().startswith("sep="):
         return None
-    separator = re.search(r"[,;]", line.partition("\t")[0]) or re.search(r"\t(?![\t ]*[,;])|[,;]", line)
-    row = next(csv.reader([line], delimiter=separator[0] if separator else ",", skipinitialspace=True))
+    delimiter = found[1] if (found := _DELIMITER.match(line)) else "\t"
+    row = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     if len(row) < 3:
         raise ValueError("expected three fields: FIELD, gauge|counter|label, help")
     field, kind = row[0].strip().upper(), row[1].strip().lower()
     is_field = re.fullmatch(r"(?a)(DCGM_(FI|EXP)|DCSM_FI)_\w+", field)
     if not is_field and "type" in kind:  # a header
         return None
-    if not is_field:
-        raise ValueError(f"{row[0].strip()!r} is not a DCGM_FI_* or DCSM_FI_* field")
+    if field.lower() in LEGACY_NAMES:
+        field = field.lower()
+    elif not is_field:
+        raise ValueError(f"{shortened(row[0].strip())!r} is not a DCGM_FI_* or DCSM_FI_* field")
     if kind not in _TYPES:
-        raise ValueError(f"unknown type {row[1].strip()!r}; {suggest(kind, _TYPES[:3])}")
+        raise ValueError(f"unknown type {shortened(row[1].strip())!r}; {suggest(kind, _TYPES[:3])}")
     return Counter(field, kind, ", ".join(filter(None, map(str.strip, row[2:]))))
 
 

@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from agent.kubelet.wire import pod_resources
 from agent.memory import Fault
+from agent.metrics.compatible import compatible_families
 from agent.metrics.counters import Counter, parse_counters, read_counters
 from agent.metrics.exporters import FIELDS, LABEL_FIELDS, VENDOR_NAMES, values_of
+from agent.metrics.legacy import LEGACY_FIELDS
 from agent.metrics.readings import Measured
 from probes.document import DocumentError
 from probes.readings import Readings
@@ -151,6 +153,9 @@ def test_the_last_xid_is_the_latest_fault_that_has_a_number(host):
         CLEAN.replace(", ", "\t").encode("utf-16"),
         CLEAN.replace(", ", " ;").replace("\n", ";;\n").encode(),
         CLEAN.replace("DCGM_FI_DEV_GPU_TEMP, gauge", '  "dcgm_fi_dev_gpu_temp" \t, Gauge ').encode(),
+        CLEAN.replace(" ", "\xa0").replace("Heat.", '"Heat."').replace("\n", "\r").encode(),
+        b'sep=;\nDCGM_FIELD;Type;Help\nDCGM_FI_DEV_GPU_TEMP;gauge;Heat.\nDCSM_FI_DEV_SERIAL,label,"Serial.',
+        pytest.param(CLEAN.replace("TEMP,", "TEMP" + "\t" * 100_000 + ",").encode(), id="padded"),
         f"Field,Type,Help\n,,\n\n  {CLEAN}{CLEAN}".encode(),
     ],
 )
@@ -170,6 +175,7 @@ def test_a_counters_file_as_people_save_it(data):
             "DCGM_FI_DEV_GPU_TEMP, counter, Heat.",
             "c.csv:4: DCGM_FI_DEV_GPU_TEMP is already listed as a gauge",
         ),
+        ("a" + "\t" * 200_000 + "b", "c.csv:4: 'a' is not a DCGM_FI_"),
         ("#" * 300_000, "larger than the limit"),
     ],
     ids=lambda value: value[:20],
@@ -177,6 +183,28 @@ def test_a_counters_file_as_people_save_it(data):
 def test_a_malformed_row_is_an_error_with_its_line(row, message):
     with pytest.raises(DocumentError, match=message):
         parse_counters("c.csv", (CLEAN + row).encode())
+
+
+def test_a_quoted_help_text_is_read_as_written():
+    [counter] = parse_counters("c.csv", 'DCGM_FI_DEV_GPU_TEMP;gauge;"In\xa0°C; ""hot"", too"'.encode())
+    assert counter.help == 'In\xa0°C; "hot", too'
+
+
+def test_the_names_of_dcgm_exporter_1_are_served(host, tmp_path, caplog):
+    rows = ["dcgm_fb_used", "DCGM_FI_DEV_FB_USED", "dcgm_gpu_utilization", "dcgm_nvlink_bandwidth_total"]
+    (tmp_path / "c.csv").write_text("".join(f"{name}, gauge, Help.\n" for name in rows))
+    counters = read_counters(str(tmp_path / "c.csv"))
+    assert "cannot supply: dcgm_nvlink_bandwidth_total" in caplog.text
+    host.add_gpu()
+    (vendor,) = host.decide().state.vendors
+    device = Measured(vendor, vendor.devices[0], Readings({"memory_used": 200 << 20, "utilization": 0.87}))
+    families = compatible_families([device], {}, counters, "node-1", vendor_names=False)
+    assert {each.name: each.value for family in families for each in family.samples} == {
+        "dcgm_fb_used": 200,
+        "DCGM_FI_DEV_FB_USED": 200,
+        "dcgm_gpu_utilization": 87,
+    }
+    assert set(LEGACY_FIELDS.values()) <= set(FIELDS)
 
 
 @given(st.lists(st.sampled_from([*CLEAN.split(" "), '"', ",", ";", "\t", "\n", "\r", "\0"])))
@@ -188,5 +216,7 @@ def test_any_counters_file_parses_or_says_why_not(words):
 def test_the_default_file_and_the_manual_list_every_field(request):
     assert {counter.field for counter in read_counters("default")} >= set(FIELDS)
     manual = (request.config.rootpath / "docs/metrics.md").read_text()
-    short = [name.removeprefix("DCGM_FI_DEV_") for name in (*FIELDS, *LABEL_FIELDS, *VENDOR_NAMES)]
+    short = [
+        name.removeprefix("DCGM_FI_DEV_") for name in (*FIELDS, *LABEL_FIELDS, *VENDOR_NAMES, *LEGACY_FIELDS)
+    ]
     assert [name for name in short if f"`{name}`" not in manual] == []
