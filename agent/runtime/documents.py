@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import stat
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
@@ -13,7 +14,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.runtime.toml import Keys, Tree, dotted, drafts, parse_toml, with_key
-from probes.document import MAX_BYTES, MAX_DEPTH, DocumentError, check_size, read_bounded
+from probes.document import (
+    MAX_BYTES,
+    MAX_DEPTH,
+    MAX_VALUES,
+    DocumentError,
+    check_size,
+    read_bounded,
+    shortened,
+)
 from probes.root import HostRoot
 
 Syntax = Literal["toml", "json"]
@@ -83,6 +92,8 @@ class ConfigFile(Struct, frozen=True, dict=True):
         """None removes the key. The result is read back, and must differ in that key alone."""
         if self.get(keys) == value:
             return self
+        if self.syntax == "toml" and _count(self.tree) > MAX_VALUES:  # tomlkit takes about 4 KiB for each
+            raise DocumentError(f"{self.path}: more than the limit of {MAX_VALUES} values; edit it by hand")
         expected = with_key(self.tree, keys, value)
         text = self.text.removeprefix(_BOM)
         crlf = 0 < text.count("\r\n") == text.count("\n")
@@ -111,14 +122,21 @@ def _unique(pairs: list[tuple[str, Any]]) -> Tree:
     tree: Tree = {}
     for key, value in pairs:
         if key in tree:
-            raise ValueError(f"{key!r} is given twice")
+            raise ValueError(f"{shortened(key)!r} is given twice")
         tree[key] = value
     return tree
 
 
+def _children(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
 def _deeper(value: Any, limit: int) -> bool:
-    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return limit < 0 or any(_deeper(child, limit - 1) for child in children)
+    return limit < 0 or any(_deeper(child, limit - 1) for child in _children(value))
+
+
+def _count(value: Any) -> int:
+    return sum(1 + _count(child) for child in _children(value))
 
 
 def _same(tree: Tree, expected: Tree, keys: Keys) -> bool:
@@ -134,5 +152,5 @@ def _same(tree: Tree, expected: Tree, keys: Keys) -> bool:
 
 
 def _json_like(text: str, tree: Tree) -> str:
-    indent = re.search(r'^([ \t]+)"', text, re.M)
+    indent = re.search(r'^([ \t]{1,16})"', text, re.M)
     return json.dumps(tree, indent=indent[1] if indent else 4, ensure_ascii=False) + "\n"

@@ -31,6 +31,7 @@ _CRI_TABLES = {  # by the file's version
 }
 _SHIM = "io.containerd.runc.v2"
 _MAX_IMPORTS = 100
+_MAX_PATTERNS = 1000
 # A part of the socket's or the file's path; who generates that file; and where it takes changes instead.
 _GENERATED = {
     ("/k3s/", "/rke2/"): (
@@ -166,10 +167,16 @@ def _version(main: ConfigFile, merges: bool) -> int:
 
 def _with_imports(host: HostRoot, main: ConfigFile) -> list[ConfigFile]:
     """In containerd's order. From 2.2 it prints a default for `imports`, but follows only written ones."""
-    files = [main]
+    files, patterns = [main], set()
     for file in files:
-        for pattern in _strings(file, "imports"):
-            for path in host.glob(os.path.normpath(os.path.join(os.path.dirname(file.path), pattern))):
+        for written in _strings(file, "imports"):
+            pattern = os.path.normpath(os.path.join(os.path.dirname(file.path), written))
+            if pattern in patterns:
+                continue
+            patterns.add(pattern)
+            if len(patterns) > _MAX_PATTERNS:
+                raise DocumentError(f"{main.path}: imports more than the limit of {_MAX_PATTERNS} patterns")
+            for path in host.glob(pattern):
                 if all(path != each.path for each in files):
                     files.append(ConfigFile.read(host, path, "toml"))
                 if len(files) > _MAX_IMPORTS:

@@ -1,19 +1,24 @@
-"""Ways to change one key in TOML text.
+"""Ways to change one key in TOML text, on tomlkit's tree, which keeps comments and layout.
 
 TOML opens a table by a header, by a header below it, by a dotted key or inline, and each forbids some
-ways of adding to it. tomlkit keeps comments but reads and writes some of what is forbidden, so this
-module only proposes, and the caller takes the first draft that a strict parser reads as intended.
+ways of adding to it. tomlkit writes some of what is forbidden, so this module only proposes, and the
+caller takes the first draft that a strict parser reads as intended.
 """
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 import tomlkit
+from tomlkit.container import Container
 from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import AoT, Comment, Item, Key, Table, Whitespace
+
+from probes.document import MAX_DEPTH
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -23,10 +28,20 @@ else:
 Keys = tuple[str, ...]
 Tree = dict[str, Any]
 
-_MAX_LINES_TRIED = 50
+Body = list[tuple[Key | None, Item]]
+
+_STRING_OR_COMMENT = re.compile(
+    r'''(?s)"""(?:[^"\\]|\\.|"(?!""))*"{0,5}|"(?:[^"\\\n]|\\.)*"?|'''
+    r"""'''(?:[^']|'(?!''))*'{0,5}|'[^'\n]*'?|#[^\n]*"""
+)
+_DEEP_KEY = re.compile(rf"(?:\.[-\w \t]*){{{MAX_DEPTH + 1}}}")
 
 
 def parse_toml(text: str) -> Tree:
+    """Raises RecursionError for what is nested too deep, as tomllib does for arrays."""
+    # tomllib's time and memory grow with the square of the number of parts in a dotted key.
+    if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("", text)):
+        raise RecursionError("a dotted key has too many parts")
     return tomllib.loads(text)
 
 
@@ -36,54 +51,81 @@ def dotted(keys: Keys) -> str:
 
 def drafts(text: str, keys: Keys, value: Any) -> Iterator[str]:
     """The smallest diff first. A value of None removes the key."""
-    lines = [f"{line}\n" for line in text.removesuffix("\n").split("\n")] if text else []
-    yield from _removals(lines, keys) if value is None else _additions(lines, keys, value)
+    ended = text.removesuffix("\n") + "\n" if text else ""
+    with suppress(TOMLKitError):
+        if value is None:
+            yield from _removals(ended, keys)
+        elif not _has(parse_toml(text), keys):
+            yield from _additions(ended, keys, value)
     yield from _in_place(text, keys, value)
 
 
-def _additions(lines: list[str], keys: Keys, value: Any) -> Iterator[str]:
-    gap = "\n" if lines and lines[-1].strip() else ""
-    appended = "".join(lines) + gap + tomlkit.dumps(with_key({}, keys, value))
+def _has(tree: Any, keys: Keys) -> bool:
+    return not keys or (isinstance(tree, dict) and keys[0] in tree and _has(tree[keys[0]], keys[1:]))
+
+
+def _additions(text: str, keys: Keys, value: Any) -> Iterator[str]:
+    """Right below a header, or at the end. Assigning through tomlkit may put it into another table."""
+    gap = "\n" if text[:-1].rpartition("\n")[2].strip() else ""
+    appended = text + gap + tomlkit.dumps(with_key({}, keys, value))
     if isinstance(value, dict):
         yield appended
-    headers = {(): 0} | {table: row for row, line in enumerate(lines, 1) if (table := _header(line))}
+    document = tomlkit.parse(text)
+    tables: dict[Keys, Body] = {(): document.body}
+    for path, body, index in _entries(document):
+        if isinstance(table := body[index][1], Table) and not table.is_super_table():
+            tables[path] = table.value.body
     for depth in reversed(range(len(keys))):
-        if (row := headers.get(keys[:depth])) is not None:
-            below = "".join(lines[row : row + 1]) if row else ""
-            indent = below[: len(below) - len(below.lstrip(" \t"))]
-            line = f"{indent}{dotted(keys[depth:])} = {_inline(value).as_string()}\n"
-            yield "".join([*lines[:row], line, *lines[row:]])
+        if (entries := tables.get(keys[:depth])) is not None:
+            item = _inline(value)
+            item.trivia.indent, item.trivia.trail = _indent(entries) if depth else "", "\n"
+            entries.insert(0, (tomlkit.key(keys[depth:]), item))
+            yield document.as_string()
+            del entries[0]
         if depth == len(keys) - 1:
             yield appended
 
 
-def _removals(lines: list[str], keys: Keys) -> Iterator[str]:
-    kept: list[str] = []
-    inside = False
-    for line in lines:
-        if table := _header(line):
-            inside = table[: len(keys)] == keys
-            if inside and kept and not kept[-1].strip():
-                kept.pop()
-        if not inside or line.lstrip()[:1] in ("", "#"):
-            kept.append(line)
-    yield "".join(kept)
-    rows = [row for row, line in enumerate(lines) if keys[-1] in line.partition("=")[0] and not _header(line)]
-    for row in rows[:_MAX_LINES_TRIED]:
-        yield "".join(lines[:row] + lines[row + 1 :])
+def _indent(body: Body) -> str:
+    """That of a table's first line."""
+    for _, item in body[:1]:
+        if isinstance(item, Table) and item.is_super_table():
+            return item.trivia.indent or _indent(item.value.body)
+        if not isinstance(item, Whitespace):
+            return item.trivia.indent
+    return ""
 
 
-def _header(line: str) -> Keys:
-    """Empty for any other line."""
-    table: Any = {}
-    if line.lstrip().startswith("["):
-        with suppress(ValueError):  # a line of an array or of a string
-            table = parse_toml(line)
-    keys = []
-    while table and isinstance(table, dict):
-        [(key, table)] = table.items()
-        keys.append(key)
-    return tuple(keys)
+def _removals(text: str, keys: Keys) -> Iterator[str]:
+    """Lines of comment stay. `del` would take all up to the next header with a table."""
+    document = tomlkit.parse(text)
+    for path, body, index in _entries(document):
+        if path == keys:
+            body[index] = None, tomlkit.ws("".join(_comments(body[index][1])).lstrip("\n"))
+    draft = document.as_string()
+    # A table at the end goes with the blank line above it.
+    yield draft[:-1] if draft.endswith("\n\n") and not text.endswith("\n\n") else draft
+
+
+def _comments(item: Item) -> Iterator[str]:
+    """With the blank lines among them."""
+    if isinstance(item, (Comment, Whitespace)):
+        yield item.as_string()
+    elif isinstance(item, Table):
+        for _, child in item.value.body:
+            yield from _comments(child)
+    elif isinstance(item, AoT):
+        for table in item.body:
+            yield from _comments(table)
+
+
+def _entries(container: Container, above: Keys = ()) -> Iterator[tuple[Keys, Body, int]]:
+    """Each key, and where it is. A table that is written in several places comes once for each."""
+    for index, (key, item) in enumerate(container.body):
+        if key is not None:
+            yield (*above, key.key), container.body, index
+            if isinstance(item, Table):
+                yield from _entries(item.value, (*above, key.key))
 
 
 def _in_place(text: str, keys: Keys, value: Any) -> Iterator[str]:

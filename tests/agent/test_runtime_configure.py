@@ -305,6 +305,10 @@ def test_docker_keeps_its_order_and_indent(machine):
         (CONFIG, b"\n# \xe9", ":2: not UTF-8"),
         (CONFIG, "#" * 300_000, "larger than the limit"),
         (CONFIG, "a = " + "[" * 5000 + "]" * 5000, "nested"),
+        (CONFIG, "a." * 100_000 + "a = 1", "nested deeper than the limit of 16"),
+        (CONFIG, "[" + "'a' . " * 30_000 + "a]", "nested deeper than the limit of 16"),
+        (CONFIG, "a = [" + "1," * 50_000 + "]", "more than the limit of 50000 values"),
+        (CONFIG, f"imports = {[str(n) for n in range(1001)]}", "more than the limit of 1000 patterns"),
         (DOCKER, '{\n"a": 1,\n}', "not valid JSON: .* line"),
         (DOCKER, '{"a": 1, "a": 2}', "'a' is given twice"),
         (DOCKER, "[]", "expected an object"),
@@ -351,6 +355,26 @@ def test_any_layout_takes_a_key_and_gives_it_up(lines, tables, value):
     removed = added.put((*tables, "new"), None)
     assert "new" not in str(parse(removed.text))
     assert added.text.count("#") == removed.text.count("#") == text.count("#")
+
+
+@pytest.mark.parametrize(
+    "form", ["# {}", 'a = "\\"{}"', "a = '{}'", 'a = """\n""{}""""', "a = '''\n[{}]'''", '"{}" = 1']
+)
+def test_dots_in_a_string_or_a_comment_are_not_nesting(form):
+    text = form.format("a." * 40 + "a") + "\n"
+    assert ConfigFile("f", "toml", text.encode()).put(("b",), 1).text == f"b = 1\n{text}"
+
+
+@pytest.mark.parametrize(
+    ("text", "left"),
+    [
+        ("x = 1\n\n[a]\ny = 1\n\n[a.b]\nz = 1\n", "x = 1\n"),
+        ("x = 1\n\n[a]\ny = 1\n\n# one\n\n# two\n[c]\n[a.b]\n", "x = 1\n\n# one\n\n# two\n[c]\n"),
+        ("[a]\ns = '''\n[c]\n# in the string'''\n[c]\n", "[c]\n"),
+    ],
+)
+def test_a_table_is_removed_whole_and_lines_of_comment_stay(text, left):
+    assert ConfigFile("f", "toml", text.encode()).put(("a",), None).text == left
 
 
 def test_a_journal_of_format_1_is_undone(machine):
