@@ -13,6 +13,7 @@ from probes.root import HostRoot
 DIRECTORIES = ("/etc/cdi", "/var/run/cdi")
 _MAX_BYTES = 2 << 20
 _MAX_DEPTH = 32
+_MAX_DIRECTIVES = 100  # libyaml compares each %TAG with every earlier one
 
 
 class PinnedMajor(Struct, frozen=True):
@@ -41,7 +42,10 @@ class CdiSpecs:
 
 
 def _pinned(path: str, data: bytes | None) -> tuple[PinnedMajor, ...]:
-    if not data or b"major" not in data:  # as in our own, which are long
+    ascii_text = (data or b"").replace(b"\0", b"")  # also of UTF-16
+    if not data or b"major" not in ascii_text:  # as in our own, which are long
+        return ()
+    if ascii_text.count(b"%TAG") > _MAX_DIRECTIVES:
         return ()
     try:
         return tuple(
