@@ -21,6 +21,8 @@ _LOAD_NOTHING = frozenset(("true", "false", "exit", ":", "echo", "printf", "logg
 _TAKES_VALUE = ("-C", "--config", "-d", "--dirname", "-S", "--set-version", "-w", "--wait")
 _DOES_NOT_INSERT = re.compile(r"--(remove|dry-run|show.*|resolve-alias)|-[a-zA-Z]*[rnDRc][a-zA-Z]*")
 _IGNORES_RULES = re.compile(r"--ignore-(install|remove)|-[a-zA-Z]*i[a-zA-Z]*")
+_ASKED_FOR = re.compile(r"\$MODPROBE_MODULE\b|\$\{MODPROBE_MODULE\}")
+_ANY_MODULE = "_the_module_asked_for_"
 
 
 class Target(Struct, frozen=True):
@@ -49,7 +51,7 @@ def parse_install(name: str, command: str) -> InstallCommand:
     """`name` is the module that modprobe was asked for."""
     if len(command) > MAX_COMMAND:
         return InstallCommand("opaque")
-    command = re.sub(r"\$MODPROBE_MODULE\b|\$\{MODPROBE_MODULE\}", lambda _: name, command)
+    command = _ASKED_FOR.sub(lambda _: name, command)
     try:
         steps = _steps(command)
     except ValueError:  # an open quotation
@@ -72,6 +74,31 @@ def parse_install(name: str, command: str) -> InstallCommand:
         filter(None, choices), key=lambda step: min(_distance(name, each) for each in step), default=()
     )
     return InstallCommand("loads" if best else "opaque", best)
+
+
+def outline(command: str) -> str:
+    """A command that `parse_install` reads the same way, in which only the modules are left of the words."""
+    if len(command) > MAX_COMMAND:
+        return "redacted"
+    try:
+        steps = _steps(_ASKED_FOR.sub(_ANY_MODULE, command))
+    except ValueError:
+        return "redacted '"
+    acting = [[words for words in step if os.path.basename(words[0]) not in _LOAD_NOTHING] for step in steps]
+    if not any(acting):
+        return "redacted" if "`" in command or "$(" in command else "/bin/false"
+    text = "; ".join(" || ".join(map(_outline_of, step)) for step in acting if step)
+    return text.replace(_ANY_MODULE, "${MODPROBE_MODULE}")
+
+
+def _outline_of(words: list[str]) -> str:
+    targets = list(_targets(words))
+    if not targets:
+        return "modprobe" if os.path.basename(words[0]) == "modprobe" else "redacted"
+    first = targets[0]
+    flags = ["-a"] * (len(targets) > 1) + ["-i"] * (not first.follows_rules)
+    kept = ["insmod", first.path] if first.path else ["modprobe", *flags, *(each.name for each in targets)]
+    return " ".join(kept + ["$CMDLINE_OPTS"] * first.gets_options)
 
 
 def _steps(command: str) -> list[list[list[str]]]:

@@ -6,15 +6,19 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from msgspec import Struct
 
-from probes.install_rules import parse_install
+from probes.install_rules import outline, parse_install
 from probes.kernel import module_name
 from probes.root import HostRoot
+from probes.text import safe_name
 
 # A file hides those of its name in the directories after it.
 _DIRECTORIES = tuple(f"{base}/modprobe.d" for base in ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"))
+_NAME = re.compile(r"(?a)[-\w]+")
+_PATTERN = re.compile(r"(?a)[-\w:*?!^\[\]]+")
 
 
 class Rule(Struct, frozen=True):
@@ -64,11 +68,9 @@ def read_modprobe_config(host: HostRoot) -> ModprobeConfig:
             value = module_name(rest[0]) if command == "alias" else " ".join(rest)
             rules[command].append(Rule(_pattern(name), value, place))
     for word in (host.text("/proc/cmdline") or "").split():
-        key, _, names = word.partition("=")
-        if module_name(key) in ("modprobe.blacklist", "module_blacklist"):
-            forbidden |= {
-                module_name(name): f"{key}= on the kernel command line" for name in names.split(",")
-            }
+        if found := blacklist_argument(word):
+            key, names = found
+            forbidden |= {module_name(name): f"{key}= on the kernel command line" for name in names}
     aliases, installs, softdeps = map(tuple, rules.values())
     first = {rule.pattern: rule for rule in reversed(installs)}.values()
     disabling = [rule for rule in first if parse_install(rule.pattern, rule.value).effect == "disables"]
@@ -89,12 +91,47 @@ def _directives(host: HostRoot) -> Iterator[tuple[str, list[str]]]:
         for path in host.glob(f"{directory}/[!.]*.conf"):
             files.setdefault(os.path.basename(path), path)
     for _, path in sorted(files.items()):
-        pending = ""
-        text = (host.read(path) or b"").decode("utf-8-sig", errors="replace")
-        for number, line in enumerate(text.splitlines(), 1):
-            if line.endswith("\\"):
-                pending += line[:-1]
-                continue
-            words, pending = (pending + line).split(), ""
+        for number, words in split_directives(host.read(path) or b""):
+            yield f"{path}:{number}", words
+
+
+def split_directives(data: bytes) -> Iterator[tuple[int, list[str]]]:
+    """The words of each line that has two or more, and its number. A continued line has that of its end."""
+    pending: list[str] = []
+    for number, line in enumerate(data.decode("utf-8-sig", "surrogateescape").splitlines(), 1):
+        pending.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            words, pending = "".join(pending).split(), []
             if len(words) >= 2:
-                yield f"{path}:{number}", words
+                yield number, list(map(safe_name, words))
+
+
+def outline_file(data: bytes) -> bytes:
+    """A modprobe.d file with only what decides which module loads, each rule on the line that it had."""
+    lines = {number: _outline_rule(*words) for number, words in split_directives(data)}
+    last = max((number for number, line in lines.items() if line), default=0)
+    return "".join(f"{lines.get(number, '')}\n" for number in range(1, last + 1)).encode()
+
+
+def _outline_rule(command: str, name: str, *rest: str) -> str:
+    if not _PATTERN.fullmatch(name):  # it matches no module and no modalias
+        return ""
+    if command == "blacklist":
+        return f"blacklist {name}"
+    if command == "alias" and rest:
+        return f"alias {name} {rest[0] if _NAME.fullmatch(rest[0]) else 'redacted'}"
+    if command == "install" and rest:
+        return f"install {name} {outline(' '.join(rest))}"
+    if command == "softdep" and rest:
+        words = takewhile(lambda word: not word.startswith("#"), rest)
+        kept = [word for word in words if word in ("pre:", "post:") or _NAME.fullmatch(word)]
+        return f"softdep {name} {' '.join(kept) or 'pre:'}"
+    return ""
+
+
+def blacklist_argument(word: str) -> tuple[str, list[str]] | None:
+    """The key and the modules, if this word of the kernel command line is a blacklist."""
+    key, _, names = word.partition("=")
+    if module_name(key) not in ("modprobe.blacklist", "module_blacklist"):
+        return None
+    return key, [name for name in names.split(",") if _NAME.fullmatch(name)]

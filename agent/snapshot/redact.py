@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
+from agent.snapshot.host_files import kernel_arguments
 from probes.pcie import extended_capabilities
 from probes.recording import Entry, Link
 
@@ -17,17 +19,23 @@ _ADDRESS = re.compile(
 _SERIAL = re.compile(r"(?im)(serial[ _]?(?:number)?\"?[ \t]*[:=][ \t]*\"?)[^\s\",]+")
 _BUILDER = re.compile(r"\([^\s()@]+@[^\s()]+\)")
 _KERNEL_POINTER = re.compile(r"0x[0-9a-f]{16}")
-_IP_SETTINGS = re.compile(r"(?<!\S)(ip|hostname|systemd\.hostname|nfsroot|netroot|ds|url)=\S+")
 
 
 class Redactor:
     """Equal values get equal stand-ins, so what belongs together still does."""
 
-    def __init__(self, host_name: str | None) -> None:
-        names = {host_name, host_name.partition(".")[0]} if host_name else set()
+    def __init__(
+        self, host_name: str | None, node_name: str | None = None, common_words: Collection[str] = ()
+    ) -> None:
+        """A host may be called ubuntu or a100. A name among the lower-case `common_words` is left alone."""
+        given = [name.lower() for name in (host_name, node_name) if name]
+        names = {*given, *(name.partition(".")[0] for name in given)} - {"", *common_words}
         spellings = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
         self._host_name = re.compile(rf"(?i)(?<![a-z0-9])({spellings})(?![a-z0-9])" if names else "(?!)")
         self._numbers: dict[str, int] = {}
+
+    def free_text(self, text: str) -> str:
+        return self._host_name.sub("host", text)
 
     def entry(self, name: str, entry: Entry) -> tuple[str, Entry]:
         if isinstance(entry, Link):
@@ -43,13 +51,9 @@ class Redactor:
         text = _BUILDER.sub("(user@host)", text)
         if name == "proc/modules":  # it would give away where the kernel is in memory
             return _KERNEL_POINTER.sub("0x" + "0" * 16, text)
-        # Only in free text: a host may well be called ubuntu, or nvidia.
         if name == "proc/cmdline":
-            words = _IP_SETTINGS.sub(r"\1=redacted", text).split()
-            return " ".join(
-                w if "blacklist=" in w or "iommu" in w else self._host_name.sub("host", w) for w in words
-            )
-        return re.sub(r"(?m)(?<!\S)#.*", lambda comment: self._host_name.sub("host", comment[0]), text)
+            return kernel_arguments(text)
+        return re.sub(r"(?m)(?<!\S)#.*", lambda comment: self.free_text(comment[0]), text)
 
     def _addresses(self, text: str) -> str:
         def stand_in(found: re.Match[str]) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import msgspec
 from msgspec.structs import replace
 
@@ -10,8 +12,12 @@ from agent.config import Config
 from agent.memory import Memory
 from agent.settings import Settings
 from agent.snapshot import context
+from agent.snapshot.free_text import Scrubber
+from agent.snapshot.host_files import given_to_modules, reduce_host_files
 from agent.snapshot.redact import Redactor
+from agent.snapshot.settings_files import parameter_values, stored_config, stored_profiles, stored_topology
 from agent.state import Look, NodeState
+from probes.facts import HostFacts
 from probes.recording import Entry, Recording
 
 
@@ -22,23 +28,36 @@ def entries_of(
     *,
     redact: bool,
 ) -> dict[str, Entry]:
-    entries = dict(recording.entries)
+    """Secrets are always left out. With `redact`, what identifies the machine is replaced too."""
+    facts, config = look.state.facts, settings.config.deciding(Config())
+    entries = reduce_host_files(recording.entries, facts)
+    entries.pop(context.CONTEXT, None)  # of a snapshot that this one is taken from
+    entries[context.CONFIG] = msgspec.yaml.encode(stored_config(config))
+    for index, profile in enumerate(stored_profiles(settings.profiles) if settings.profile_files else ()):
+        entries[f"{context.PROFILES}/{index:03}.yaml"] = msgspec.yaml.encode(profile)
+    if settings.stated_places:
+        entries[context.TOPOLOGY] = stored_topology(settings.stated_places)
+    host_name = replace(settings.host, recording=None).text("/proc/sys/kernel/hostname")
+    redactor = Redactor(host_name, settings.node_name, _common_words(facts)) if redact else None
+    scrubber = Scrubber(given_to_modules(recording.entries) | parameter_values(config), entries, redactor)
     stored = context.Context(
         written_by=f"accelnode {__version__}",
         memory=_portable(look.memory, look.state),
         kubelet=look.kubelet and replace(look.kubelet, looked_at=0.0),
         samples=dict(look.samples),
     )
-    entries[context.CONTEXT] = msgspec.json.format(msgspec.json.encode(stored, order="deterministic"))
-    entries[context.CONFIG] = msgspec.yaml.encode(settings.config.deciding(Config()))
-    for index, path in enumerate(settings.profile_files):
-        entries[f"{context.PROFILES}/{index:03}.yaml"] = path.read_bytes()
-    if settings.topology_file:
-        entries[context.TOPOLOGY] = settings.topology_file.read_bytes()
-    if not redact:
-        return entries
-    redactor = Redactor(settings.host.text("/proc/sys/kernel/hostname"))
-    return dict(redactor.entry(name, entry) for name, entry in entries.items())
+    tree = scrubber.scrub(msgspec.to_builtins(stored, order="deterministic"))
+    entries[context.CONTEXT] = msgspec.json.format(msgspec.json.encode(tree))
+    return dict(redactor.entry(name, entry) for name, entry in entries.items()) if redactor else entries
+
+
+def _common_words(facts: HostFacts) -> set[str]:
+    """Words that messages have on any host of this kind."""
+    phrases = ["host localhost node gpu nic driver kernel", facts.platform.distribution]
+    for vendor in facts.vendors:
+        phrases += [vendor.name, *(module.name for module in vendor.all_modules)]
+        phrases += [name for device in vendor.devices for name in (device.model, device.identity.product)]
+    return {word for phrase in phrases for word in re.findall(r"\w+", (phrase or "").lower())}
 
 
 def _portable(memory: Memory, state: NodeState) -> Memory:

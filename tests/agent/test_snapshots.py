@@ -57,12 +57,12 @@ def test_identifiers_are_replaced_and_unread_files_left_out(host, tmp_path):
     paired.build(host)
     host.add_mlu()
     host.write("/proc/sys/kernel/hostname", "gpu-17.corp.example")
-    host.write("/proc/cmdline", "root=/dev/gpu-17-vg/root BOOTIF=01-b8-e9-24-ba-a4-c8 ip=10.1.2.3::::")
-    host.write("/etc/modprobe.d/a.conf", "# GPU-17 has b8:e9:24:ba:a4:c8")
+    holds = {"all": {"reason": "GPU-17 has b8:e9:24:ba:a4:c8, or 01-b8-e9-24-ba-a4-c8"}}
+    host.write("/accelnode/snapshot.json", json.dumps({"formatVersion": 1, "memory": {"holds": holds}}))
     host.write("/proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX  550.54.15  (root@builder7)")
     host.write("/proc/driver/cambricon/mlus/0000:4f:00.0/information", "Board Serial Number: SN/5ecret")
     host.write("/etc/shadow", "never read")
-    secrets = [b"gpu-17", b"b8:e9", b"b8-e9", b"10.1.2.3", b"builder7", b"5ecret", b"\x88\x77\x66\x55"]
+    secrets = [b"gpu-17", b"b8:e9", b"b8-e9", b"builder7", b"5ecret", b"\x88\x77\x66\x55"]
     for options, kept in (([], []), (["--keep-identifiers"], secrets)):
         accelnode("snapshot", tmp_path / "host.tar", "--host-root", host.root, *options)
         saved = (tmp_path / "host.tar").read_bytes().lower().replace(b"\x88wfu", b"\x88\x77\x66\x55")

@@ -1,0 +1,63 @@
+"""The settings that a snapshot is taken with, written anew: no comments, and no values meant for programs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+import msgspec
+
+from agent.config import Config
+from agent.snapshot.free_text import REDACTED, map_strings, without_secrets
+from probes.nccl_topology import StatedPlace
+from probes.pci import PciAddress
+from probes.profile import Profile
+from probes.vendors import load_profiles
+
+# These go to a module, a program or a container. No report depends on them.
+_PASSED_ON = frozenset(("moduleParameters", "env", "idleEnv", "arguments", "commands"))
+_REGULAR_EXPRESSIONS = ("pattern", "ready")
+_HARMLESS = re.compile(r"\{\w+\}|[0-9]{1,3}")
+
+
+def stored_config(config: Config) -> Any:
+    return map_strings(msgspec.to_builtins(config), _stored_value)
+
+
+def parameter_values(config: Config) -> set[str]:
+    modules = (module for vendor in config.vendors.values() for module in vendor.module_parameters.values())
+    return {value for parameters in modules for value in parameters.values()}
+
+
+def stored_profiles(profiles: Sequence[Profile]) -> Iterator[Any]:
+    """What the user's files add to the shipped profiles, as one document for each vendor."""
+    shipped = {profile.name: msgspec.to_builtins(profile) for profile in load_profiles()}
+    for profile in profiles:
+        if added := _difference(msgspec.to_builtins(profile), shipped.get(profile.name)):
+            yield map_strings({"name": profile.name, **added}, _stored_value)
+
+
+def stored_topology(places: Mapping[PciAddress, StatedPlace]) -> bytes:
+    system = Element("system", version="1")
+    elements: dict[StatedPlace, Element] = {}
+    for address, place in places.items():  # a switch comes before what is below it
+        if place not in elements:
+            elements[place] = SubElement(system, "cpu", numaid=str(place.numa_node))
+        below = StatedPlace(place.numa_node, (*place.switches, str(address)))
+        elements[below] = SubElement(elements[place], "pci", busid=str(address))
+    return tostring(system, encoding="unicode").encode() + b"\n"
+
+
+def _difference(tree: Any, base: Any) -> Any:
+    """A profile's mappings merge with those of its base, and everything else replaces."""
+    if not (isinstance(tree, dict) and isinstance(base, dict)):
+        return tree
+    return {key: _difference(value, base.get(key)) for key, value in tree.items() if value != base.get(key)}
+
+
+def _stored_value(keys: tuple[str, ...], text: str) -> str:
+    if not _PASSED_ON.isdisjoint(keys):
+        return text if _HARMLESS.fullmatch(text) else REDACTED
+    return text if keys[-1] in _REGULAR_EXPRESSIONS else without_secrets(text)
