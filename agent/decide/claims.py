@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
@@ -11,10 +12,11 @@ from agent.memory import Claim, Memory
 from agent.offer import CdiDevice, CdiSpec, Claimable
 from agent.state import DeviceState, Diagnosis, VendorState
 from probes.topology import Topology
+from probes.utf8 import cut_to_bytes
 
 CLAIM_KIND = "accelnode.io/claim"
 _STANDARD = "resource.kubernetes.io/"
-_VALUE_LENGTH = 64
+_VALUE_BYTES = 64
 
 
 def device_name(vendor: str, address: str) -> str:
@@ -67,7 +69,7 @@ def _attributes(
         "pair": str(nic.address) if nic else None,
     }
     return {
-        name: value[:_VALUE_LENGTH] if isinstance(value, str) else value
+        name: cut_to_bytes(value, _VALUE_BYTES) if isinstance(value, str) else value
         for name, value in values.items()
         if value is not None
     }
@@ -109,16 +111,17 @@ def objection(
 def claim_spec(claims: Mapping[str, Claim], vendors: Sequence[VendorState]) -> CdiSpec | None:
     """Each claim's environment. It names the NICs of all the pod's claims, since only one value can win."""
     known = {device.name: device for vendor in vendors for device in vendor.claimable}
+    own = {
+        uid: {nic for name in claim.devices if name in known for nic in known[name].rdma_devices}
+        for uid, claim in claims.items()
+    }
+    by_pod: dict[str, set[str]] = defaultdict(set)
+    for uid, claim in claims.items():
+        for pod in claim.pods:
+            by_pod[pod] |= own[uid]
     devices = []
     for uid, claim in sorted(claims.items()):
-        together = (other for other in claims.values() if other is claim or set(other.pods) & set(claim.pods))
-        nics = {
-            nic
-            for each in together
-            for name in each.devices
-            if name in known
-            for nic in known[name].rdma_devices
-        }
+        nics = own[uid].union(*(by_pod[pod] for pod in claim.pods))
         # The first = makes NCCL match whole names: mlx5_1 would otherwise match mlx5_10.
         env = {"NCCL_IB_HCA": "=" + ",".join(sorted(nics))} if nics else {}
         devices.append(CdiDevice((uid,), (), whole=False, env={"ACCELNODE_CLAIM": claim.name, **env}))

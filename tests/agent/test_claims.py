@@ -1,6 +1,8 @@
 """Dynamic Resource Allocation, as decisions."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from agent.cluster.node import Node
@@ -9,6 +11,7 @@ from agent.decide.claims import objection
 from agent.memory import Claim
 from agent.state import Holding, KubeletFacts
 from probes.runtime import Runtime
+from probes.utf8 import cut_to_bytes
 from tests.support import paired
 from tests.support.host import uuid_of
 
@@ -57,6 +60,19 @@ def test_what_is_published_of_a_pair(host):
         "resource.kubernetes.io/pcieRoot": "pci0000:00",
     }
     assert (nic["pair"], nic["pcieSwitch"], nic["rdmaDevice"]) == (paired.NIC, paired.SWITCH, "mlx5_0")
+
+
+def test_a_long_model_name_is_cut_to_the_servers_limit_in_bytes(host):
+    host.add_gpu("0000:07:00.0", 1, model="加速卡" * 30)
+    assert state_of(host).claimable["nvidia-0000-07-00-0"].attributes["model"] == "加速卡" * 7
+
+
+@given(st.text(), st.integers(0, 40))
+def test_text_is_cut_between_characters_and_no_sooner_than_it_must_be(text, limit):
+    cut = cut_to_bytes(text, limit)
+    assert text.startswith(cut)
+    assert len(cut.encode()) <= limit
+    assert cut == text or len(text[: len(cut) + 1].encode()) > limit
 
 
 def test_an_unhealthy_card_is_not_offered_and_not_prepared(host):
