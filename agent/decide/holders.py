@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -12,9 +13,43 @@ from agent.decide.offers import Stock
 from agent.hami import is_share
 from agent.memory import Card
 from agent.offer import DRA_DRIVER, Offer
-from agent.state import DeviceState, Holding, KubeletFacts, Owner, VendorState
+from agent.state import Holding, KubeletFacts, Owner, VendorState
 from probes.facts import Device
 from probes.profile import matches
+
+_AFTER_NO_HEX = re.compile("(?<![0-9a-f])")
+_HEX = frozenset("0123456789abcdef")
+
+
+class _Index:
+    """Finds cards' addresses by a device id or a device node, at a cost that does not grow with the cards."""
+
+    def __init__(self, devices: Iterable[Device], cards: Mapping[str, Card]) -> None:
+        self._by_name: dict[str, set[str]] = defaultdict(set)
+        self._by_node: dict[str, set[str]] = defaultdict(set)
+        self.addresses: set[str] = set()
+        for device in devices:
+            self.addresses.add(address := str(device.address))
+            card = cards.get(address)
+            remembered = (card.uuid, card.traits.get("uuid")) if card else ()
+            for name in filter(None, (address, device.identity.uuid, *remembered)):
+                self._by_name[name.lower()].add(address)
+            for node in device.nodes:
+                self._by_node[node.path].add(address)
+        self._lengths = {len(name) for name in self._by_name}
+
+    def named_in(self, device_id: str) -> set[str]:
+        """Vendors' plugins decorate a UUID or an address: `<uuid>::2`, `<uuid>-7`."""
+        text, found = device_id.lower(), set()
+        for start in map(re.Match.start, _AFTER_NO_HEX.finditer(text)):
+            for length in self._lengths:
+                end = start + length
+                if end <= len(text) and text[start:end] in self._by_name and text[end : end + 1] not in _HEX:
+                    found |= self._by_name[text[start:end]]
+        return found
+
+    def with_nodes(self, paths: Iterable[str]) -> set[str]:
+        return {address for path in paths for address in self._by_node.get(path, ())}
 
 
 def held_by_others(
@@ -23,7 +58,7 @@ def held_by_others(
     """The cards that pods hold under ids that the kubelet cannot tie to ours."""
     offers = {offer.resource: offer for offer in stock.offers}
     offered = {device.card for offer in stock.offers for device in offer.devices.values()}
-    devices = [each.device for each in state.devices if str(each.device.address) in offered]
+    index = _Index((each.device for each in state.devices if str(each.device.address) in offered), cards)
     held: set[str] = set()
     for holding in holdings:
         offer = offers.get(holding.resource, Offer(holding.resource, {}))
@@ -32,20 +67,20 @@ def held_by_others(
             for name in holding.ids
             if name not in offer.devices and not (offer.assigned and is_share(name))
         ]
-        by_node = [device for device in devices if _has_node(device, holding.nodes)]
+        by_node = index.with_nodes(holding.nodes)
         if not foreign and not offer.assigned:  # a reboot can give a pod's replayed node to another card
-            booked = [offer.devices[name].card for name in holding.ids]
-            held.update(str(device.address) for device in by_node if str(device.address) not in booked)
+            held |= by_node - {offer.devices[name].card for name in holding.ids}
         if not foreign:
             continue
+        named = [index.named_in(name) for name in foreign]
         if not matches(holding.resource, stock.resource.aliases):  # a name that an earlier configuration had
-            ids = " ".join(foreign)
-            held.update(str(d.address) for d in devices if _names(ids, d, cards.get(str(d.address))))
-            continue
-        named = [[d for d in devices if _names(name, d, cards.get(str(d.address)))] for name in foreign]
-        # An id that cannot be traced could be any of the cards.
-        found = by_node or ([d for hits in named for d in hits] if all(named) else devices)
-        held.update(str(device.address) for device in found)
+            held.update(*named)
+        elif by_node:
+            held |= by_node
+        elif all(named):
+            held.update(*named)
+        else:  # an id that cannot be traced could be any of the cards
+            return index.addresses
     return held
 
 
@@ -58,17 +93,6 @@ def withhold(offer: Offer, cards: set[str] | None) -> Offer:
     return replace(offer, devices=devices)
 
 
-def _has_node(device: Device, paths: Sequence[str]) -> bool:
-    return any(node.path in paths for node in device.nodes)
-
-
-def _names(device_id: str, device: Device, card: Card | None) -> bool:
-    """Vendors' plugins decorate a UUID or an address: `<uuid>::2`, `<uuid>-7`."""
-    remembered = (card.uuid, card.traits.get("uuid")) if card else ()
-    names = filter(None, (str(device.address), device.identity.uuid, *remembered))
-    return any(re.search(rf"(?i)(?<![0-9a-f]){re.escape(name)}(?![0-9a-f])", device_id) for name in names)
-
-
 def attribute(
     state: VendorState, stocks: Sequence[Stock], kubelet: KubeletFacts, cards: Mapping[str, Card]
 ) -> VendorState:
@@ -79,22 +103,26 @@ def attribute(
     answered = {(each.resource, each.ids): each.nodes for each in kubelet.holdings}
     ours = [holding for holding in kubelet.containers if matches(holding.resource, (*aliases, DRA_DRIVER))]
 
-    def holds(holding: Holding, device: Device) -> bool:
+    index = _Index((each.device for each in state.devices), cards)
+    by_claim_name = {
+        device_name(e.device.vendor, str(e.device.address)): str(e.device.address) for e in state.devices
+    }
+
+    def held(holding: Holding) -> set[str]:
         if holding.resource == DRA_DRIVER:
-            return device_name(device.vendor, str(device.address)) in holding.ids
+            return {by_claim_name[name] for name in holding.ids if name in by_claim_name}
         offer = offers.get(holding.resource, Offer(holding.resource, {}))
         if offer.assigned and (nodes := answered.get((holding.resource, holding.ids))):
-            return _has_node(device, nodes)
-        if holding.resource in pools:
-            return any(_has_node(device, seat.nodes) for seat in list(offer.devices.values())[:1])
-        return any(
-            offer.devices[name].card == str(device.address)
-            if name in offer.devices
-            else _names(name, device, cards.get(str(device.address)))
-            for name in holding.ids
-        )
+            return index.with_nodes(nodes)
+        if holding.resource in pools:  # each device of a pool has the nodes of all its NICs
+            return index.with_nodes(next((device.nodes for device in offer.devices.values()), ()))
+        found = {offer.devices[name].card for name in holding.ids if name in offer.devices}
+        return found.union(*(index.named_in(name) for name in holding.ids if name not in offer.devices))
 
-    def owners(each: DeviceState) -> tuple[Owner, ...]:
-        return tuple(dict.fromkeys(h.owner for h in ours if h.owner and holds(h, each.device)))
-
-    return replace(state, devices=tuple(replace(each, owners=owners(each)) for each in state.devices))
+    owners: dict[str, dict[Owner, None]] = defaultdict(dict)  # in order, and each once
+    for holding in ours:
+        if holding.owner:
+            for address in held(holding):
+                owners[address][holding.owner] = None
+    devices = (replace(each, owners=tuple(owners[str(each.device.address)])) for each in state.devices)
+    return replace(state, devices=tuple(devices))
