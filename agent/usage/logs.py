@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import os
 import re
 from collections import Counter, defaultdict
@@ -15,6 +16,8 @@ _NAME = re.compile(r"(?a)\w[-\w.]{0,62}")
 _DEPTH = 4
 _ROTATED = 2
 _FILE_COST = 64 << 10  # on top of its size, so that a quota bounds the number of files too
+# Trimming walks every log, so it frees enough for many more lines.
+_TRIM_TO = 0.9
 
 
 class LogError(Exception):
@@ -50,6 +53,7 @@ class UsageLogs:
         self._total_quota = int(config.total_quota_mebibytes * (1 << 20))
         self._free_share = config.min_free_percent / 100
         self._used: Counter[str] | None = None  # by namespace; an estimate that errs upwards between counts
+        self._total = 0  # of `_used`
 
     def append(self, name: PurePosixPath, line: bytes) -> None:
         try:
@@ -97,7 +101,8 @@ class UsageLogs:
         namespace = written.parts[0]
         if self._used is not None:
             self._used[namespace] += cost
-            if self._used[namespace] <= self._quota and self._used.total() <= self._total_quota:
+            self._total += cost
+            if self._used[namespace] <= self._quota and self._total <= self._total_quota:
                 return
         files: dict[str, list[tuple[PurePosixPath, int]]] = defaultdict(list)
         used: Counter[str] = Counter()
@@ -106,15 +111,25 @@ class UsageLogs:
             used[path.parts[0]] += size
             if path != written:
                 files[path.parts[0]].append((path, size))
-        while True:
-            over = namespace if used[namespace] > self._quota else None
-            if over is None and used.total() > self._total_quota:
-                over = used.most_common(1)[0][0]
-            if over is None or not files[over]:
-                return
-            path, size = files[over].pop()
+        self._total = used.total()
+
+        def delete_oldest(of: str) -> None:
+            path, size = files[of].pop()
             self._delete(path)
-            used[over] -= size
+            used[of] -= size
+            self._total -= size
+
+        over_quota = used[namespace] > self._quota
+        while over_quota and used[namespace] > self._quota * _TRIM_TO and files[namespace]:
+            delete_oldest(namespace)
+        largest = [(-size, name) for name, size in used.items()]
+        heapq.heapify(largest)
+        over_total = self._total > self._total_quota
+        while over_total and self._total > self._total_quota * _TRIM_TO and largest:
+            _, name = heapq.heappop(largest)
+            if files[name]:
+                delete_oldest(name)
+                heapq.heappush(largest, (-used[name], name))
 
     def _files(self) -> Iterator[tuple[int, PurePosixPath, int]]:
         for directory, below, names, folder in os.fwalk(self._base):

@@ -3,17 +3,40 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from datetime import datetime, timezone
 
+from msgspec import Struct
+
 from agent.report import Json
-from agent.state import NodeState, Sample
+from agent.state import NodeState, Owner, Sample
 from probes.cgroups import container_usage, pod_cgroups
 from probes.root import HostRoot
 
 FORMAT_VERSION = 1
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _DEVICE_READINGS = {"utilization": "utilization", "memoryUsedBytes": "memory_used", "powerWatts": "power"}
+
+
+class Readings(Struct, frozen=True):
+    """What the lines of one moment share, so that a line's cost does not grow with the number of pods."""
+
+    cgroups: Mapping[str, str]  # by the pod's UID
+    devices: Mapping[Owner, list[Json]]
+
+    @classmethod
+    def take(cls, host: HostRoot, state: NodeState | None, samples: Mapping[str, Sample]) -> Readings:
+        devices = defaultdict(list)
+        for vendor in state.vendors if state else ():
+            for each in vendor.devices:
+                address, sample = str(each.device.address), samples.get(vendor.name)
+                values = sample.devices[address].values if sample and address in sample.devices else {}
+                entry = {"address": address, "vendor": vendor.name, "shared": len(each.owners) > 1}
+                entry |= {key: values[name] for key, name in _DEVICE_READINGS.items() if name in values}
+                for owner in each.owners:
+                    devices[owner].append(entry)
+        return cls(pod_cgroups(host) or {}, devices)
 
 
 class Recorder:
@@ -24,10 +47,13 @@ class Recorder:
         self._last: dict[str, tuple[float, float]] = {}  # container id -> when, and its CPU seconds
 
     def record(self, pod: Json, phase: str, state: NodeState | None, samples: Mapping[str, Sample]) -> Json:
+        return self.line(pod, phase, Readings.take(self._host, state, samples))
+
+    def line(self, pod: Json, phase: str, readings: Readings) -> Json:
         metadata, status = pod["metadata"], pod.get("status", {})
         # A static pod's cgroup goes by the hash of its file, not by the UID of its mirror.
         uid = metadata.get("annotations", {}).get(MIRROR_ANNOTATION, metadata["uid"])
-        cgroup = (pod_cgroups(self._host) or {}).get(uid)
+        cgroup = readings.cgroups.get(uid)
         before, self._last, containers = self._last, {}, []
         for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
             entry: Json = {"name": container["name"], "state": next(iter(container.get("state", {})), None)}
@@ -41,7 +67,7 @@ class Recorder:
                 entry["memoryBytes"] = usage.working_set
             owner = metadata["namespace"], metadata["name"], container["name"]
             running = entry["state"] == "running" and phase != "Deleted"
-            containers.append(entry | {"devices": list(_devices(owner, state, samples)) if running else []})
+            containers.append(entry | {"devices": readings.devices.get(owner, []) if running else []})
         return {
             "formatVersion": FORMAT_VERSION,
             "time": datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
@@ -51,14 +77,3 @@ class Recorder:
             "phase": phase,
             "containers": containers,
         }
-
-
-def _devices(
-    owner: tuple[str, str, str], state: NodeState | None, samples: Mapping[str, Sample]
-) -> Iterator[Json]:
-    for vendor in state.vendors if state else ():
-        for each in (each for each in vendor.devices if owner in each.owners):
-            address, sample = str(each.device.address), samples.get(vendor.name)
-            values = sample.devices[address].values if sample and address in sample.devices else {}
-            readings = {key: values[name] for key, name in _DEVICE_READINGS.items() if name in values}
-            yield {"address": address, "vendor": vendor.name, "shared": len(each.owners) > 1, **readings}

@@ -110,6 +110,16 @@ def test_many_namespaces_stay_within_the_total_at_the_cost_of_the_largest(logs, 
     assert (tmp_path / "base/small/old.jsonl").exists()
 
 
+def test_a_full_namespace_is_not_walked_again_for_each_new_log(tmp_path, monkeypatch):
+    walks, walk = [], os.fwalk
+    monkeypatch.setattr(os, "fwalk", lambda top: walks.append(top) or walk(top))
+    logs = UsageLogs(tmp_path, MonitorsConfig(namespace_quota_mebibytes=8, min_free_percent=0))
+    for number in range(256):
+        logs.append(PurePosixPath(f"team/job-{number}.jsonl"), b"{}\n")
+    assert 115 <= len(list(tmp_path.rglob("*.jsonl"))) < 128
+    assert len(walks) <= 12
+
+
 def test_a_torn_line_does_not_spoil_the_next(logs, tmp_path):
     for line in (b'{"half', b"{}\n"):
         logs.append(PurePosixPath("team/job.jsonl"), line)
