@@ -13,6 +13,9 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from agent import __version__
+from agent.cluster.backoff import Backoff
+from agent.cluster.errors import ApiError as ApiError
+from agent.cluster.errors import from_response, from_status, printable
 
 if TYPE_CHECKING:
     from kubernetes.client import ApiClient
@@ -23,16 +26,13 @@ RequestMeter = Callable[[str, str], None]  # method, status code
 MERGE = "application/merge-patch+json"
 _DEADLINE = 10.0
 _CREDENTIALS_LIFETIME = 60.0
-
-
-class ApiError(Exception):
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status  # None: no answer
+_ANSWER_BYTES = 64 << 20  # of one answer, or of one event of a watch
+_CHUNK = 64 << 10
 
 
 class Api:
     def __init__(self, kubeconfig: Path | None, meter: RequestMeter = lambda *_: None) -> None:
+        self.backoff = Backoff()
         self._kubeconfig = kubeconfig
         self._meter = meter
         self._lock = threading.Lock()
@@ -46,9 +46,14 @@ class Api:
         query: Mapping[str, str] | None = None,
         body: Json | None = None,
         content_type: str = "application/json",
+        *,
+        urgent: bool = False,
     ) -> Json:
+        """An `urgent` request is one that the kubelet waits for. It is sent even during a pause."""
+        if not urgent:
+            self._sit_out_pause()
         with self._response(method, path, query or {}, body, content_type, _DEADLINE) as response:
-            answer: Json = json.loads(response.data)
+            answer: Json = json.loads(_body(response))
             if not isinstance(answer, dict) or not (
                 answer.get("kind") == "Status" or "resourceVersion" in answer.get("metadata", ())
             ):
@@ -59,21 +64,33 @@ class Api:
         """Its host name or address."""
         return urlsplit(str(self._connect().configuration.host)).hostname
 
-    def watch(self, path: str, query: Mapping[str, str], silence: float) -> Iterator[Json]:
+    def watch(
+        self, path: str, query: Mapping[str, str], silence: float, on_open: Callable[[], None] = lambda: None
+    ) -> Iterator[Json]:
         """Ends after `silence` seconds without a byte: the server's timeout cannot end a dead link.
 
         That is no error, because a server sends no bookmark while no object of the kind changes.
         """
         from urllib3.exceptions import ReadTimeoutError
 
+        self._sit_out_pause()
         with self._response(
             "GET", path, {**query, "watch": "1"}, None, "application/json", silence
         ) as response:
-            pending = b""
+            on_open()
             with suppress(ReadTimeoutError):
-                for chunk in response.stream(None):
-                    *lines, pending = (pending + chunk).split(b"\n")
-                    yield from map(json.loads, filter(None, lines))
+                for event in map(json.loads, _lines(response)):
+                    if isinstance(event, dict) and event.get("type") == "ERROR":
+                        raise _watch_error(event.get("object"))
+                    yield event
+
+    def _sit_out_pause(self) -> None:
+        """A pause that outlasts a request's deadline is raised instead."""
+        give_up = time.monotonic() + _DEADLINE
+        while pause := self.backoff.paused():
+            if time.monotonic() + pause.retry_after > give_up:
+                raise pause
+            time.sleep(pause.retry_after)
 
     @contextmanager
     def _response(
@@ -105,12 +122,15 @@ class Api:
                 response.close()
                 response = send(self._connect(afresh=True))
             if response.status >= 300:
-                raise ApiError(_server_message(response.data, response.status), response.status)
+                raise from_response(response.status, response.headers, _body(response))
             yield response
-        except (ApiException, HTTPError, OSError, TypeError, ValueError) as error:
+        except ApiError as error:
+            self.backoff.note_retry_after(error)
+            raise
+        except (ApiException, HTTPError, OSError, RecursionError, TypeError, ValueError) as error:
             self._meter(method, "error")
             cause = error.reason if isinstance(error, ApiException) else error
-            raise ApiError(f"the API server does not answer: {' '.join(str(cause).split())}") from None
+            raise ApiError(f"the API server does not answer: {printable(cause)}") from None
         finally:
             if response is not None:
                 response.close()
@@ -151,7 +171,7 @@ def _new_client(kubeconfig: Path | None) -> ApiClient:
         else:
             config.load_incluster_config(client_configuration=configuration)
     except Exception as error:  # the loader lets through whatever a malformed file causes
-        raise ApiError(f"{kubeconfig or 'the service account'} cannot be used: {error}") from None
+        raise ApiError(f"{kubeconfig or 'the service account'} cannot be used: {printable(error)}") from None
     client = ApiClient(configuration)
     client.user_agent = f"accelnode/{__version__}"
     if configuration.verify_ssl:
@@ -165,8 +185,31 @@ def _new_client(kubeconfig: Path | None) -> ApiClient:
     return client
 
 
-def _server_message(data: bytes, status: int) -> str:
-    try:
-        return f"{json.loads(data)['message']} (HTTP {status})"
-    except (ValueError, KeyError, TypeError):
-        return f"HTTP {status}"
+def _body(response: Any) -> bytes:
+    data = bytearray()
+    for chunk in response.stream(_CHUNK):
+        data += chunk
+        _check_size(data)
+    return bytes(data)
+
+
+def _lines(response: Any) -> Iterator[bytes]:
+    line = bytearray()
+    for chunk in response.stream(_CHUNK):
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            if line := line + end:
+                yield bytes(line)
+            line = bytearray()
+        line += rest
+        _check_size(line)
+
+
+def _check_size(data: bytearray) -> None:
+    if len(data) > _ANSWER_BYTES:
+        raise ApiError(f"the API server's answer is larger than the limit of {_ANSWER_BYTES >> 20} MiB")
+
+
+def _watch_error(status: object) -> ApiError:
+    code = status.get("code") if isinstance(status, dict) else None
+    return from_status(code if isinstance(code, int) else 500, status)

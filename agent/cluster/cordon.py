@@ -20,13 +20,12 @@ def cordon(node: Node, why: str) -> Write | None:
     if node.unschedulable:
         return None
     metadata = {"resourceVersion": node.version, "annotations": {MARK: why}}
-    return merge(node, _MANAGER, {"metadata": metadata, "spec": {"unschedulable": True}})
+    return merge(node, _MANAGER, {"metadata": metadata, "spec": {"unschedulable": True}}, "cordoning")
 
 
 def uncordon(node: Node) -> Write | None:
     if MARK not in node.annotations:
         return None
     metadata = {"resourceVersion": node.version, "annotations": {MARK: None}}
-    return merge(
-        node, _MANAGER, {"metadata": metadata, "spec": {"unschedulable": None} if is_ours(node) else {}}
-    )
+    spec = {"unschedulable": None} if is_ours(node) else {}
+    return merge(node, _MANAGER, {"metadata": metadata, "spec": spec}, "uncordoning")

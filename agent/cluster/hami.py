@@ -9,9 +9,11 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from agent import hami
 from agent.cluster.api import MERGE, Api, ApiError, Json
+from agent.cluster.errors import printable
 from agent.concurrency import in_thread
 from agent.config import HamiConfig
 from agent.offer import Assignment, AssignmentError, Mount, Offer
@@ -27,7 +29,7 @@ Equip = Callable[[HamiConfig, str], Sequence[Mount]]
 
 class HamiAllocator:
     def __init__(self, api: Api, node: str, config: Callable[[], HamiConfig], equip: Equip) -> None:
-        self._api = api
+        self._request = partial(api.request, urgent=True)
         self._node = node
         self._config = config
         self._equip = equip
@@ -54,7 +56,7 @@ class HamiAllocator:
                 {hami.TO_ALLOCATE: hami.encode_slots(rest)} | ({} if any(rest) else {hami.PHASE: "success"}),
             )
         except (AssignmentError, ApiError) as error:
-            log.warning("HAMi's pod %s/%s: %s", *_key(pod), error)
+            log.warning("HAMi's pod %s: %s", printable("/".join(_key(pod))), error)
             with suppress(ApiError):
                 self._annotate(pod, {hami.PHASE: "failed"})
             self._unlock(pod)
@@ -65,9 +67,9 @@ class HamiAllocator:
 
     def _pending_pod(self) -> Json:
         """The kubelet does not say which pod it means. The scheduler lets one through at a time."""
-        node = self._api.request("GET", f"/api/v1/nodes/{self._node}")
+        node = self._request("GET", f"/api/v1/nodes/{self._node}")
         holder = hami.lock_holder(_annotations(node).get(hami.LOCK, ""))
-        pods = self._api.request(
+        pods = self._request(
             "GET", "/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node},status.phase=Pending"}
         )
         waiting: list[Json] = [
@@ -100,7 +102,9 @@ class HamiAllocator:
         shares, container = slots[index], containers[index]
         usable = {device.variables["uuid"]: device.id for device in offer.devices.values() if device.healthy}
         if unusable := [share.uuid for share in shares if share.uuid not in usable]:
-            raise AssignmentError(f"HAMi chose {unusable[0]}, which is not a healthy GPU of this node")
+            raise AssignmentError(
+                f"HAMi chose {printable(unusable[0])}, which is not a healthy GPU of this node"
+            )
         try:
             mounts = self._equip(config, f"{pod['metadata']['uid']}_{container['name']}")
         except OSError as error:
@@ -117,18 +121,18 @@ class HamiAllocator:
 
     def _annotate(self, pod: Json, annotations: dict[str, str]) -> None:
         body = {"metadata": {"uid": pod["metadata"]["uid"], "annotations": annotations}}
-        self._api.request("PATCH", "/api/v1/namespaces/{}/pods/{}".format(*_key(pod)), None, body, MERGE)
+        self._request("PATCH", "/api/v1/namespaces/{}/pods/{}".format(*_key(pod)), None, body, MERGE)
 
     def _unlock(self, pod: Json) -> None:
         """Only this pod's lock. If that fails, it expires in five minutes."""
         for _ in range(_CONFLICTS):
             try:
-                node = self._api.request("GET", f"/api/v1/nodes/{self._node}")
+                node = self._request("GET", f"/api/v1/nodes/{self._node}")
                 lock = _annotations(node).get(hami.LOCK)
                 if lock is not None and hami.lock_holder(lock) in (None, _key(pod)):
                     guard = {"resourceVersion": node["metadata"]["resourceVersion"]}
                     body = {"metadata": {**guard, "annotations": {hami.LOCK: None}}}
-                    self._api.request("PATCH", f"/api/v1/nodes/{self._node}", None, body, MERGE)
+                    self._request("PATCH", f"/api/v1/nodes/{self._node}", None, body, MERGE)
                 return
             except ApiError as error:
                 if error.status != 409:

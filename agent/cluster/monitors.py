@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,18 +14,21 @@ from pathlib import Path
 from msgspec import Struct
 
 from agent.cluster.api import MERGE, Api, ApiError, Json
+from agent.cluster.errors import printable
 from agent.cluster.watch import Watch
-from agent.concurrency import backoff, in_thread, wait_for_event
+from agent.concurrency import in_thread, wait_for_event
 from agent.config import MonitorsConfig
 from agent.state import NodeState, Sample
 from agent.usage.logs import LogError, UsageLogs, log_name
-from agent.usage.recorder import MIRROR_ANNOTATION, Recorder
+from agent.usage.recorder import MIRROR_ANNOTATION, Readings, Recorder
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.root import HostRoot
 
 log = logging.getLogger(__name__)
 
 _GROUP = "/apis/accelnode.io/v1alpha1"
+MAX_MONITORS = 1000  # that record on one node at a time
+_MONITORS, _PODS, _STATUS = "watching PodUsageMonitors", "watching pods", "writing a monitor's status"
 _WITHOUT_CRD = 60.0
 _LINGER = 300.0
 _SPACING = 0.1  # between passes, however fast monitors change
@@ -34,6 +38,7 @@ _ENDINGS = {
     "Failed": ("Failed", "PodFailed"),
     "Deleted": ("Completed", "PodDeleted"),
 }
+_ENDED = ("Completed", "Failed")
 
 Key = tuple[str, str]  # namespace, name
 Latest = Callable[[], tuple[NodeState | None, Mapping[str, Sample]]]
@@ -67,18 +72,21 @@ def _phase(pod: Json) -> str:
 
 class _Objects(Struct):
     wake: asyncio.Event
+    wanted: Callable[[Json], bool] = lambda _: True
     items: dict[Key, Json] | None = None  # None until they have been listed
 
     def listed(self, items: list[Json]) -> None:
-        self.items = {_key(item): item for item in items}
+        self.items = {_key(item): item for item in items if self.wanted(item)}
         self.wake.set()
 
     def changed(self, kind: str, item: Json) -> None:
-        if self.items is not None and kind == "DELETED":
-            self.items.pop(_key(item), None)
-        elif self.items is not None:
+        if self.items is None:
+            return
+        if kind != "DELETED" and self.wanted(item):
             self.items[_key(item)] = item
-        self.wake.set()
+            self.wake.set()
+        elif self.items.pop(_key(item), None):
+            self.wake.set()
 
 
 class _Job(Struct):
@@ -86,16 +94,26 @@ class _Job(Struct):
     monitor: Json
     pod: Json
     phase: str | None = None  # as last recorded
-    recorded_at: float = float("-inf")
+    due: float = -math.inf
     status: Json = {}
     sent: Json | None = None
+    refusals: int = 0  # of its status, by the API server
+
+    @property
+    def ended(self) -> bool:
+        return self.status.get("phase") in _ENDED
+
+    @property
+    def unsent(self) -> bool:
+        # What we last sent is newer than what the watch has brought.
+        known = self.sent or self.monitor["status"]
+        return any(known.get(key) != value for key, value in self.status.items())
 
 
 class MonitorService:
     def __init__(
         self, api: Api, node: str, host: HostRoot, base: Path, config: MonitorsConfig, latest: Latest
     ) -> None:
-        self.verdict: Verdict = waiting("connecting", "connecting to the API server")
         self._api = api
         self._node = node
         self._host = host
@@ -103,55 +121,86 @@ class MonitorService:
         self._logs = UsageLogs(base, config)
         self._latest = latest
         self._wake = asyncio.Event()
-        self._monitors, self._pods = _Objects(self._wake), _Objects(self._wake)
+        self._monitors, self._pods = _Objects(self._wake, self._may_be_ours), _Objects(self._wake)
         self._jobs: dict[str, _Job] = {}  # by the monitor's uid
-        self._failures = 0
+        self._skipped: Verdict | None = None
+        self._troubles: dict[str, ApiError] = {}  # by task
         self._unsent = asyncio.Event()
 
+    @property
+    def verdict(self) -> Verdict:
+        if self._skipped:
+            return self._skipped
+        for task, error in list(self._troubles.items()):
+            return failed("api-error", f"{task}: {error}", "")
+        if pause := self._api.backoff.paused():
+            return failed("api-error", str(pause), "")
+        if self._monitors.items is None:
+            return waiting("connecting", "connecting to the API server")
+        return ready("written", "watching PodUsageMonitors")
+
+    @verdict.setter
+    def verdict(self, verdict: Verdict) -> None:
+        """Says why the service was stopped."""
+        self._skipped = verdict
+
     async def watch(self) -> None:
-        await self._watch(f"{_GROUP}/podusagemonitors", {}, self._monitors, quiet=True)
-
-    async def _watch(
-        self, path: str, query: Mapping[str, str], objects: _Objects, *, quiet: bool = False
-    ) -> None:
         def listed(items: list[Json]) -> None:
-            self.verdict, self._failures = ready("written", "watching PodUsageMonitors"), 0
-            objects.listed(items)
+            self._skipped = None
+            self._monitors.listed(items)
 
-        await Watch(self._api, path, query, listed, objects.changed, self._trouble, _trim, quiet).run()
+        def failing(error: ApiError) -> None:
+            if error.status == 404 or (error.status == 403 and self._monitors.items is None):
+                self._monitors.items = None
+                self._wake.set()
+                self._skipped = skipped("no-monitors", f"PodUsageMonitors cannot be listed: {error}")
+            else:
+                self._skipped, self._troubles[_MONITORS] = None, error
 
-    def _trouble(self, error: ApiError) -> float:
-        self._failures += 1
-        if error.status == 404 or (error.status == 403 and self._monitors.items is None):
-            self._monitors.items = None
-            self._wake.set()
-            self.verdict = skipped("no-monitors", f"PodUsageMonitors cannot be listed: {error}")
-            return backoff(self._failures, _WITHOUT_CRD)
-        self.verdict = failed("api-error", f"watching pods and their monitors: {error}", "")
-        return backoff(self._failures, 30.0)
+        await Watch(
+            self._api,
+            f"{_GROUP}/podusagemonitors",
+            {},
+            listed,
+            self._monitors.changed,
+            failing,
+            _trim,
+            quiet=True,
+            on_watching=partial(self._recovered, _MONITORS),
+            longest_if_absent=_WITHOUT_CRD,
+        ).run()
 
-    def _open_monitors(self) -> list[Json]:
-        statuses = ((each, each.get("status", {})) for each in (self._monitors.items or {}).values())
-        return [
-            m
-            for m, s in statuses
-            if s.get("phase") not in ("Completed", "Failed") and s.get("node", self._node) == self._node
-        ]
+    async def _watch_pods(self) -> None:
+        await Watch(
+            self._api,
+            "/api/v1/pods",
+            {"fieldSelector": f"spec.nodeName={self._node}"},
+            self._pods.listed,
+            self._pods.changed,
+            lambda error: self._troubles.update({_PODS: error}),
+            _trim,
+            on_watching=partial(self._recovered, _PODS),
+        ).run()
+
+    def _recovered(self, task: str) -> None:
+        self._troubles.pop(task, None)
+
+    def _may_be_ours(self, monitor: Json) -> bool:
+        status = monitor["status"]
+        return status.get("phase") not in _ENDED and status.get("node", self._node) == self._node
 
     async def record(self) -> None:
         """Pods are watched while some monitor may be ours, and a while longer in case another follows."""
-        selector = {"fieldSelector": f"spec.nodeName={self._node}"}
         while True:
-            while not self._open_monitors():
+            while not self._monitors.items:
                 await wait_for_event(self._wake, None)
-            watching, until = asyncio.create_task(self._watch("/api/v1/pods", selector, self._pods)), 0.0
+            watching, until = asyncio.create_task(self._watch_pods()), 0.0
             try:
-                while (monitors := self._open_monitors()) or time.monotonic() < until:
-                    until = time.monotonic() + _LINGER if monitors else until
-                    self._jobs = {
-                        each["metadata"]["uid"]: job for each in monitors if (job := self._job(each))
-                    }
-                    due = min([until, *[await self._step(job) for job in self._jobs.values()]])
+                while self._monitors.items or time.monotonic() < until:
+                    until = time.monotonic() + _LINGER if self._monitors.items else until
+                    self._match_jobs()
+                    await self._record_due()
+                    due = min([until, *(job.due for job in self._jobs.values() if not job.ended)])
                     await asyncio.sleep(_SPACING)
                     await wait_for_event(self._wake, max(due - time.monotonic(), 0.0))
                     if watching.done():
@@ -159,6 +208,21 @@ class MonitorService:
             finally:
                 watching.cancel()
                 self._pods.items, self._jobs = None, {}
+                self._recovered(_PODS)
+
+    def _match_jobs(self) -> None:
+        monitors = (self._monitors.items or {}).values()
+        jobs = {each["metadata"]["uid"]: job for each in monitors if (job := self._job(each))}
+        if self._jobs.keys() - jobs.keys():
+            self._unsent.set()  # the status that could not be written may be one of theirs
+        self._jobs = jobs
+        running = [job for job in jobs.values() if not job.ended and _phase(job.pod) not in _ENDINGS]
+        # One that records already, or did before a restart, keeps its place.
+        running.sort(key=lambda job: not (job.status or "podUID" in job.monitor["status"]))
+        for job in running[MAX_MONITORS:]:
+            message = f"the node already records {MAX_MONITORS:,} pods, which is its limit"
+            job.status = self._status(job, "Failed", "TooManyMonitors") | {"message": message}
+            self._unsent.set()
 
     def _job(self, monitor: Json) -> _Job | None:
         if self._pods.items is None:
@@ -177,21 +241,30 @@ class MonitorService:
         job.monitor, job.pod = monitor, pod
         return job
 
-    async def _step(self, job: _Job) -> float:
-        """Returns when it is next due."""
-        speed, phase = float(job.monitor["spec"].get("speed", 30)), _phase(job.pod)
-        if job.status.get("phase") in ("Completed", "Failed"):
-            return float("inf")
-        if phase != job.phase or time.monotonic() >= job.recorded_at + speed:
-            job.phase, job.recorded_at = phase, time.monotonic()
-            job.status = await in_thread(partial(self._write_line, job, phase))
-            self._unsent.set()
-        return job.recorded_at + speed
+    async def _record_due(self) -> None:
+        """All lines that are due share one thread and one reading of the host."""
+        now, due = time.monotonic(), []
+        for job in self._jobs.values():
+            if not job.ended and ((phase := _phase(job.pod)) != job.phase or now >= job.due):
+                job.phase, job.due = phase, now + float(job.monitor["spec"].get("speed", 30))
+                due.append(job)
 
-    def _write_line(self, job: _Job, phase: str) -> Json:
+        def write() -> list[Json]:
+            readings = Readings.take(self._host, *self._latest())
+            return [self._write_line(job, _phase(job.pod), readings) for job in due]
+
+        for job, status in zip(due, await in_thread(write) if due else (), strict=True):
+            job.status = status
+            if job.unsent:
+                self._unsent.set()
+
+    def _status(self, job: _Job, phase: str, reason: str) -> Json:
+        uid = job.pod["metadata"]["uid"]
+        return {"node": self._node, "podUID": uid, "phase": phase, "reason": reason, "message": None}
+
+    def _write_line(self, job: _Job, phase: str, readings: Readings) -> Json:
         monitor, metadata = job.monitor, job.monitor["metadata"]
-        status: Json = {"node": self._node, "podUID": job.pod["metadata"]["uid"], "message": None}
-        status["phase"], status["reason"] = _ENDINGS.get(phase, ("Running", "Recording"))
+        status = self._status(job, *_ENDINGS.get(phase, ("Running", "Recording")))
         try:
             name = log_name(
                 self._config.directory,
@@ -203,36 +276,40 @@ class MonitorService:
             return status | {"phase": "Failed", "reason": error.reason, "message": str(error)}
         status["logPath"] = str(self._config.directory / name)
         try:
-            self._logs.append(
-                name, json.dumps(job.recorder.record(job.pod, phase, *self._latest())).encode() + b"\n"
-            )
+            self._logs.append(name, json.dumps(job.recorder.line(job.pod, phase, readings)).encode() + b"\n")
         except LogError as error:
             status |= {"message": str(error)} | ({} if phase in _ENDINGS else {"reason": error.reason})
         return status
 
     async def report(self) -> None:
         """On a task of its own, so that a silent API server leaves no gap in the logs."""
-        failures = 0
         while True:
             await wait_for_event(self._unsent, None)
-            sent = [await self._send_status(job, quiet=failures > 0) for job in list(self._jobs.values())]
-            failures = 0 if all(sent) else failures + 1
-            if failures:
-                await asyncio.sleep(backoff(failures, 30.0))
-                self._unsent.set()
+            await self._api.backoff.wait(_STATUS)
+            # A round ends at its first failure. Those that were refused go last, and so block no other.
+            unsent = sorted((job for job in self._jobs.values() if job.unsent), key=lambda job: job.refusals)
+            for job in unsent:
+                if not await self._send_status(job):
+                    self._unsent.set()
+                    break
+            else:
+                self._recovered(_STATUS)
 
-    async def _send_status(self, job: _Job, *, quiet: bool) -> bool:
+    async def _send_status(self, job: _Job) -> bool:
         status, (namespace, name) = job.status, _key(job.monitor)
-        # What we last sent is newer than what the watch has brought.
-        if all((job.sent or job.monitor["status"]).get(key) == value for key, value in status.items()):
-            return True
         path = f"{_GROUP}/namespaces/{namespace}/podusagemonitors/{name}/status"
         body = {"metadata": {"uid": job.monitor["metadata"]["uid"]}, "status": status}  # not for a successor
         try:
             await in_thread(partial(self._api.request, "PATCH", path, None, body, MERGE))
         except ApiError as error:
-            if not quiet:
-                log.warning("the status of the monitor %s/%s: %s", namespace, name, error)
+            if error.status == 404:  # the monitor has just been deleted
+                job.sent = status
+                return True
+            job.refusals += 1
+            if self._api.backoff.failed(_STATUS, error) == 1:
+                log.warning("the status of the monitor %s: %s", printable(f"{namespace}/{name}"), error)
+            self._troubles[_STATUS] = error
             return False
-        job.sent = status
+        self._api.backoff.reset(_STATUS)
+        job.sent, job.refusals = status, 0
         return True

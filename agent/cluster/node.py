@@ -53,7 +53,8 @@ class Node(Struct, frozen=True):
     @classmethod
     def fetch(cls, api: Api, name: str) -> Node:
         """By a list, which an agent may do with the least of roles."""
-        items = api.request("GET", "/api/v1/nodes", {"fieldSelector": f"metadata.name={name}"})["items"]
+        with api.backoff.attempt("reading the Node"):
+            items = api.request("GET", "/api/v1/nodes", {"fieldSelector": f"metadata.name={name}"})["items"]
         if not items:
             raise ApiError(f"the cluster has no Node named {name}", 404)
         return cls.from_json(items[0])

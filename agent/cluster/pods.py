@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json
+from agent.cluster.errors import DisruptionBudgetError, printable
 from agent.usage.recorder import MIRROR_ANNOTATION
 
 
@@ -23,7 +24,7 @@ class Pod(Struct, frozen=True):
     terminating: bool
 
     def __str__(self) -> str:
-        return f"{self.namespace}/{self.name}"
+        return printable(f"{self.namespace}/{self.name}")
 
     @property
     def pinned(self) -> bool:
@@ -54,7 +55,8 @@ class Pod(Struct, frozen=True):
 def list_pods(api: Api, node: str, labels: str = "") -> list[Pod]:
     """Those that have not ended."""
     fields = f"spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed"
-    listing = api.request("GET", "/api/v1/pods", {"fieldSelector": fields, "labelSelector": labels})
+    with api.backoff.attempt("listing pods"):
+        listing = api.request("GET", "/api/v1/pods", {"fieldSelector": fields, "labelSelector": labels})
     return [Pod.from_json(pod) for pod in listing["items"] or ()]
 
 
@@ -67,7 +69,15 @@ def evict(api: Api, pod: Pod) -> str | None:
         "deleteOptions": {"preconditions": {"uid": pod.uid}},  # not its successor, perhaps on another node
     }
     try:
-        api.request("POST", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", None, body)
+        with api.backoff.attempt(f"evicting {pod}"):
+            try:
+                api.request(
+                    "POST", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}/eviction", None, body
+                )
+            except DisruptionBudgetError as error:
+                if error.retry_after:
+                    raise
+                return str(error)  # a sound answer, which may change at any moment
     except ApiError as error:
         return None if error.status in (404, 409) else str(error)
     return None

@@ -9,13 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from msgspec import Struct
-
 from agent.cluster import writes
 from agent.cluster.api import Api, ApiError, Json, RequestMeter
 from agent.cluster.node import Node
 from agent.cluster.watch import Watch
-from agent.concurrency import backoff, in_thread, wait_for_event
+from agent.concurrency import in_thread, wait_for_event
 from agent.config import Config
 from agent.settings import ClusterAccess
 from agent.state import Change, NodeState
@@ -23,15 +21,9 @@ from modules.verdict import Verdict, failed, ready, waiting
 
 log = logging.getLogger(__name__)
 
-_LONGEST_BACKOFF = 30.0
+_WATCHING = "watching the Node"
 _WRITE_SPACING = 0.5  # bounds a fight with another writer, and folds a burst of changes into one
 _QUEUED_EVENTS = 50
-
-
-class _Trouble(Struct):
-    error: ApiError
-    count: int
-    retry_at: float
 
 
 class ClusterService:
@@ -45,20 +37,29 @@ class ClusterService:
         self._on_change = on_change
         self._state: NodeState | None = None
         self._events: deque[tuple[Change, str]] = deque(maxlen=_QUEUED_EVENTS)
-        self._troubles: dict[str, _Trouble] = {}
+        self._troubles: dict[str, ApiError] = {}  # by task
         self._listed = False
         self._wake = asyncio.Event()
 
     @property
     def verdict(self) -> Verdict:
-        for name, trouble in list(self._troubles.items()):
-            remedy = "Check the agent's permissions." if trouble.error.status in (401, 403) else ""
-            return failed("api-error", f"{name}: {trouble.error}", remedy)
+        for name, error in list(self._troubles.items()):
+            remedy = "Check the agent's permissions." if error.status in (401, 403) else ""
+            return failed("api-error", f"{name}: {error}", remedy)
+        if pause := self.api.backoff.paused():
+            return failed("api-error", str(pause), "")
         if self.node is None and self._listed:
             return waiting("no-node", f"the cluster has no Node named {self._name}", "Check --node-name.")
         if self.node is None:
             return waiting("connecting", "connecting to the API server")
         return ready("publishing", f"publishing to the Node {self._name}")
+
+    def report(self, task: str, error: ApiError | None) -> None:
+        """Shows another service's failure in this one's verdict, or with None that it is over."""
+        if error:
+            self._troubles[task] = error
+        else:
+            self._troubles.pop(task, None)
 
     def publish(self, state: NodeState, changes: Iterable[Change]) -> None:
         self._state = state
@@ -72,17 +73,28 @@ class ClusterService:
             {"fieldSelector": f"metadata.name={self._name}"},
             on_list=lambda nodes: self._relisted(next(iter(nodes), None)),
             on_event=lambda kind, node: self._see(None if kind == "DELETED" else node),
-            on_error=partial(self._note, "watching the Node"),
+            on_error=self._watch_failed,
+            on_watching=self._watching,
         ).run()
 
-    def _relisted(self, node: Json | None) -> None:
-        if self._troubles.pop("watching the Node", None):
+    def _watch_failed(self, error: ApiError) -> None:
+        if _WATCHING not in self._troubles:
+            log.warning("%s: %s", _WATCHING, error)
+        self._troubles[_WATCHING] = error
+
+    def _watching(self) -> None:
+        if self._troubles.pop(_WATCHING, None):
             log.info("the API server answers again")
-            self._troubles.clear()
-        self._listed = True
+            for name, error in self._troubles.items():
+                if error.status is None:  # it failed in the same outage
+                    self.api.backoff.reset(name)
+            self._wake.set()
+
+    def _relisted(self, node: Json | None) -> None:
+        known_missing, self._listed = self._listed and self.node is None, True
         self.node = None  # a list is the truth, even after etcd was restored to an older version
         self._see(node)
-        if node is None:
+        if node is None and not known_missing:
             log.warning("the cluster has no Node named %s", self._name)
 
     def _see(self, found: Json | None) -> None:
@@ -106,16 +118,19 @@ class ClusterService:
                 writes.event(node, *self._events[0]) if self._events else None
             ),
         }
+        pending: list[str] = []
         while True:
-            retries = [trouble.retry_at for name, trouble in self._troubles.items() if name in plans]
-            await wait_for_event(self._wake, max(min(retries) - time.monotonic(), 0.1) if retries else None)
-            wrote = False
+            delays = map(self.api.backoff.delay, pending)
+            await wait_for_event(self._wake, max(min(delays), 0.1) if pending else None)
+            pending, wrote = [], False
             for name, plan in plans.items():
                 node = self.node
                 write = plan(node, self._state) if node and self._state else None
                 if node is None or write is None:
-                    self._troubles.pop(name, None)
-                elif name not in self._troubles or self._troubles[name].retry_at <= time.monotonic():
+                    self._settled(name)
+                    continue
+                pending.append(name)
+                if not self.api.backoff.delay(name):
                     await self._send(name, write, node)
                     wrote = True
             if wrote:
@@ -129,24 +144,22 @@ class ClusterService:
                 raise ApiError("the server accepted the write but did not keep it; is a webhook undoing it?")
         except ApiError as error:
             # A first conflict only means that the watch is about to bring a newer Node.
-            self._note(name, error, quiet=error.status == 409)
+            if self.api.backoff.failed(name, error) == (3 if error.status == 409 else 1):
+                log.warning("%s: %s", name, error)
+            self._troubles[name] = error
             if is_event and error.status in (400, 404, 422):
                 self._events.popleft()
             return
-        self._troubles.pop(name, None)
+        self._settled(name)
         if is_event:
             self._events.popleft()
             self._wake.set()
         elif self.node and self.node.uid == node.uid:
             self._see(answer)
 
-    def _note(self, name: str, error: ApiError, *, quiet: bool = False) -> float:
-        count = self._troubles[name].count + 1 if name in self._troubles else 1
-        if count == (3 if quiet else 1):
-            log.warning("%s: %s", name, error)
-        delay = backoff(count, _LONGEST_BACKOFF)
-        self._troubles[name] = _Trouble(error, count, time.monotonic() + delay)
-        return delay
+    def _settled(self, name: str) -> None:
+        self._troubles.pop(name, None)
+        self.api.backoff.reset(name)
 
 
 def _intents(node: Node) -> object:

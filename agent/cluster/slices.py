@@ -11,7 +11,7 @@ from agent.cluster.api import Api, ApiError, Json
 from agent.cluster.node import Node
 from agent.cluster.watch import Watch
 from agent.cluster.writes import Write
-from agent.concurrency import backoff, in_thread, wait_for_event
+from agent.concurrency import in_thread, wait_for_event
 from agent.offer import DRA_DRIVER, Claimable
 from modules.verdict import Verdict, failed, waiting
 
@@ -21,7 +21,8 @@ GROUP = "/apis/resource.k8s.io/v1"
 _PATH = f"{GROUP}/resourceslices"
 _DEVICES_PER_SLICE = 128
 _SPACING = 0.5
-_LONGEST_BACKOFF = 30.0
+_WATCHING, _WRITING = "watching ResourceSlices", "writing ResourceSlices"
+_PUBLISHING = waiting("registering", "publishing this node's ResourceSlices")
 
 
 def _selector(node: str) -> dict[str, str]:
@@ -87,16 +88,24 @@ def slice_writes(node: Node, devices: Iterable[Claimable], existing: Mapping[str
 
 class SliceService:
     def __init__(
-        self, api: Api, name: str, node: Callable[[], Node | None], on_change: Callable[[], None]
+        self,
+        api: Api,
+        name: str,
+        node: Callable[[], Node | None],
+        on_change: Callable[[], None],
+        on_error: Callable[[str, ApiError | None], None] = lambda *_: None,
     ) -> None:
-        self.trouble: Verdict | None = waiting("registering", "publishing this node's ResourceSlices")
+        self.trouble: Verdict | None = _PUBLISHING
         self._api = api
         self._name = name
         self._node = node
         self._on_change = on_change
+        self._on_error = on_error  # given a task, and its error or None
         self._devices: tuple[Claimable, ...] | None = None
         self._existing: dict[str, Json] | None = None
-        self._failures = 0
+        self._troubles: dict[str, Verdict] = {}  # by task
+        self._published = False
+        self._watch_is_down = False
         self._wake = asyncio.Event()
 
     def publish(self, devices: Iterable[Claimable]) -> None:
@@ -104,8 +113,20 @@ class SliceService:
         self._wake.set()
 
     async def run(self) -> None:
-        watch = Watch(self._api, _PATH, _selector(self._name), self._listed, self._changed, self._failed)
-        await asyncio.gather(watch.run(), self._write())
+        watch = Watch(
+            self._api,
+            _PATH,
+            _selector(self._name),
+            self._listed,
+            self._changed,
+            on_error=partial(self._report, _WATCHING),
+            on_watching=partial(self._report, _WATCHING, None),
+        )
+        try:
+            await asyncio.gather(watch.run(), self._write())
+        finally:
+            for task in (_WATCHING, _WRITING):
+                self._on_error(task, None)
 
     def _listed(self, items: list[Json]) -> None:
         self._existing = {item["metadata"]["name"]: item for item in items}
@@ -118,35 +139,57 @@ class SliceService:
             self._existing[item["metadata"]["name"]] = item
         self._wake.set()
 
-    def _failed(self, error: ApiError) -> float:
-        self._failures += 1
-        if error.status == 404 and self._existing is None:
+    def _written(self, write: Write, answer: Json) -> None:
+        """While the watch is down nothing else brings our write back, and each pass would repeat it."""
+        if self._watch_is_down and write.method == "DELETE":
+            self._changed("DELETED", {"metadata": {"name": write.path.rpartition("/")[2]}})
+        elif self._watch_is_down:
+            self._changed("MODIFIED", answer)
+
+    def _report(self, task: str, error: ApiError | None) -> None:
+        """A write that succeeds does not hide a watch that fails, nor the reverse."""
+        if task == _WATCHING:
+            self._watch_is_down = error is not None
+        self._on_error(task, None if error and error.status in (404, 409) else error)
+        if error is None:
+            self._troubles.pop(task, None)
+        elif error.status == 404 and self._existing is None:
             message = (
                 "this cluster does not serve resource.k8s.io/v1, so it has no Dynamic Resource Allocation"
             )
-            self._report(
-                failed("dra-unsupported", message, "It needs Kubernetes 1.34. Use device-plugin mode.")
-            )
-        elif error.status not in (None, 404, 409):  # an outage is the cluster output's to report
-            self._report(failed("api-error", f"ResourceSlices: {error}", "Check the agent's permissions."))
-        return backoff(self._failures, _LONGEST_BACKOFF)
-
-    def _report(self, trouble: Verdict | None) -> None:
+            remedy = "It needs Kubernetes 1.34. Use device-plugin mode."
+            self._troubles[task] = failed("dra-unsupported", message, remedy)
+        elif error.status not in (
+            None,
+            404,
+            409,
+            410,
+            429,
+        ):  # the cluster output reports outages and overload
+            remedy = "Check the agent's permissions." if error.status in (401, 403) else ""
+            self._troubles[task] = failed("api-error", f"ResourceSlices: {error}", remedy)
+        trouble = next(iter(self._troubles.values()), None if self._published else _PUBLISHING)
         if trouble != self.trouble:
             self.trouble = trouble
             self._on_change()
 
     async def _write(self) -> None:
+        backoff = self._api.backoff
         while True:
             await wait_for_event(self._wake, None)
+            await backoff.wait(_WRITING)
             if (node := self._node()) is None or self._existing is None or self._devices is None:
                 continue
             try:
                 for write in (writes := slice_writes(node, self._devices, self._existing)):
-                    await in_thread(partial(write.send, self._api))
-                self._failures = 0
-                self._report(None)
-                await asyncio.sleep(_SPACING if writes else 0)  # in which the watch brings them back
+                    answer = await in_thread(partial(write.send, self._api))
+                    self._written(write, answer)
             except ApiError as error:
-                await asyncio.sleep(self._failed(error))
+                backoff.failed(_WRITING, error)
+                self._report(_WRITING, error)
                 self._wake.set()
+                continue
+            self._published = True
+            self._report(_WRITING, None)
+            backoff.reset(_WRITING)
+            await asyncio.sleep(_SPACING if writes else 0)  # in which the watch brings them back

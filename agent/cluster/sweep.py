@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 
 from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json, pages
+from agent.cluster.backoff import Backoff
+from agent.cluster.errors import printable
 from agent.cluster.writes import CONDITION
 
 log = logging.getLogger(__name__)
@@ -18,6 +21,8 @@ _OUR_PREFIX = "accelnode.io/"
 _RUN_LABEL = "accelnode.io/sweep"
 _PAGE = 250
 _PAUSE = 1.0
+_DELETE_PATIENCE = 20.0  # for Retry-After, in all
+_NODES, _CREATING, _LISTING = "listing the Nodes", "creating the pods", "listing the pods"
 
 Troubles = dict[str, str]  # by node: why it is not clean
 
@@ -34,8 +39,9 @@ def run_everywhere(
 ) -> tuple[list[str], Troubles]:
     """Returns the nodes that are clean, and the others. Raises ApiError if the Nodes cannot be listed."""
     give_up = time.monotonic() + patience
-    ready = _marked_nodes(api, selector, give_up)
-    pods = _Pods(api, template, [name for name in ready if ready[name]])
+    backoff = Backoff(time.monotonic)
+    ready = _marked_nodes(api, backoff, selector, give_up)
+    pods = _Pods(api, backoff, template, [name for name in ready if ready[name]])
     try:
         while not pods.advance(give_up) and time.monotonic() < give_up:
             time.sleep(_PAUSE)
@@ -46,20 +52,21 @@ def run_everywhere(
     return sorted(pods.succeeded), dict(sorted((down | late | pods.failed).items()))
 
 
-def _marked_nodes(api: Api, selector: str, give_up: float) -> dict[str, bool]:
+def _marked_nodes(api: Api, backoff: Backoff, selector: str, give_up: float) -> dict[str, bool]:
     """Whether each is Ready. The server cannot select labels by their prefix."""
     while True:
         try:
             return {
-                node["metadata"]["name"]: _conditions(node).get("Ready") == "True"
+                printable(node["metadata"]["name"]): _conditions(node).get("Ready") == "True"
                 for node in _list(api, "/api/v1/nodes", selector)
                 if _is_marked(node)
             }
         except ApiError as error:
             # Our role was bound a moment ago, so a 403 may pass too.
-            if error.status == 400 or time.monotonic() >= give_up:
+            backoff.failed(_NODES, error)
+            if error.status == 400 or time.monotonic() + error.retry_after >= give_up:
                 raise
-            time.sleep(_PAUSE)
+            time.sleep(max(min(backoff.delay(_NODES), give_up - time.monotonic()), 0))
 
 
 def _is_marked(node: Json) -> bool:
@@ -79,13 +86,14 @@ def _list(api: Api, path: str, selector: str) -> Iterator[Json]:
 class _Pods:
     """One sweep's pods. Each has a fixed name, so a request whose answer was lost can be repeated."""
 
-    def __init__(self, api: Api, template: PodTemplate, nodes: list[str]) -> None:
+    def __init__(self, api: Api, backoff: Backoff, template: PodTemplate, nodes: list[str]) -> None:
         self._api = api
+        self._backoff = backoff
         self._template = template
         self._path = f"/api/v1/namespaces/{template.namespace}/pods"
         self._run = secrets.token_hex(3)
         self._names = {node: f"{template.name}-{self._run}-{n}" for n, node in enumerate(nodes)}
-        self._created: set[str] = set()
+        self._to_create = deque(nodes)
         self._asked_for: set[str] = set()
         self.unfinished: Troubles = dict.fromkeys(nodes, "no pod was created")
         self.failed: Troubles = {}
@@ -93,17 +101,32 @@ class _Pods:
 
     def advance(self, give_up: float) -> bool:
         """True once every pod has ended."""
-        for node in [node for node in self.unfinished if node not in self._created]:
-            if time.monotonic() < give_up:
+        while self._to_create and time.monotonic() < give_up and not self._backoff.delay(_CREATING):
+            node = self._to_create.popleft()
+            try:
                 self._create(node)
-        try:
-            for pod in _list(self._api, self._path, f"{_RUN_LABEL}={self._run}"):
-                self._see(pod["spec"]["nodeName"], pod.get("status", {}))
-        except ApiError as error:
-            log.warning("listing the pods: %s", error)
+                self._backoff.reset(_CREATING)
+            except ApiError as error:
+                self._failed(_CREATING, error)
+                self._to_create.append(node)  # last, so that one node's refusal does not stop the others
+                self.unfinished |= {each: str(error) for each in self._to_create if each in self.unfinished}
+        if len(self._to_create) < len(self._names) and not self._backoff.delay(_LISTING):
+            try:
+                for pod in _list(self._api, self._path, f"{_RUN_LABEL}={self._run}"):
+                    self._see(pod["spec"]["nodeName"], pod.get("status", {}))
+                self._backoff.reset(_LISTING)
+            except ApiError as error:
+                self._failed(_LISTING, error)
         return not self.unfinished
 
+    def _failed(self, task: str, error: ApiError) -> None:
+        self._backoff.note_retry_after(error)
+        if self._backoff.failed(task, error) == 1:
+            log.warning("%s: %s", task, error)
+
     def _create(self, node: str) -> None:
+        if node not in self.unfinished:  # an answer was lost, and the pod has run since
+            return
         labels = {**self._template.labels, _RUN_LABEL: self._run}
         pod = {
             "apiVersion": "v1",
@@ -118,9 +141,7 @@ class _Pods:
             if error.status in (400, 422):
                 self._end(node, str(error))
             elif error.status != 409:
-                self.unfinished[node] = str(error)
-                return
-        self._created.add(node)
+                raise
 
     def _see(self, node: str, status: Json) -> None:
         if node not in self.unfinished:
@@ -140,15 +161,22 @@ class _Pods:
             self.succeeded.add(node)
 
     def delete(self) -> None:
-        for node in sorted(self._asked_for):
+        left, patience = deque(sorted(self._asked_for)), _DELETE_PATIENCE
+        while left:
+            name = self._names[left[0]]
             try:
                 # With a grace period, the pod of a node that has gone silent would stay for good.
-                self._api.request("DELETE", f"{self._path}/{self._names[node]}", {"gracePeriodSeconds": "0"})
+                self._api.request("DELETE", f"{self._path}/{name}", {"gracePeriodSeconds": "0"})
             except ApiError as error:
+                if 0 < error.retry_after <= patience:
+                    patience -= error.retry_after
+                    time.sleep(error.retry_after)
+                    continue
                 if error.status != 404:
-                    log.warning("deleting the pod %s: %s", self._names[node], error)
-                if error.status is None:
-                    return  # each of the others would wait out its deadline too
+                    log.warning("deleting the pod %s: %s", name, error)
+                if error.status is None or error.retry_after:
+                    return  # each of the others would fare the same
+            left.popleft()
 
 
 def _describe(status: Json) -> str:
@@ -156,5 +184,5 @@ def _describe(status: Json) -> str:
     states = [state for each in status.get("containerStatuses", ()) for state in each["state"].values()]
     for source in (*states, status):
         if text := source.get("message", "").strip() or source.get("reason"):
-            return str(text.splitlines()[-1])
-    return f"its pod is {status.get('phase', 'Pending')}"
+            return printable(text.splitlines()[-1])
+    return f"its pod is {printable(status.get('phase', 'Pending'))}"

@@ -5,17 +5,21 @@ A Lease is never taken from another node. One that failed or expired stops the r
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timedelta, timezone
 
 from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json
+from agent.cluster.backoff import LONGEST_BACKOFF
+from agent.cluster.errors import printable
 from agent.config import MaintenanceConfig
+from probes.utf8 import cut_to_bytes
 
 _LABEL = "accelnode.io/reload-turn"
 _FAILED = "accelnode.io/failed"
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
+_FAILURE_BYTES = 1024
 
 
 class Turns(Struct, frozen=True):
@@ -31,13 +35,17 @@ class Turns(Struct, frozen=True):
 
     def take(self) -> str | None:
         """Returns why not. A node that failed may try again in its own slot."""
+        with self._attempt("taking a Lease"):
+            return self._take()
+
+    def _take(self) -> str | None:
         leases, now = self._leases(), datetime.now(timezone.utc)
         if self._keep(leases, None):
             return None
         for name, lease in leases.items():
             if trouble := _trouble(lease, now):
-                command = f"kubectl -n {self.config.lease_namespace} delete lease {name}"
-                return f"the rollout has stopped: {_holder(lease)} {trouble}. To go on: {command}"
+                command = f"kubectl -n {self.config.lease_namespace} delete lease {printable(name)}"
+                return f"the rollout has stopped: {printable(_holder(lease))} {trouble}. To go on: {command}"
         slots = [f"accelnode-reload-{number}" for number in range(self.config.max_parallel)]
         for name in [slot for slot in slots if slot not in leases][: max(len(slots) - len(leases), 0)]:
             body = {"metadata": {"name": name, "labels": {_LABEL: "true"}}, "spec": self._spec()}
@@ -50,21 +58,27 @@ class Turns(Struct, frozen=True):
         return "other nodes have their turn"
 
     def renew(self, failure: str | None = None) -> None:
-        self._keep(self._leases(), failure)
+        with self._attempt("renewing the Lease"):
+            self._keep(self._leases(), failure)
 
     def give_up(self, *, even_if_failed: bool = True, dry_run: bool = False) -> list[str]:
-        own = self._own(self._leases())
-        names = [name for name, lease in own.items() if even_if_failed or not _failure(lease)]
-        for name in () if dry_run else names:
-            guard = {"preconditions": {"uid": own[name]["metadata"]["uid"]}}
-            self.api.request("DELETE", f"{self._path}/{name}", None, guard)
+        with self._attempt("deleting the Lease"):
+            own = self._own(self._leases())
+            names = [name for name, lease in own.items() if even_if_failed or not _failure(lease)]
+            for name in () if dry_run else names:
+                guard = {"preconditions": {"uid": own[name]["metadata"]["uid"]}}
+                self.api.request("DELETE", f"{self._path}/{name}", None, guard)
         return names
+
+    def _attempt(self, task: str) -> AbstractContextManager[None]:
+        """The back-off stays below the time between two renewals."""
+        return self.api.backoff.attempt(task, min(LONGEST_BACKOFF, self.config.lease_seconds / 4))
 
     def _keep(self, leases: dict[str, Json], failure: str | None) -> bool:
         own = self._own(leases)
         for name, lease in own.items():
             # The mark of a failure stays through a retry. Only a success takes it away, with the Lease.
-            notes = {"annotations": {_FAILED: failure[:1024]}} if failure else {}
+            notes = {"annotations": {_FAILED: cut_to_bytes(failure, _FAILURE_BYTES)}} if failure else {}
             body = {"metadata": lease["metadata"] | notes, "spec": self._spec()}
             self.api.request("PUT", f"{self._path}/{name}", None, body)
         return bool(own)
@@ -96,7 +110,7 @@ def _failure(lease: Json) -> str | None:
 def _trouble(lease: Json, now: datetime) -> str | None:
     """Clocks may differ, but one that is wrong can only make a node wait."""
     if failure := _failure(lease):
-        return f"failed ({failure})"
+        return f"failed ({printable(failure)})"
     with suppress(KeyError, ValueError):
         renewed = datetime.strptime(lease["spec"]["renewTime"], _TIME).replace(tzinfo=timezone.utc)
         if now < renewed + timedelta(seconds=lease["spec"]["leaseDurationSeconds"]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 
 from msgspec import Struct
 
@@ -12,13 +13,14 @@ from agent.cluster.families import families_with_owners, family_of
 from agent.cluster.node import Node
 from agent.config import Config
 from agent.state import OWN_FAMILY, Change, Labels, NodeState
+from probes.utf8 import cut_to_bytes
 
 OWN_MANAGER = "accelnode"
 SHARED_MANAGER = "accelnode-compat"
 NOTES_MANAGER = "accelnode-notes"
 HAMI_MANAGER = "accelnode-hami"
 CONDITION = "AcceleratorsReady"
-_MESSAGE_LENGTH = 1024
+_MESSAGE_BYTES = 1024
 
 
 class Write(Struct, frozen=True):
@@ -27,9 +29,11 @@ class Write(Struct, frozen=True):
     body: Json
     content_type: str = "application/json"
     query: Mapping[str, str] = {}
+    task: str | None = None  # its name in the back-off, unless the sender keeps count itself
 
     def send(self, api: Api) -> Json:
-        return api.request(self.method, self.path, self.query, self.body, self.content_type)
+        with api.backoff.attempt(self.task) if self.task else nullcontext():
+            return api.request(self.method, self.path, self.query, self.body, self.content_type)
 
 
 def apply(node: Node, manager: str, *, force: bool, metadata: Json, status: Json | None = None) -> Write:
@@ -48,8 +52,8 @@ def apply(node: Node, manager: str, *, force: bool, metadata: Json, status: Json
     )
 
 
-def merge(node: Node, manager: str, body: Json) -> Write:
-    return Write("PATCH", f"/api/v1/nodes/{node.name}", body, MERGE, {"fieldManager": manager})
+def merge(node: Node, manager: str, body: Json, task: str | None = None) -> Write:
+    return Write("PATCH", f"/api/v1/nodes/{node.name}", body, MERGE, {"fieldManager": manager}, task)
 
 
 def own_labels(node: Node, state: NodeState) -> Write | None:
@@ -110,7 +114,7 @@ def condition(node: Node, state: NodeState, now: str) -> Write | None:
         "type": CONDITION,
         "status": "True" if verdict.done else "Unknown" if verdict.reason == "unknown" else "False",
         "reason": _camel_case(verdict.reason),
-        "message": verdict.message[:_MESSAGE_LENGTH],
+        "message": cut_to_bytes(verdict.message, _MESSAGE_BYTES),
     }
     current = node.conditions.get(CONDITION, {})
     if all(current.get(key) == value for key, value in wanted.items()):
@@ -143,7 +147,9 @@ def event(node: Node, change: Change, when: str) -> Write:
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.name},
         "type": "Normal" if verdict.done else "Warning",
         "reason": _camel_case(f"{change.name.partition('.')[2]}-{verdict.state}"),
-        "message": f"{change.name}: {verdict.message}. {verdict.remedy}".strip()[:_MESSAGE_LENGTH],
+        "message": cut_to_bytes(
+            f"{change.name}: {verdict.message}. {verdict.remedy}".strip(), _MESSAGE_BYTES
+        ),
         "source": {"component": "accelnode", "host": node.name},
         "count": 1,
         "firstTimestamp": when,

@@ -12,6 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent.cluster.api import Api, ApiError, Json
+from agent.cluster.errors import printable
 from agent.cluster.service import ClusterService
 from agent.cluster.slices import GROUP, SliceService
 from agent.concurrency import in_thread
@@ -41,7 +42,7 @@ class ClaimService:
         self._api: Api = cluster.api
         self._pool = agent.settings.node_name
         self._turn = asyncio.Lock()
-        self._slices = SliceService(cluster.api, self._pool, lambda: cluster.node, on_change)
+        self._slices = SliceService(cluster.api, self._pool, lambda: cluster.node, on_change, cluster.report)
         handlers = ClaimHandlers(self._prepare, self._unprepare)
         self._endpoint = DraEndpoint(kubelet_root, self._pool, handlers, on_change, meter)
 
@@ -62,7 +63,8 @@ class ClaimService:
         async with self._turn:
             claim = agent.memory.claims.get(uid) or await self._fetch(namespace, name, uid)
             if claim is None:
-                raise AssignmentError(f"the claim {namespace}/{name} is gone, or has no device of this node")
+                asked = printable(f"{namespace}/{name}")
+                raise AssignmentError(f"the claim {asked} is gone, or has no device of this node")
             others = await self._still_held(uid, claim)
             devices = agent.state.claimable if agent.state else {}
             if reason := objection(claim, others, devices, known=uid in agent.memory.claims):
@@ -101,7 +103,7 @@ class ClaimService:
             return None
         path = f"{GROUP}/namespaces/{namespace}/resourceclaims/{name}"
         try:
-            item = await in_thread(partial(self._api.request, "GET", path))
+            item = await in_thread(partial(self._api.request, "GET", path, urgent=True))
         except ApiError as error:
             if error.status == 404:
                 return None
@@ -115,7 +117,8 @@ def _claim_from(item: Json, pool: str) -> Claim | None:
     ours = [result for result in results if (result["driver"], result["pool"]) == (DRA_DRIVER, pool)]
     devices: dict[str, tuple[str, ...]] = {}
     for result in ours:  # a pod names a request, and never its alternative after the slash
-        devices[result["device"]] = (*devices.get(result["device"], ()), result["request"].partition("/")[0])
+        name = printable(result["device"])
+        devices[name] = (*devices.get(name, ()), result["request"].partition("/")[0])
     pods = tuple(consumer["uid"] for consumer in status.get("reservedFor", ()))
     observes = all(result.get("adminAccess") for result in ours)
     return (

@@ -26,8 +26,10 @@ class Server:
 
     def __init__(self, statuses, **errors):
         self.statuses, self.errors, self.pods, self.created = statuses, errors, {}, 0
+        self.sent = []
 
     def request(self, method, path, query=None, body=None):
+        self.sent.append((method, sweep.time.now))
         error = self.errors[method].pop(0) if self.errors.get(method) else None
         if error and error.status:
             raise error
@@ -100,6 +102,35 @@ def test_a_pod_that_is_refused_is_reported_in_the_servers_words():
     assert run(Server({"a": {}}, POST=[ApiError("invalid", 422)])) == ([], {"a": "invalid"})
     refusals = [ApiError("violates PodSecurity", 403)] * 99
     assert run(Server({"a": {}}, POST=refusals))[1] == {"a": "not finished after 30 s: violates PodSecurity"}
+
+
+def test_a_server_that_refuses_every_pod_is_not_asked_for_each_node_each_second():
+    server = Server({f"node-{n}": SUCCEEDED for n in range(50)}, POST=[ApiError("broken", 500)] * 9999)
+    assert set(run(server)[1].values()) == {"not finished after 30 s: broken"}
+    assert sum(method == "POST" for method, _ in server.sent) <= 6
+
+
+def test_one_node_whose_pod_is_refused_stops_no_other():
+    class Picky(Server):
+        def post(self, path, query, pod):
+            if pod["spec"]["nodeName"] == "a":
+                raise ApiError("not there", 403)
+            super().post(path, query, pod)
+
+    assert run(Picky(dict.fromkeys("abc", SUCCEEDED)))[0] == ["b", "c"]
+
+
+@pytest.mark.parametrize(("method", "before"), [("GET", 0), ("GET", 2), ("POST", 1), ("DELETE", 0)])
+def test_nothing_is_sent_within_a_retry_after(method, before):
+    server = Server(dict.fromkeys("ab", SUCCEEDED), **{method: [None] * before + [ApiError("busy", 429, 7)]})
+    assert run(server) == (["a", "b"], {})
+    refused = [index for index, (each, _) in enumerate(server.sent) if each == method][before]
+    assert server.sent[refused + 1][1] - server.sent[refused][1] >= 7
+
+
+def test_a_containers_last_words_cannot_steer_the_terminal():
+    server = Server({"a": container("Failed", terminated={"message": "\x1b[2Jgone"})})
+    assert run(server)[1] == {"a": "\ufffd1b[2Jgone"}
 
 
 def test_nodes_that_cannot_be_listed_are_not_taken_for_none():

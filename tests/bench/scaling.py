@@ -4,13 +4,16 @@ import asyncio
 import time
 from contextlib import ExitStack
 
+from msgspec.structs import replace
+
+from agent.cluster.monitors import MAX_MONITORS
 from agent.config import MetricsConfig
 from agent.kubelet import answers, neighbours
 from agent.kubelet.wire import device_plugin as wire
 from agent.local.cdi import publish_specs
 from agent.metrics.page import node_page
 from agent.settings import KubeletPaths
-from agent.state import KubeletFacts
+from agent.state import Holding, KubeletFacts
 from probes.observer import Observer
 from probes.root import HostRoot
 from tests.bench.host import CARDS, DRIVER_VERSION, FUNCTIONS, Server
@@ -20,6 +23,7 @@ from tests.bench.report import against, progress
 from tests.support.allocation import install_debian
 from tests.support.host import PROFILES, uuid_of
 from tests.support.kubelet import FakeKubelet
+from tests.support.monitors import monitor_service, monitored_pods
 
 ROUNDS = 9
 KUBELET = KubeletFacts("kubelet.sock", present=True)
@@ -94,6 +98,38 @@ def _attribute(host, kubelet, pods):
     return work
 
 
+def _attribute_foreign(host, pods):
+    """Decide, while pods hold the cards under ids that another plugin made up."""
+    facts = host.observe()
+    holdings = tuple(
+        Holding(GPUS, (f"{uuid_of(index % CARDS)}-{index}",), owner=("team", f"pod-{index}", "main"))
+        for index in range(pods)
+    )
+    kubelet = replace(KUBELET, holdings=holdings, containers=holdings)
+
+    def work():
+        state = host.decide(facts=facts, kubelet=kubelet).state
+        assert sum(len(each.owners) for vendor in state.vendors for each in vendor.devices) == pods
+
+    return work
+
+
+def _record(host, count):
+    """Match monitors with their pods, and write a line for each."""
+    monitors, pods = monitored_pods(host, count)
+    service = monitor_service(None, host, host.root / "usage")
+    service._monitors.listed(monitors)
+    service._pods.listed(pods)
+
+    def work():
+        service._jobs = {}
+        service._match_jobs()
+        asyncio.run(service._record_due())
+        assert [job.status["reason"] for job in service._jobs.values()] == ["Recording"] * count
+
+    return work
+
+
 def measure(directory):
     progress("scaling")
     with ExitStack() as stack:
@@ -113,6 +149,11 @@ def measure(directory):
             "virtual functions": (48, lambda count: _rescan(server(f"virtual-{count}", FUNCTIONS, count))),
             "replicas of each GPU": (50, lambda count: _offer(host, count)),
             "pods": (25, lambda count: _attribute(host, kubelet(count), count)),
+            "pods under another plugin's ids": (100, lambda count: _attribute_foreign(host, count)),
+            "PodUsageMonitors": (
+                MAX_MONITORS // 10,
+                lambda count: _record(server(f"monitors-{count}"), count),
+            ),
         }
         results = [_cost_of_files(server("bare"), server("installed"))]
         for what, (few, work) in cases.items():
