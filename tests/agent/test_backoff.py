@@ -128,6 +128,14 @@ def test_a_watch_that_fails_while_lists_work(cluster, server, clock, host, tmp_p
     assert set(reasons) == {"api-error"}
 
 
+def test_an_event_of_many_chunks_arrives_while_the_watch_stays_open(cluster, server):
+    changed = {"metadata": NODE["metadata"] | {"resourceVersion": "2", "annotations": {"a": "x" * 200_000}}}
+    stream = Stream([{"type": "MODIFIED", "object": changed}], stays_open=True)
+    server.fault = lambda request: stream if request.verb == "watch" else None
+    run(lambda: cluster.node and cluster.node.version == "2", cluster.watch())
+    assert cluster.node.annotations == changed["metadata"]["annotations"]
+
+
 def test_the_output_is_ready_again_once_a_watch_stays_open(cluster, server, monkeypatch):
     def refuse_one_watch(request):
         if request.verb == "watch" and not server.sent("watch"):
