@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 import os
 from contextlib import closing
+from functools import partial
 
 from msgspec import Struct
 
 from modules.command import Completed, find_program, run
 from probes.kernel import read_kernel
-from probes.kernel_log import KernelLog
+from probes.kernel_log import BLOCK_RECORDS, KernelLog
 from probes.root import HostRoot
+from probes.slow_reads import start_thread
 
 
 class Load(Struct, frozen=True):
@@ -48,9 +50,9 @@ async def attempt_load(host: HostRoot, load: Load, deadline: float) -> Attempt:
         return Attempt(load, Completed(None, f"the host has no modprobe under {load.root}"), loaded=False)
     with closing(KernelLog(host, skip_old=True)) as log:
         completed = await run(root, [modprobe, "-b", "--", load.module, *load.parameters], deadline)
-        lines = tuple(record.text for record in log.new_records()) if log.readable else None
+        lines = await _new_lines(log) if log.readable else None
     # The exit status is no proof: `-b` and `install` rules exit 0 without loading anything.
-    kernel = await asyncio.to_thread(read_kernel, host)
+    kernel = await asyncio.wrap_future(start_thread(partial(read_kernel, host)))
     entries = map((kernel.modules or {}).get, (load.module, *load.other_names))
     return Attempt(
         load=load,
@@ -60,3 +62,12 @@ async def attempt_load(host: HostRoot, load: Load, deadline: float) -> Attempt:
         locked_down=kernel.lockdown is not None,
         privileged=os.geteuid() == 0,
     )
+
+
+async def _new_lines(log: KernelLog) -> tuple[str, ...]:
+    lines = []
+    for record in log.new_records():
+        lines.append(record.text)
+        if len(lines) % BLOCK_RECORDS == 0:  # after a flood the kernel's whole buffer is new
+            await asyncio.sleep(0)
+    return tuple(lines)

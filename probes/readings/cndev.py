@@ -101,4 +101,4 @@ class Library:
 
 
 def _uuid(field: bytes) -> str:
-    return "MLU-" + field.partition(b"\0")[0].decode(errors="replace")
+    return "MLU-" + field.partition(b"\0")[0].decode(errors="surrogateescape")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pynvml as nvml
@@ -70,6 +71,13 @@ def _find(address: str, readings: Readings) -> object:
         return None
 
 
+def _text(function: Callable[[object], str], device: object) -> str:
+    try:
+        return function(device)
+    except UnicodeDecodeError as error:  # pynvml takes every string for UTF-8
+        return error.object.decode(errors="surrogateescape")
+
+
 def _read_values(ask: Callable[..., Any], readings: Readings) -> None:
     def put(name: str, value: float | None, scale: float = 1) -> None:
         if value is not None:
@@ -119,9 +127,9 @@ def _read_links(ask: Callable[..., Any], readings: Readings) -> None:
 def _read_traits(ask: Callable[..., Any], readings: Readings) -> None:
     traits = {
         "index": ask(nvml.nvmlDeviceGetIndex),
-        "product": ask(nvml.nvmlDeviceGetName),
-        "uuid": ask(nvml.nvmlDeviceGetUUID),
-        "serial": ask(nvml.nvmlDeviceGetSerial),
+        "product": ask(partial(_text, nvml.nvmlDeviceGetName)),
+        "uuid": ask(partial(_text, nvml.nvmlDeviceGetUUID)),
+        "serial": ask(partial(_text, nvml.nvmlDeviceGetSerial)),
     }
     fabric = nvml.c_nvmlGpuFabricInfo_t()
     ask(nvml.nvmlDeviceGetGpuFabricInfo, ctypes.byref(fabric))
@@ -156,8 +164,8 @@ def _partition(gpu: object, index: int) -> str:
             return ""
         raise
     name = f"gi{nvml.nvmlDeviceGetGpuInstanceId(mig)}/ci{nvml.nvmlDeviceGetComputeInstanceId(mig)}"
-    shape = nvml.nvmlDeviceGetName(mig).rpartition("MIG ")[2]  # "NVIDIA A30 MIG 1g.6gb"
-    return f"{name},{shape},{nvml.nvmlDeviceGetUUID(mig)}"
+    shape = _text(nvml.nvmlDeviceGetName, mig).rpartition("MIG ")[2]  # "NVIDIA A30 MIG 1g.6gb"
+    return f"{name},{shape},{_text(nvml.nvmlDeviceGetUUID, mig)}"
 
 
 def _family(major: int, minor: int) -> str:

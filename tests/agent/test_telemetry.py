@@ -4,6 +4,9 @@ import asyncio
 import os
 import shutil
 import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,7 @@ from probes.readings import MIB, Readings, mx_smi, sysfs
 from probes.root import HostRoot
 from probes.versions import Library
 from tests.support.captures import capture
+from tests.support.waiting import becomes, eventually
 
 SOURCES = Path(__file__).parents[1] / "support/libraries"
 LIVE = HostRoot("/", live=True)
@@ -142,16 +146,48 @@ def test_a_worker_that_cannot_be_killed_gets_no_successor(nvidia, monkeypatch):
     async def scenario():
         worker = LibraryWorker("nvml")
         with monkeypatch.context() as patch:
-            patch.setattr(asyncio.subprocess.Process, "kill", lambda _: None)  # as in uninterruptible sleep
+            patch.setattr(os, "killpg", lambda *_: None)  # as in uninterruptible sleep
             for message in ("did not answer", "still stuck"):
                 with pytest.raises(SourceError, match=message):
                     await worker.read("/", nvidia.library.path, [GPU], 0.5)
         alive = workers(nvidia.library)
         await worker.stop()
+        becomes(lambda: workers(nvidia.library), [])
         return alive
 
     Path(nvidia.library.path).with_name("trouble").write_text("hang")
     assert len(asyncio.run(scenario())) == 1
+
+
+def test_a_worker_that_hangs_in_the_library_ends_with_a_killed_agent(nvidia):
+    path = nvidia.library.path
+    os.mkfifo(trouble := Path(path).with_name("trouble"))
+    script = (
+        "import asyncio, os; from agent.telemetry.library import LibraryWorker;"
+        "asyncio.run(LibraryWorker('nvml').read('/', os.environ['LIBRARY'], [], 600))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], env={**os.environ, "LIBRARY": path}) as agent:
+        try:
+            writer = eventually(partial(open_for_writing, trouble))  # the library now waits for our word
+            assert len(workers(nvidia.library)) == 1
+        finally:
+            agent.kill()
+    with open(writer, "w"):
+        becomes(lambda: workers(nvidia.library), [])
+
+
+def open_for_writing(fifo):
+    with suppress(OSError):  # it has no reader yet
+        return os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
+
+
+def test_a_librarys_text_is_made_safe(nvidia, build, tmp_path):
+    source = (SOURCES / "nvml.c").read_text().replace("80GB HBM3", r"\033[2J\377")
+    (tmp_path / "nvml.c").write_text(source.replace('"trouble.h"', f'"{SOURCES}/trouble.h"'))
+    taken = sample(replace(nvidia, library=build(tmp_path / "nvml.c", "libnvidia-ml.so.1")))
+    assert taken.devices[GPU].traits["product"] == "NVIDIA H100 \ufffd1b[2J\ufffdff"
+    missing = sample(replace(nvidia, library=Library("/", "/no\ufffd1b[2J"))).verdict
+    assert (missing.reason, missing.message.count("/no\ufffd1b[2J")) == ("library-failed", 2)
 
 
 def test_no_library_is_loaded_from_a_snapshot(nvidia, host):
