@@ -6,14 +6,18 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, BinaryIO
 
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from probes.card_reads import CardReads
 from probes.document import Section, shaped
 from probes.facts import Device, is_reserved
 from probes.kernel import Kernel
 from probes.nodes import DeviceNode, discovered_nodes, listed_nodes
 from probes.pci import PciAddress, PciFunction
 from probes.profile import HostPath, Node, NodePath, Profile, Role
-from probes.rdma import read_ports
-from probes.root import HostRoot, read_up_to
+from probes.rdma import RdmaPort, read_ports
+from probes.root import HostRoot
 from probes.slow_reads import SlowReads
 from probes.vendors import reader_for
 from probes.vendors.reader import Identity
@@ -21,7 +25,6 @@ from probes.vendors.reader import Identity
 _ADDRESS = r"([0-9a-f]{1,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
 _UUID = r"([a-z]+-)?[0-9a-f]{8}(-[0-9a-z]{4}){3}-[0-9a-z]{12}"
 _VPD_BYTES = 4096
-_VPD_DEADLINE = 15.0  # long, because until it answers a management port would pass for a NIC
 
 AddressText = Annotated[str, shaped(_ADDRESS, "a PCI address, such as 0000:3b:00.0", lower=True)]
 CardName = Annotated[str, shaped(f"{_ADDRESS}|{_UUID}", "a PCI address or a UUID", lower=True)]
@@ -43,6 +46,15 @@ class SiteFacts(Section, frozen=True, kw_only=True):
         return any(PciAddress.parse(name) == place or name == (uuid or "").lower() for name in self.exclude)
 
 
+class _Layout(Struct, frozen=True):
+    """What the driver has made for a function."""
+
+    rdma_devices: tuple[str, ...] = ()
+    interfaces: tuple[str, ...] = ()
+    nodes: tuple[DeviceNode, ...] = ()
+    partitions: Mapping[str, tuple[DeviceNode, ...]] = {}
+
+
 def read_devices(
     host: HostRoot,
     kernel: Kernel,
@@ -50,46 +62,66 @@ def read_devices(
     functions: tuple[PciFunction, ...],
     site: SiteFacts,
     slow: SlowReads,
+    reads: CardReads | None = None,
 ) -> tuple[Device, ...]:
-    roles = _roles(host, profile, functions, slow)
-    reader = reader_for(profile.name)
-    driven = [f for f, role in roles.items() if role == "accelerator" and f.driver and not is_reserved(f)]
-    identities = slow.gather(
-        {("identity", f.address, f.binding): partial(reader.identity, host, f.address) for f in driven},
+    reads, reader = reads or CardReads(slow), reader_for(profile.name)
+    roles = _roles(host, profile, functions, reads)
+    named = {str(function.address): function for function in roles}
+    ours = {name: function for name, function in named.items() if not is_reserved(function)}
+    driven = {name: f for name, f in ours.items() if roles[f] == "accelerator" and f.driver}
+    identities = dict.fromkeys(driven, Identity(final=False)) | reads.gather(
+        "identity",
+        {name: partial(reader.identity, host, function.address) for name, function in driven.items()},
         final=lambda identity: identity.final,
+        versions={name: function.binding for name, function in driven.items()},
     )
+    ports = reads.gather(
+        "ports", {name: partial(_ports, host, f) for name, f in ours.items() if roles[f] == "nic"}
+    )
+
+    def read_layout(name: str) -> _Layout:
+        function, identity = named[name], identities.get(name, Identity())
+        entry, role = host.inside(function.path), roles[function]
+        has_nodes = role in ("accelerator", "nic") and name in ours
+        return _Layout(
+            rdma_devices=tuple(entry.names("infiniband") or ()),
+            interfaces=tuple(entry.names("net") or ()) if role == "nic" else (),
+            nodes=_nodes(entry, kernel, profile, site, function.address, identity) if has_nodes else (),
+            partitions={
+                partition: tuple(
+                    node
+                    for minor in minors
+                    for node in listed_nodes(entry, kernel, profile.nodes.per_partition, minor)
+                )
+                for partition, minors in reader.partitions(host, identity).items()
+            },
+        )
+
+    layouts = reads.gather("layout", {name: partial(read_layout, name) for name in named}, takes_lock=False)
     devices = []
-    for function, role in roles.items():
-        entry = host.at(function.path)
-        identity = identities.get(("identity", function.address, function.binding), Identity())
-        has_nodes = role in ("accelerator", "nic") and not is_reserved(function)
+    for name, function in named.items():
+        identity, layout = identities.get(name, Identity()), layouts.get(name, _Layout())
         devices.append(
             Device(
                 function=function,
                 vendor=profile.name,
-                role=role,
+                role=roles[function],
                 model=identity.product or profile.models.get(function.device_id or ""),
                 identity=identity,
-                rdma_devices=tuple(entry.names("infiniband") or ()),
-                ports=read_ports(entry.at("infiniband")) if role == "nic" and has_nodes else (),
-                nodes=_nodes(entry, kernel, profile, site, function.address, identity) if has_nodes else (),
-                excluded=site.excludes(str(function.address), identity.uuid),
-                interfaces=tuple(entry.names("net") or ()) if role == "nic" else (),
-                partitions={
-                    name: tuple(
-                        node
-                        for minor in minors
-                        for node in listed_nodes(entry, kernel, profile.nodes.per_partition, minor)
-                    )
-                    for name, minors in reader.partitions(host, identity).items()
-                },
+                ports=ports.get(name, ()),
+                excluded=site.excludes(name, identity.uuid),
+                **asdict(layout),
             )
         )
     return tuple(devices)
 
 
+def _ports(host: HostRoot, function: PciFunction) -> tuple[RdmaPort, ...]:
+    return read_ports(host.inside(function.path).at("infiniband"))
+
+
 def _roles(
-    host: HostRoot, profile: Profile, functions: tuple[PciFunction, ...], slow: SlowReads
+    host: HostRoot, profile: Profile, functions: tuple[PciFunction, ...], reads: CardReads
 ) -> Mapping[PciFunction, Role]:
     roles = {
         function: role
@@ -101,20 +133,22 @@ def _roles(
     if marker is None:
         return roles
     # Reading VPD is a conversation with the card's firmware: once, and never with a guest's card.
-    askable = [
-        f for f, role in roles.items() if role == "nic" and not (f.physical_function or is_reserved(f))
-    ]
+    askable = {
+        str(f.address): f
+        for f, role in roles.items()
+        if role == "nic" and not (f.physical_function or is_reserved(f))
+    }
 
     def mark(vpd: BinaryIO) -> bytes:
-        return marker.encode() if marker.encode() in read_up_to(vpd, _VPD_BYTES) else b""
+        return marker.encode() if marker.encode() in vpd.read() else b""
 
-    marks = slow.gather(
-        {("vpd", f.address): partial(host.excerpt, f"{f.path}/vpd", mark) for f in askable},
+    marks = reads.gather(
+        "vpd",
+        {name: partial(host.excerpt, f"{f.path}/vpd", mark, _VPD_BYTES) for name, f in askable.items()},
         final=lambda _: True,
-        deadline=_VPD_DEADLINE,
     )
     # Only some functions of a management slot carry the mark.
-    slots = {address.slot for (_, address), marked in marks.items() if marked}
+    slots = {askable[name].address.slot for name, marked in marks.items() if marked}
     return {f: "fabric-management" if f.address.slot in slots else role for f, role in roles.items()}
 
 

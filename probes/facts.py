@@ -21,6 +21,8 @@ from probes.pcie import Route
 from probes.platform import Platform
 from probes.profile import Profile, Role, matches
 from probes.rdma import RdmaPort
+from probes.slow_reads import Silence
+from probes.unknown import NotRead, Unknown, Unreadable, Unsupported
 from probes.vendors.reader import DriverInfo, Identity
 from probes.versions import Library, OnDisk
 
@@ -85,6 +87,7 @@ class ModuleFacts(Struct, frozen=True):
     source_version: str | None = None
     other_names: tuple[str, ...] = ()  # that an alias or an `install` rule leads to
     unclear_rule: UnclearRule | None = None
+    file_unknown: NotRead | Unreadable | None = None  # why `on_disk` is empty
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -98,10 +101,20 @@ class ModuleFacts(Struct, frozen=True):
         )
 
     @property
-    def outdated(self) -> bool:
-        """Its file is another build than the loaded one."""
+    def needs_reload(self) -> bool | Unknown:
+        """Whether its file is another build than the loaded one."""
+        if self.loaded is False:
+            return False
+        if self.file_unknown is not None:
+            return self.file_unknown
         pairs = (self.version, self.on_disk.version), (self.source_version, self.on_disk.source_version)
-        return bool(self.loaded) and any(ours and theirs and ours != theirs for ours, theirs in pairs)
+        differences = [ours != theirs for ours, theirs in pairs if self.loaded and ours and theirs]
+        return any(differences) if differences else Unsupported("it has no version to compare")
+
+    @property
+    def outdated(self) -> bool:
+        """Known to need a reload."""
+        return self.needs_reload is True
 
 
 class VendorFacts(Struct, frozen=True, dict=True):
@@ -128,6 +141,7 @@ class VendorFacts(Struct, frozen=True, dict=True):
     unusable_files: tuple[Unusable, ...] = ()
     wants_hooks: bool = False
     hook_program: HookProgram | None = None  # looked for only if hooks are wanted
+    silence: Silence | None = None  # all but `devices` is old, or has never been read
 
     @property
     def name(self) -> str:
@@ -171,6 +185,16 @@ class HostFacts(Struct, frozen=True):
     routes: Mapping[PciAddress, Route]  # of every card
     platform: Platform
     found_files: frozenset[str] = frozenset()  # of those that the observer was asked to look for
+    # What has missed its deadline. Its facts are those of its last answer, if it has ever given one.
+    silent_cards: Mapping[str, Silence] = {}  # by address
+    silent_parts: Mapping[str, Silence] = {}  # of the host as a whole, by name
+
+    @property
+    def is_complete(self) -> bool:
+        """Every part has answered in this scan."""
+        modules = (module for vendor in self.vendors for module in vendor.modules)
+        pending = any(isinstance(module.file_unknown, NotRead) for module in modules)
+        return not (pending or self.silent_cards or self.silent_parts or any(v.silence for v in self.vendors))
 
     @property
     def devices(self) -> list[Device]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from msgspec import Struct
 
 from probes.root import MAX_LINKS, HostRoot
+from probes.text import real_name
 
 _TICK_NS = 50_000_000  # file times are coarse: a second change this soon may get the first one's time
 _REINSTALL = "Reinstall the package that it belongs to, or remove it if it is a leftover."
@@ -56,13 +57,13 @@ class FileSearch:
         return tuple(each for _, each in sorted(self._unusable.items()))
 
     def reject(self, path: str, cause: str, remedy: str = _REINSTALL) -> None:
-        self._unusable[path] = Unusable(_printable(self.top + path), _printable(cause), remedy)
+        self._unusable[path] = Unusable(self.top + path, cause, remedy)
 
     def watch(self, path: str) -> HostRoot:
         """Goes there, and counts a change of it as a reason to search again."""
         if path not in self._visited:
             self._visited[path] = there = self.inside.at(path)
-            self._stamps.setdefault(local := there.directory + there.path, _stamp(local))
+            self._stamps.setdefault(local := there.directory + real_name(there.path), _stamp(local))
         return self._visited[path]
 
     def names(self, directory: str, patterns: Iterable[str]) -> list[str]:
@@ -92,7 +93,7 @@ class FileSearch:
             self.reject(path, "is a link that leads in a circle")
             return None
         found, real = here.stat(name), os.path.join(here.path, name)
-        if found and stat.S_ISREG(found.st_mode) and (path + real).isprintable():
+        if found and stat.S_ISREG(found.st_mode) and real_name(path + real).isprintable():
             return real
         if found is None:
             flaw = "is missing or cannot be reached"
@@ -121,7 +122,3 @@ def _stamp(local: str) -> Stamp:
     except (OSError, ValueError):
         return None
     return found.st_ino, found.st_ctime_ns
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)[1:-1]

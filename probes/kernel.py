@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -54,7 +55,7 @@ def read_kernel(host: HostRoot) -> Kernel:
     return Kernel(
         release=release if release and re.fullmatch(r"\w[-\w.+~]*", release) else None,
         boot_id=read_boot_id(host),
-        modules=None if modules is None else parse_modules(modules),
+        modules=None if modules is None else _parse_unless_same(modules),
         majors=parse_majors(host.text("/proc/devices") or ""),
         lockdown=_lockdown(host),
         uptime=read_uptime(host),
@@ -94,6 +95,9 @@ def parse_modules(text: str) -> dict[str, LoadedModule]:
         )
         modules[module_name(name)] = LoadedModule(size, holders, state == "Live", address, references)
     return modules
+
+
+_parse_unless_same = lru_cache(maxsize=1)(parse_modules)
 
 
 def parse_majors(text: str) -> dict[str, int]:

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from probes.root import HostRoot
+from probes.card_reads import CardReads
+from probes.kernel_files import NoAnswerError
+from probes.root import HostRoot, parse_integer
+from probes.slow_reads import SlowReads
+from probes.unknown import NotRead, Unreadable, Unsupported
 
 DEVICES = "/sys/bus/pci/devices"
 
+_ATTRIBUTES = ("vendor", "class", "device", "numa_node", "modalias", "sriov_totalvfs")
 _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([01][0-9a-f])(?:\.([0-7]))?")
 
 
@@ -64,53 +72,87 @@ class BusScanner:
         self._host = host
         self._vendor_ids = vendor_ids
         # Name -> inode. In sysfs, a function that comes in the place of another has a new one.
-        self._others: dict[str, int] = {}
+        self._seen: dict[str, int] = {}
+        self._others: set[str] = set()
 
-    def scan(self) -> PciBus | None:
+    def named_by(self, paths: Iterable[str]) -> set[str] | None:
+        """The functions that these sysfs paths are, or are below. None unless all of them are known."""
+        names = {next(filter(PciAddress.parse, reversed(path.split("/"))), "") for path in paths}
+        return names if names <= self._seen.keys() else None
+
+    def scan(self, reads: CardReads | None = None) -> PciBus | None:
         """None if the bus itself cannot be listed."""
+        reads = reads or CardReads(SlowReads(remember=False))
+        names = reads.slow.one("PCI bus", partial(self._list, only_known=reads.only is not None), None)
+        if names is None:
+            return None
+        found = reads.gather(
+            "function", {name: partial(self._read, name) for name in names}, takes_lock=False
+        )
+        functions = {name: each for name, each in found.items() if isinstance(each, PciFunction)}
+        locked = reads.gather(
+            "locked", {name: partial(_read_locked, self._host, each) for name, each in functions.items()}
+        )
+        whole = (replace(each, **locked.get(name, {})) for name, each in functions.items())
+        return PciBus(
+            tuple(sorted(whole, key=lambda function: function.address)),
+            tuple(name for name in names if isinstance(found.get(name, NotRead()), (NotRead, Unreadable))),
+        )
+
+    def _list(self, *, only_known: bool) -> list[str] | None:
+        """The entries that may be ours. A new one can be left to the scan that its own event brings."""
         bus = self._host.at(DEVICES)
         inodes = bus.inodes()
         if inodes is None:
             return None
-        functions, unreadable = [], []
-        others = dict(self._others.items() & inodes.items()) if self._host.live else {}
-        for name in sorted(inodes.keys() - others):
-            vendor_id = _hex(bus, f"{name}/vendor", 4)
-            if vendor_id is not None and vendor_id not in self._vendor_ids:
-                others[name] = inodes[name]
-                continue
-            entry = bus.at(name)
-            address, class_code = PciAddress.parse(name), _hex(entry, "class", 6)
-            if address is None or vendor_id is None or class_code is None:
-                unreadable.append(name)
-            else:
-                functions.append(_read_function(entry, address, vendor_id, class_code))
-        self._others = others
-        return PciBus(tuple(sorted(functions, key=lambda function: function.address)), tuple(unreadable))
+        known = dict(self._seen.items() & inodes.items()) if self._host.live or only_known else {}
+        new = [] if only_known else sorted(inodes.keys() - known)
+        self._seen, self._others = known | {name: inodes[name] for name in new}, self._others & known.keys()
+        with suppress(NoAnswerError):  # then each is read by itself, and that tells which one is stuck
+            ids = (_hex(text, 4) for text in bus.texts([f"{name}/vendor" for name in new]))
+            self._others |= {name for name, each in zip(new, ids, strict=True) if self._is_other(each)}
+        return sorted(self._seen.keys() - self._others)
+
+    def _is_other(self, vendor_id: str | None) -> bool:
+        return vendor_id is not None and vendor_id not in self._vendor_ids
+
+    def _read(self, name: str) -> PciFunction | Unreadable | Unsupported:
+        """What the kernel answers from its own memory, without the device's lock."""
+        entry, address = self._host.at(f"{DEVICES}/{name}"), PciAddress.parse(name)
+        vendor, kind, device, node, modalias, total_vfs = entry.texts(_ATTRIBUTES)
+        vendor_id, class_code, numa_node = _hex(vendor, 4), _hex(kind, 6), parse_integer(node)
+        if self._is_other(vendor_id):
+            return Unsupported()
+        if address is None or vendor_id is None or class_code is None:
+            return Unreadable()
+        driver_link = entry.stat("driver", follow=False)
+        return PciFunction(
+            address=address,
+            path=entry.path,
+            vendor_id=vendor_id,
+            device_id=_hex(device, 4),
+            class_code=class_code,
+            numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
+            modalias=modalias,
+            driver=entry.link_name("driver"),
+            driver_module=entry.link_name("driver/module"),
+            driver_override=None,
+            binding=driver_link.st_ino if driver_link else None,
+            physical_function=PciAddress.parse(entry.link_name("physfn") or ""),
+            total_vfs=parse_integer(total_vfs),
+            active_vfs=None,
+        )
 
 
-def _read_function(entry: HostRoot, address: PciAddress, vendor_id: str, class_code: str) -> PciFunction:
-    numa_node = entry.integer("numa_node")
-    driver_link = entry.stat("driver", follow=False)
-    override = entry.text("driver_override")
-    return PciFunction(
-        address=address,
-        path=entry.path,
-        vendor_id=vendor_id,
-        device_id=_hex(entry, "device", 4),
-        class_code=class_code,
-        numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
-        modalias=entry.text("modalias"),
-        driver=entry.link_name("driver"),
-        driver_module=entry.link_name("driver/module"),
-        driver_override=override if override and override != "(null)" else None,
-        binding=driver_link.st_ino if driver_link else None,
-        physical_function=PciAddress.parse(entry.link_name("physfn") or ""),
-        total_vfs=entry.integer("sriov_totalvfs"),
-        active_vfs=entry.integer("sriov_numvfs"),
-    )
+def _read_locked(host: HostRoot, function: PciFunction) -> dict[str, object]:
+    """These two wait for the device's lock, which is held through a probe, an unbind and a reset."""
+    override, active_vfs = host.inside(function.path).texts(("driver_override", "sriov_numvfs"))
+    return {
+        "driver_override": override if override and override != "(null)" else None,
+        "active_vfs": parse_integer(active_vfs),
+    }
 
 
-def _hex(entry: HostRoot, name: str, digits: int) -> str | None:
-    value = entry.integer(name, 16)
+def _hex(text: str | None, digits: int) -> str | None:
+    value = parse_integer(text, 16)
     return f"{value:0{digits}x}" if value is not None and 0 <= value < 16**digits else None

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from probes.pci import PciAddress, PciFunction
-from probes.root import HostRoot
+from probes.root import HostRoot, parse_integer
 
 CONFIG_BYTES = 4096
 _ACS = 0x000D
@@ -52,34 +52,46 @@ class Route(Struct, frozen=True):
 
 def read_routes(host: HostRoot, functions: list[PciFunction]) -> dict[PciAddress, Route]:
     bridges: dict[str, Port] = {}
-    routes = {}
-    for function in functions:
-        parts = function.path.split("/")
-        paths = [
-            "/".join(parts[: index + 1]) for index, part in enumerate(parts[:-1]) if PciAddress.parse(part)
-        ]
-        for path in paths:
-            if path not in bridges:
-                entry = host.at(path)
-                bridges[path] = _port(entry, redirects(entry.read("config", CONFIG_BYTES)))
-        entry, address = host.at(function.path), function.address
-        roots = (part for part in parts if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]{2}", part))
-        routes[address] = Route(
-            root=next(roots, f"pci{address.domain:04x}:{address.bus:02x}"),
-            bridges=tuple(bridges[path] for path in paths),
-            card=_port(entry, None),
-            iommu=_iommu(entry),
-        )
-    return routes
+    return {function.address: read_route(host, function, bridges) for function in functions}
+
+
+def read_route(host: HostRoot, function: PciFunction, bridges: dict[str, Port]) -> Route:
+    """`bridges` holds those that have been read for other cards, by path."""
+    paths = _bridge_paths(function)
+    for path in paths:
+        if path not in bridges:
+            entry = host.inside(path)
+            bridges[path] = _port(entry, redirects(entry.read("config", CONFIG_BYTES)))
+    entry = host.inside(function.path)
+    return Route(_root(function), tuple(bridges[path] for path in paths), _port(entry, None), _iommu(entry))
+
+
+def bare_route(function: PciFunction) -> Route:
+    """As much as its path tells, for a card that does not answer."""
+    *bridges, card = (
+        Port(os.path.basename(path), None, None) for path in (*_bridge_paths(function), function.path)
+    )
+    return Route(_root(function), tuple(bridges), card, None)
+
+
+def _bridge_paths(function: PciFunction) -> list[str]:
+    parts = function.path.split("/")
+    return ["/".join(parts[: index + 1]) for index, part in enumerate(parts[:-1]) if PciAddress.parse(part)]
+
+
+def _root(function: PciFunction) -> str:
+    roots = (part for part in function.path.split("/") if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]{2}", part))
+    return next(roots, f"pci{function.address.domain:04x}:{function.address.bus:02x}")
 
 
 def _port(entry: HostRoot, redirecting: bool | None) -> Port:
-    return Port(os.path.basename(entry.path), _rate(entry, "current"), _rate(entry, "max"), redirecting)
+    link = entry.texts(("current_link_speed", "current_link_width", "max_link_speed", "max_link_width"))
+    return Port(os.path.basename(entry.path), _rate(*link[:2]), _rate(*link[2:]), redirecting)
 
 
-def _rate(entry: HostRoot, kind: str) -> Rate | None:
-    speed = re.match(r"[0-9]{1,3}(\.[0-9])?(?= GT/s)", entry.text(f"{kind}_link_speed") or "")
-    width = entry.integer(f"{kind}_link_width")
+def _rate(speed_text: str | None, width_text: str | None) -> Rate | None:
+    speed = re.match(r"[0-9]{1,3}(\.[0-9])?(?= GT/s)", speed_text or "")
+    width = parse_integer(width_text)
     # A port with no link says 0, and one that does not answer 63 or 255.
     return Rate(float(speed[0]), width) if speed and width and 0 < width <= 32 else None
 

@@ -6,7 +6,7 @@ import re
 
 from msgspec import Struct
 
-from probes.root import HostRoot
+from probes.root import HostRoot, parse_integer
 
 PEER_CLIENTS = "/sys/kernel/mm/memory_peers"
 
@@ -33,11 +33,9 @@ def read_ports(directory: HostRoot) -> tuple[RdmaPort, ...]:
     ports = []
     for path in directory.glob("*/ports/*"):
         (device, _, number), port = path.split("/"), directory.at(path)
-        # "4: ACTIVE"
-        state, physical = (
-            (port.text(name) or "").rpartition(": ")[2] or None for name in ("state", "phys_state")
-        )
-        ports.append(RdmaPort(device, number, state, physical, port.text("link_layer"), port.text("rate")))
+        *states, link_layer, rate = port.texts(("state", "phys_state", "link_layer", "rate"))
+        state, physical = ((text or "").rpartition(": ")[2] or None for text in states)  # "4: ACTIVE"
+        ports.append(RdmaPort(device, number, state, physical, link_layer, rate))
     return tuple(ports)
 
 
@@ -46,7 +44,7 @@ def read_partition_identity(port: HostRoot) -> tuple[str | None, list[str]]:
     gid = (port.text("gids/0") or "").replace(":", "")
     guid = f"0x{gid[16:]}" if re.fullmatch(r"[0-9a-f]{32}", gid) and int(gid[16:], 16) else None
     indexes = sorted(port.names("pkeys") or (), key=lambda name: (len(name), name))
-    keys = (port.integer(f"pkeys/{index}", 16) or 0 for index in indexes)
+    keys = (parse_integer(text, 16) or 0 for text in port.texts([f"pkeys/{index}" for index in indexes]))
     return guid, [f"0x{key:04x}" for key in keys if key & 0x7FFF]  # the top bit is only the membership
 
 

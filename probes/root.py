@@ -1,15 +1,17 @@
 """The one way to read a host, whether it is `/`, a mount of `/` in a container, or a snapshot.
 
 Every read returns None when it cannot be done. None means unknown, which is not absent or zero.
+Names and text come out safe to print, and reads below /sys and /proc have a deadline.
 """
 
 from __future__ import annotations
 
 import errno
 import fnmatch
+import io
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,11 +20,14 @@ from typing import BinaryIO
 from msgspec import Struct
 from msgspec.structs import replace
 
+from probes.kernel_files import NoAnswerError, read_files
 from probes.recording import Recording
+from probes.text import real_name, safe_name, safe_text
 
 MAX_LINKS = 40  # the kernel's own limit
 MAX_FILE_BYTES = 32 << 20  # twenty times the largest modules.alias of a distribution kernel
 _PIECE_BYTES = 16 << 10
+_KERNEL_TREES = ("sys", "proc")
 _NOWHERE = ("x" * 256,)  # longer than any file name, so every read below it fails
 
 
@@ -33,6 +38,7 @@ class HostRoot(Struct, frozen=True):
     live: bool
     cwd: tuple[str, ...] = ()
     recording: Recording | None = None
+    strict: bool = False  # a read that misses its deadline raises NoAnswerError, and does not return None
 
     @classmethod
     def open(cls, directory: Path | str) -> HostRoot:
@@ -48,13 +54,17 @@ class HostRoot(Struct, frozen=True):
     def at(self, path: str) -> HostRoot:
         """Like `cd`: relative reads from the result skip the walk down to it."""
         try:
-            return HostRoot(self.directory, self.live, self._walk(path), self.recording)
+            return HostRoot(self.directory, self.live, self._walk(path), self.recording, self.strict)
         except OSError:
             return replace(self, cwd=_NOWHERE)
 
+    def inside(self, path: str) -> HostRoot:
+        """`at`, without the walk, for a `path` that came from this class and so has no symlink in it."""
+        return HostRoot(self.directory, self.live, tuple(_names(path)), self.recording, self.strict)
+
     def nested(self, path: str) -> HostRoot:
         """A root inside this one, such as a driver container's."""
-        return HostRoot(str(self.at(path).locate(".")), self.live, (), self.recording)
+        return HostRoot(str(self.at(path).locate(".")), self.live, (), self.recording, self.strict)
 
     def locate(self, path: str, *, follow: bool = True) -> Path:
         """Where this process finds the host's `path`. It need not exist."""
@@ -80,7 +90,7 @@ class HostRoot(Struct, frozen=True):
     def link(self, path: str) -> str | None:
         """A symlink's own text, whether or not its target exists."""
         try:
-            return os.readlink(self._visit(path, follow=False))
+            return safe_name(os.readlink(self._visit(path, follow=False)))
         except OSError:
             return None
 
@@ -90,7 +100,7 @@ class HostRoot(Struct, frozen=True):
 
     def names(self, path: str = ".", *patterns: str) -> list[str] | None:
         try:
-            every = os.listdir(self._visit(path))
+            every = list(map(safe_name, os.listdir(self._visit(path))))
         except OSError:
             return None
         names = sorted(
@@ -104,7 +114,7 @@ class HostRoot(Struct, frozen=True):
         """Of the working directory's entries, for the price of listing it."""
         try:
             with os.scandir(self._visit(".")) as entries:
-                return {entry.name: entry.inode() for entry in entries}
+                return {safe_name(entry.name): entry.inode() for entry in entries}
         except OSError:
             return None
 
@@ -120,15 +130,23 @@ class HostRoot(Struct, frozen=True):
                 paths = [child for path in paths if self.exists(child := os.path.join(path, part))]
         return paths
 
-    def excerpt(self, path: str, reduce: Callable[[BinaryIO], bytes]) -> bytes | None:
-        """What matters in a file. A recording keeps only that, so `reduce` must not change its own result."""
+    def excerpt(
+        self, path: str, reduce: Callable[[BinaryIO], bytes], limit: int | None = None
+    ) -> bytes | None:
+        """What matters in a file. A recording keeps only that, so `reduce` must not change its own result.
+
+        Give a `limit` for a kernel file that a driver serves. Without one it is streamed, with no deadline.
+        """
         try:
             local, found = self._find(path)
         except OSError:
             return None
         data = None
         # Opening a device node can have effects and a FIFO never ends, so look first.
-        if stat.S_ISREG(found.st_mode):
+        if stat.S_ISREG(found.st_mode) and limit is not None and self._is_kernel_file(local):
+            (content,) = self._read_kernel_files([local], limit)
+            data = None if content is None else reduce(io.BytesIO(content))
+        elif stat.S_ISREG(found.st_mode):
             with suppress(OSError), open(local, "rb", buffering=0) as file:
                 data = reduce(file)
         if self.recording:
@@ -136,28 +154,21 @@ class HostRoot(Struct, frozen=True):
         return data
 
     def read(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
-        if self.recording or not self._stays_in_sysfs(path):
-            return self.excerpt(path, partial(read_up_to, limit=limit))
-        try:
-            with open(f"{self._local(self.cwd)}/{path}", "rb", buffering=0) as file:
-                return read_up_to(file, limit)
-        except (OSError, ValueError):  # a NUL in the path
-            return None
+        return self._read_all([path], limit)[0]
 
     def text(self, path: str) -> str | None:
-        data = self.read(path)
-        return None if data is None else data.decode(errors="replace").removeprefix("\ufeff").strip()
+        return self.texts([path])[0]
+
+    def texts(self, paths: Sequence[str]) -> list[str | None]:
+        """Cheaper than one at a time, for files below a directory of sysfs or procfs."""
+        return [None if data is None else safe_text(data).strip() for data in self._read_all(paths)]
 
     def integer(self, path: str, base: int = 10) -> int | None:
-        try:
-            return int(self.text(path) or "", base)
-        except ValueError:
-            return None
+        return parse_integer(self.text(path), base)
 
     def fields(self, path: str, separator: str) -> dict[str, str]:
         """A file of `key<separator>value` lines, split at the first separator."""
-        lines = (line.partition(separator) for line in (self.text(path) or "").splitlines())
-        return {key.strip(): value.strip() for key, found, value in lines if found}
+        return parse_fields(self.text(path), separator)
 
     def search(self, path: str, word: bytes) -> bool | None:
         """Whether a file too large to hold has `word` as one of its words. An empty file is unknown."""
@@ -178,14 +189,33 @@ class HostRoot(Struct, frozen=True):
         if self.text("/proc/1/comm") is None:
             return None
         processes = replace(self, recording=None).at("/proc")  # the others are none of a snapshot's business
-        for pid in processes.names(".", "[0-9]*") or ():
-            if processes.text(f"{pid}/comm") == command[:15]:
-                return self.text(f"/proc/{pid}/comm") is not None
+        files = [f"{pid}/comm" for pid in processes.names(".", "[0-9]*") or ()]
+        for file, name in zip(files, processes.texts(files), strict=True):
+            if name == command[:15]:
+                return self.text(f"/proc/{file}") is not None
         return False
 
-    def _stays_in_sysfs(self, path: str) -> bool:
-        """Most reads do, and need no care: the kernel puts no device there, and no link that leads out."""
-        return self.live and self.cwd[:1] == ("sys",) and not path.startswith("/") and ".." not in path
+    def _read_all(self, paths: Sequence[str], limit: int = MAX_FILE_BYTES) -> list[bytes | None]:
+        if self.recording or not all(map(self._needs_no_walk, paths)):
+            return [self.excerpt(path, partial(read_up_to, limit=limit), limit) for path in paths]
+        here = self._local(self.cwd)
+        return self._read_kernel_files([f"{here}/{real_name(path)}" for path in paths], limit)
+
+    def _needs_no_walk(self, path: str) -> bool:
+        """True of most reads: sysfs has no device node and no link that leads out, nor has a `comm` file."""
+        below = self.cwd[:1] == ("sys",) or (self.cwd == ("proc",) and path.endswith("/comm"))
+        return self.live and below and not path.startswith("/") and ".." not in path and "\0" not in path
+
+    def _is_kernel_file(self, local: str) -> bool:
+        return local[len(self.directory.rstrip("/")) + 1 :].partition("/")[0] in _KERNEL_TREES
+
+    def _read_kernel_files(self, files: list[str], limit: int) -> list[bytes | None]:
+        try:
+            return [None if isinstance(each, int) else each for each in read_files(files, limit)]
+        except NoAnswerError as error:
+            if self.strict:
+                raise NoAnswerError(safe_name(error.path.removeprefix(self.directory.rstrip("/")))) from None
+            return [None] * len(files)
 
     def _visit(self, path: str, *, follow: bool = True) -> str:
         local = self._local(self._walk(path, follow=follow))
@@ -203,7 +233,7 @@ class HostRoot(Struct, frozen=True):
         return local, found
 
     def _local(self, parts: tuple[str, ...] | list[str]) -> str:
-        return f"{self.directory.rstrip('/')}/{'/'.join(parts)}"
+        return f"{self.directory.rstrip('/')}/{real_name('/'.join(parts))}"
 
     def _walk(self, path: str, *, follow: bool = True) -> tuple[str, ...]:
         if "\0" in path:
@@ -222,7 +252,7 @@ class HostRoot(Struct, frozen=True):
             if not ahead and not follow:
                 break
             try:
-                target = os.readlink(self._local(done))
+                target = safe_name(os.readlink(self._local(done)))
             except OSError:
                 continue
             if self.recording:
@@ -237,6 +267,18 @@ class HostRoot(Struct, frozen=True):
 
 def _names(path: str) -> list[str]:
     return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def parse_integer(text: str | None, base: int = 10) -> int | None:
+    try:
+        return int(text or "", base)
+    except ValueError:
+        return None
+
+
+def parse_fields(text: str | None, separator: str) -> dict[str, str]:
+    lines = (line.partition(separator) for line in (text or "").splitlines())
+    return {key.strip(): value.strip() for key, found, value in lines if found}
 
 
 def read_up_to(file: BinaryIO, limit: int) -> bytes:

@@ -1,59 +1,145 @@
-"""Reads that go to a card or take a driver's lock, and so may never return."""
+"""The parts of a scan. Any of them may never return, so each has a deadline and keeps its last answer."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Mapping
+import time
+from collections import deque
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-DEADLINE = 2.0
+from msgspec import Struct
+
+from probes.kernel_files import NoAnswerError
+
+# Of a thread that does not run. Longer than a kernel file's own, which can name the file.
+DEADLINE = 3.0
+_TICK = 0.05
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 
+class Silence(Struct, frozen=True):
+    """A part that has missed its deadline."""
+
+    file: str | None  # where it waits, if that is a kernel file
+    seconds: float  # so far
+    answered: bool  # before, so that its facts are old and not missing
+
+
 class SlowReads:
-    """Gives each read a deadline and a thread, and never starts a second while the first is stuck."""
+    """Never starts a read again while it is stuck. For one thread at a time."""
 
     def __init__(self, *, remember: bool) -> None:
         self._remember = remember
         self._reads: dict[Hashable, Future[Any]] = {}
         self._last: dict[Hashable, Any] = {}
         self._asked: set[Hashable] = set()
+        self._overdue: dict[Hashable, tuple[float, str | None]] = {}  # since when, and at which file
 
     def gather(
-        self, reads: Mapping[K, Callable[[], T]], final: Callable[[T], bool], deadline: float | None = None
+        self,
+        reads: Mapping[K, Callable[[], T]],
+        final: Callable[[T], bool] = lambda _: False,
+        deadline: float | None = None,
+        *,
+        skip: Container[K] = (),
     ) -> dict[K, T]:
-        """The latest answer of each read that has ever given one. One that is `final` is not read again."""
+        """The latest answer of each read that has ever given one.
+
+        One that is `final` is never read again, and one in `skip` not now. A `deadline` of 0 starts the reads
+        and leaves their answers to a later call.
+        """
         self._asked.update(reads)
-        started = {key: start_thread(read) for key, read in reads.items() if key not in self._reads}
-        self._reads.update(started.items())
-        wait(started.values(), DEADLINE if deadline is None else deadline)
-        for key in reads:
-            if self._reads[key].done():
-                future = self._reads.pop(key)
-                self._last[key] = future.result()
-                if self._remember and final(self._last[key]):
-                    self._reads[key] = future
+        began, deadline = time.monotonic(), DEADLINE if deadline is None else deadline
+        self._collect(reads, final, began)  # a late answer is kept, but is too old to be this call's
+        if due := {key: read for key, read in reads.items() if key not in self._reads and key not in skip}:
+            self._reads.update(_run_all(due, deadline).items())
+            self._collect(due, final, began)
+            stuck = (key for key in due if deadline and key in self._reads and not self._reads[key].done())
+            self._overdue |= {key: (self._since(key, began), None) for key in stuck}
         return {key: self._last[key] for key in reads if key in self._last}
 
+    def _collect(self, keys: Iterable[Hashable], final: Callable[[Any], bool], began: float) -> None:
+        for key in [key for key in keys if key in self._reads and self._reads[key].done()]:
+            future = self._reads.pop(key)
+            try:
+                self._last[key] = future.result()
+            except NoAnswerError as error:
+                self._overdue[key] = self._since(key, began), error.path
+                continue
+            self._overdue.pop(key, None)
+            if self._remember and final(self._last[key]):
+                self._reads[key] = future
+
+    def _since(self, key: Hashable, otherwise: float) -> float:
+        return self._overdue[key][0] if key in self._overdue else otherwise
+
+    def one(self, key: Hashable, read: Callable[[], T], otherwise: T, *, skip: bool = False) -> T:
+        return self.gather({key: read}, skip=[key] * skip).get(key, otherwise)
+
+    @property
+    def silences(self) -> dict[Any, Silence]:
+        now = time.monotonic()
+        return {
+            key: Silence(file, now - since, key in self._last) for key, (since, file) in self._overdue.items()
+        }
+
     def forget_unasked(self) -> None:
-        self._reads = {key: read for key, read in self._reads.items() if key in self._asked}
-        self._last = {key: answer for key, answer in self._last.items() if key in self._asked}
-        self._asked = set()
+        asked, self._asked = self._asked, set()
+        self._reads = {key: read for key, read in self._reads.items() if key in asked or not read.done()}
+        self._last = {key: answer for key, answer in self._last.items() if key in asked}
+        self._overdue = {key: wait for key, wait in self._overdue.items() if key in asked}
+
+
+def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Future[T]]:
+    """Returns when all have ended, or no thread has run for `deadline`. A slow machine misses no deadline.
+
+    One thread takes the reads in turn. While every thread waits, their number doubles.
+    """
+    futures: dict[K, Future[T]] = {key: Future() for key in reads}
+    queue, clocks = deque(reads), list[int]()
+
+    def take_turns() -> None:
+        clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
+        with suppress(IndexError):
+            while True:
+                key = queue.popleft()
+                _settle(futures[key], reads[key])
+
+    threads, used, ran_at = [start_thread(take_turns)], -1.0, time.monotonic()
+    while deadline and wait(threads, min(_TICK, deadline)).not_done:
+        before, used = used, sum(map(_cpu_seconds, clocks))
+        if used != before:
+            ran_at = time.monotonic()
+        elif queue:
+            threads += [start_thread(take_turns) for _ in range(min(len(threads), len(queue)))]
+        elif time.monotonic() - ran_at >= deadline:
+            break
+    return futures
+
+
+def _cpu_seconds(clock: int) -> float:
+    try:
+        return time.clock_gettime(clock)
+    except OSError:  # its thread has ended
+        return 0.0
+
+
+def _settle(future: Future[T], work: Callable[[], T]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
 
 
 def start_thread(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
     # Not a pool's thread: the interpreter joins those at exit, stuck or not.
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=partial(_settle, future, work), daemon=True).start()
     return future

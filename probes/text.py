@@ -8,19 +8,22 @@ import re
 _MARK = "\ufffd"
 # Controls, line separators, bidirectional overrides, bytes that are not UTF-8, and the mark itself.
 _UNSAFE = "\x01-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\udc80-\udcff\ufffd"
+_PLAIN = b"\0\t\n" + bytes(range(0x20, 0x7F))
 _IN_TEXT = re.compile(f"[{_UNSAFE}]")
 _IN_NAME = re.compile(f"[\0\t\n{_UNSAFE}]")
-_ESCAPES = re.compile(f"(?:{_MARK}[0-9a-f]{{2}})+")
+_ESCAPES = re.compile(f"(?:{_MARK}(?!00|2[ef])[0-9a-f]{{2}})+")  # never NUL, a dot or a slash
 
 
 def safe_text(data: bytes) -> str:
     """A file's content. Tabs, newlines and NULs stay, because they separate its fields."""
+    if not data.translate(None, _PLAIN):  # ten times as fast, for the megabytes of depmod's indexes
+        return data.decode()
     return _IN_TEXT.sub(_escape, data.replace(b"\r\n", b"\n").decode("utf-8-sig", "surrogateescape"))
 
 
 def safe_name(name: str) -> str:
     """One line, such as a file's name or an argument. Each unsafe byte becomes U+FFFD and two hex digits."""
-    return _IN_NAME.sub(_escape, name)
+    return name if name.isascii() and name.isprintable() else _IN_NAME.sub(_escape, name)
 
 
 def real_name(name: str) -> str:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from probes.compression import decompressed
 from probes.root import HostRoot
+from probes.unknown import Unreadable
 
 _MAX_MODULE_BYTES = 512 << 20
 _MODINFO = re.compile(rb"\0(version|srcversion|vermagic)=(\w[-\w.+~]{0,62})(?=[\0 ])")
@@ -27,8 +28,15 @@ class OnDisk(Struct, frozen=True):
 
 
 def read_module_file(root: HostRoot, path: str) -> OnDisk:
+    found = inspect_module_file(root, path)
+    return found if isinstance(found, OnDisk) else OnDisk()
+
+
+def inspect_module_file(root: HostRoot, path: str) -> OnDisk | Unreadable:
     """Without modinfo, which a snapshot could not run."""
     summary = root.excerpt(path, _summarise)
+    if summary is None and root.exists(path):
+        return Unreadable(f"{path} cannot be read")
     if not summary:
         return OnDisk()
     fields = {key.decode(): value.decode() for key, value in _MODINFO.findall(summary)}

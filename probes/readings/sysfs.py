@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from probes.readings import Readings
-from probes.root import HostRoot
+from probes.root import HostRoot, parse_fields
 
 _AER = {
     "aer_correctable": ("aer_dev_correctable", "TOTAL_ERR_COR"),
@@ -26,6 +26,7 @@ _HWMON = {
     "clock": ("hwmon/hwmon*/freq1_input", 1),
     "memory_clock": ("hwmon/hwmon*/freq2_input", 1),
 }
+_COUNTERS = ("hw_counters", "counters")
 RDMA_TRAFFIC = ("port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets")
 RDMA_ERRORS = (
     *("symbol_error", "link_downed", "link_error_recovery", "local_link_integrity_errors", "VL15_dropped"),
@@ -39,25 +40,25 @@ RDMA_ERRORS = (
 )
 
 
-def _number(entry: HostRoot, path: str, readings: Readings) -> int | None:
+def _number(text: str | None, readings: Readings) -> int | None:
     """One file that fails, as with EINVAL or "N/A (no PMA)", costs that one sample."""
-    text = entry.text(path) or ""
-    if re.fullmatch(r"-?[0-9]{1,20}", text):
+    if text and re.fullmatch(r"-?[0-9]{1,20}", text):
         return int(text)
     readings.errors += 1
     return None
 
 
 def add_aer(entry: HostRoot, readings: Readings) -> None:
-    for name, (file, key) in _AER.items():
-        if re.fullmatch(r"[0-9]{1,20}", total := entry.fields(file, " ").get(key, "")):
+    texts = entry.texts([file for file, _ in _AER.values()])
+    for (name, (_, key)), text in zip(_AER.items(), texts, strict=True):
+        if re.fullmatch(r"[0-9]{1,20}", total := parse_fields(text, " ").get(key, "")):
             readings.values[name] = int(total)
 
 
 def add_hwmon(entry: HostRoot, readings: Readings) -> None:
     for name, (pattern, divisor) in _HWMON.items():
         paths = entry.glob(pattern)
-        if paths and (value := _number(entry, paths[0], readings)) is not None:
+        if paths and (value := _number(entry.text(paths[0]), readings)) is not None:
             readings.values[name] = value / divisor
     if "memory_total" in readings.values:
         readings.traits["memory"] = str(int(readings.values["memory_total"]) >> 20)
@@ -67,13 +68,11 @@ def add_hwmon(entry: HostRoot, readings: Readings) -> None:
 
 def add_rdma_counters(devices: HostRoot, readings: Readings) -> None:
     for path in devices.glob("*/ports/*"):
-        folders = map(devices.at(path).at, ("hw_counters", "counters"))
-        homes = {name: folder for folder in folders for name in folder.names() or ()}
-        counts = {
-            name: _number(homes[name], name, readings)
-            for name in (*RDMA_TRAFFIC, *RDMA_ERRORS)
-            if name in homes
-        }
+        port = devices.at(path)
+        homes = {name: f"{folder}/{name}" for folder in _COUNTERS for name in port.names(folder) or ()}
+        names = [name for name in (*RDMA_TRAFFIC, *RDMA_ERRORS) if name in homes]
+        texts = port.texts([homes[name] for name in names])
+        counts = {name: _number(text, readings) for name, text in zip(names, texts, strict=True)}
         # The two data counters are in units of four bytes.
         readings.ports[path.replace("/ports/", "/")] = {
             name: count * 4 if name.endswith("_data") else count

@@ -1,0 +1,57 @@
+"""One scan's reads of PCI functions, each of which may be stuck behind its own driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import NamedTuple, TypeVar
+
+from probes.slow_reads import Silence, SlowReads
+
+T = TypeVar("T")
+
+
+class _Key(NamedTuple):
+    function: str
+    part: str
+    version: Hashable
+
+
+class CardReads:
+    """Functions go by their names on the bus."""
+
+    def __init__(self, slow: SlowReads, only: Collection[str] | None = None) -> None:
+        """With `only`, the other functions keep their last answers."""
+        self.slow = slow
+        self.only = only
+        self._stuck: set[str] = set()
+
+    def gather(
+        self,
+        part: str,
+        reads: Mapping[str, Callable[[], T]],
+        *,
+        final: Callable[[T], bool] = lambda _: False,
+        versions: Mapping[str, Hashable] | None = None,
+        takes_lock: bool = True,
+    ) -> dict[str, T]:
+        """An answer is void once its function's version has changed.
+
+        A part that takes the driver's lock is not tried on a function that is stuck already, so a card in
+        reset costs one thread and one deadline.
+        """
+        keys = {name: _Key(name, part, versions[name] if versions else None) for name in reads}
+        skip = {
+            key
+            for name, key in keys.items()
+            if (self.only is not None and name not in self.only) or (takes_lock and name in self._stuck)
+        }
+        answers = self.slow.gather({keys[name]: read for name, read in reads.items()}, final, skip=skip)
+        silences = self.slow.silences
+        self._stuck.update(name for name, key in keys.items() if key in silences)
+        return {name: answers[key] for name, key in keys.items() if key in answers}
+
+    @property
+    def silences(self) -> dict[str, Silence]:
+        """Each function's longest."""
+        found = sorted(self.slow.silences.items(), key=lambda pair: pair[1].seconds)
+        return {key.function: silence for key, silence in found if isinstance(key, _Key)}

@@ -1,0 +1,26 @@
+"""Three reasons for having no value. None of them means false or fine, so none has a truth value."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from msgspec import Struct
+
+
+class Unknown(Struct, frozen=True):
+    why: str = ""
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self!r} is neither true nor false")
+
+
+class NotRead(Unknown, frozen=True):
+    """No answer has come yet. What was published before stays as it is."""
+
+
+class Unreadable(Unknown, frozen=True):
+    """It is there, and reading it failed. That is worth reporting."""
+
+
+class Unsupported(Unknown, frozen=True):
+    """This kernel, driver or card does not have it."""
