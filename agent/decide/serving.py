@@ -163,6 +163,9 @@ def _overall(verdicts: Sequence[Verdict]) -> Verdict:
 
 
 def _progress(offer: Offer, state: VendorState, kubelet: KubeletFacts, held: set[str]) -> Verdict:
+    if kubelet.socket in kubelet.errors and offer.resource not in kubelet.registered:
+        message = f"{offer.resource} cannot be registered: {kubelet.errors[kubelet.socket]}"
+        return failed("not-registered", message, "Check the file system that holds it.")
     if not kubelet.present:
         return skipped("no-kubelet", f"no kubelet listens at {kubelet.socket}")
     held = held & {device.card for device in offer.devices.values()}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -10,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.concurrency import in_thread
+from agent.kubelet.deadline import in_time
 from agent.kubelet.wire import Messages, call
 from probes.root import HostRoot
 from probes.runtime import Runtime, runtime_sockets
@@ -63,18 +66,27 @@ async def ask_runtime(host: HostRoot, socket: str | None) -> Runtime | None:
     """None if nothing answers. Without a socket, the kubelet's runtime is looked for."""
     if not host.live:
         return None
-    for each in [socket] if socket else await in_thread(lambda: runtime_sockets(host)):
+    paths = await in_thread(lambda: in_time(("runtime", host.directory, socket), lambda: _find(host, socket)))
+    for each, path in (paths or {}).items():
         try:
-            path = host.locate(each)
             service = "/runtime.v1.RuntimeService"
             version = await call(path, f"{service}/Version", cri.Empty(), cri.Version, _DEADLINE)
             verbose = cri.StatusRequest(verbose=True)
             status = await call(path, f"{service}/Status", verbose, cri.Status, _DEADLINE)
-        except (grpc.RpcError, OSError):
+        except grpc.RpcError:
             continue
         if version is not None and status is not None:  # gRPC's way to say that a reply did not parse
             return _describe(each, version, status)
     return None
+
+
+def _find(host: HostRoot, socket: str | None) -> dict[str, Path]:
+    """Each socket to ask, as the host names it, and where this process finds it."""
+    paths = {}
+    for each in [socket] if socket else runtime_sockets(host):
+        with suppress(OSError):
+            paths[each] = host.locate(each)
+    return paths
 
 
 def _describe(socket: str, version: Any, status: Any) -> Runtime:

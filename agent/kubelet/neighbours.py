@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import socket
 import struct
 import time
@@ -14,9 +15,11 @@ import grpc
 import msgspec
 from google.protobuf.message import DecodeError
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.concurrency import in_thread
 from agent.kubelet.cri import ask_runtime
+from agent.kubelet.deadline import in_time
 from agent.kubelet.wire import call, device_plugin, pod_resources
 from agent.offer import DRA_DRIVER, OWN_PREFIX
 from agent.settings import KubeletPaths
@@ -27,6 +30,9 @@ from probes.root import HostRoot
 
 KUBELET_SOCKET = "kubelet.sock"
 _DEADLINE = 3.0
+_BRIEF_DEADLINE = 0.1
+
+_Ids = dict[str, frozenset[str]]  # by resource
 
 
 class _Entry(Struct, rename="pascal"):
@@ -58,45 +64,83 @@ class _Checkpoint(Struct, rename="pascal"):
 class _Files(Struct, frozen=True):
     present: bool
     own_sockets: tuple[str, ...]
-    other_sockets: tuple[str, ...]
-    checkpoint: _Data
-    running_pods: frozenset[str] | None
-    listeners: dict[str, str]
+    other_sockets: dict[str, int]  # -> its process
+    checkpoint: _Data | None  # None: there is none, or it cannot be understood
+    running_pods: frozenset[str] | None = None
+    listeners: dict[str, str] = {}
+
+    @property
+    def entries(self) -> list[_Entry]:
+        return (self.checkpoint and self.checkpoint.pod_device_entries) or []
 
 
-def _lister(paths: KubeletPaths) -> Path:
+def lister_socket(paths: KubeletPaths) -> Path:
     return paths.root / "pod-resources" / KUBELET_SOCKET
 
 
 def locate(paths: KubeletPaths, host: HostRoot) -> KubeletPaths:
     """Reads the process list only if a kubelet runs and is not where it was expected."""
-    runs = _listener(paths.device_plugins / KUBELET_SOCKET) is not None
-    elsewhere = runs and _listener(_lister(paths)) is None
-    return paths.following(host) if elsewhere else paths
+
+    def search() -> KubeletPaths:
+        runs = listener(paths.device_plugins / KUBELET_SOCKET) is not None
+        return paths.following(host) if runs and listener(lister_socket(paths)) is None else paths
+
+    return in_time(("kubelet's root", paths.device_plugins), search) or paths
 
 
 async def look(paths: KubeletPaths, host: HostRoot, runtime_socket: str | None = None) -> KubeletFacts:
+    seen = await ask_kubelet(paths, host)
+    return replace(seen, runtime=await ask_runtime(host, runtime_socket)) if seen.present else seen
+
+
+async def ask_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
+    """All but the runtime. If the kubelet's directories do not answer, `errors` says so under its socket."""
     began = time.monotonic()
     files = await in_thread(lambda: _read_files(paths, host))
-    lister = _lister(paths)
-    allocatable = pods = runtime = None
-    if files.present:
-        allocatable = await _ask(lister, "GetAllocatableResources", pod_resources.Allocatable)
-        pods = await _ask(lister, "List", pod_resources.PodList)
-        runtime = await ask_runtime(host, runtime_socket)
+    allocatable = pods = None
+    if files and files.present:
+        allocatable, pods = await asyncio.gather(_allocatable(paths, _DEADLINE), _pods(paths, _DEADLINE))
+    seen = _facts(paths, began, files, allocatable, pods)
+    return replace(seen, missing_socket=None if pods else str(lister_socket(paths)))
+
+
+async def ask_new_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
+    """No more than a first device list depends on: other plugins, and the devices that pods hold.
+
+    A kubelet starts with the allocations of its checkpoint and with no healthy device, so pod-resources,
+    which may not be up yet, is asked only where the files leave doubt.
+    """
+    began = time.monotonic()
+    files = await in_thread(lambda: _read_files(paths, host))
+    if files is None:
+        return _facts(paths, began, None, None, None)
+    pods = await _pods(paths, _BRIEF_DEADLINE) if files.checkpoint is None else None
+    if any(Path(each).parent == paths.device_plugins for each in files.other_sockets):
+        # The kubelet has just emptied that directory, so this plugin was quicker and may have registered.
+        allocatable = await _allocatable(paths, _DEADLINE)
+    else:
+        allocatable = (await _allocatable(paths, _BRIEF_DEADLINE) if files.other_sockets else None) or {}
+    return _facts(paths, began, files, allocatable, pods)
+
+
+def _facts(
+    paths: KubeletPaths, began: float, files: _Files | None, allocatable: _Ids | None, pods: Any
+) -> KubeletFacts:
+    socket = str(paths.device_plugins / KUBELET_SOCKET)
+    if files is None:
+        return KubeletFacts(socket, began, errors={socket: f"reading {paths.device_plugins} does not return"})
     listed = pods and _by_resource(
         row for pod in pods.pods for each in pod.containers for row in each.devices
     )
+    registered = (files.checkpoint and files.checkpoint.registered_devices) or {}
     return KubeletFacts(
-        socket=str(paths.device_plugins / KUBELET_SOCKET),
+        socket=socket,
         looked_at=began,
         present=files.present,
         own_sockets=files.own_sockets,
-        other_sockets=files.other_sockets,
-        allocatable=allocatable and _by_resource(allocatable.devices),
-        checkpointed={
-            name: frozenset(ids or ()) for name, ids in (files.checkpoint.registered_devices or {}).items()
-        },
+        other_sockets=tuple(files.other_sockets),
+        allocatable=allocatable,
+        checkpointed={name: frozenset(ids or ()) for name, ids in registered.items()},
         holdings=_holdings(files, listed),
         containers=tuple(
             Holding(resource, tuple(sorted(ids)), owner=(pod.namespace, pod.name, container.name))
@@ -104,36 +148,44 @@ async def look(paths: KubeletPaths, host: HostRoot, runtime_socket: str | None =
             for container in pod.containers
             for resource, ids in sorted((_by_resource(container.devices) | _claimed(container)).items())
         ),
-        missing_socket=None if pods else str(lister),
         listeners=files.listeners,
-        runtime=runtime,
     )
 
 
-def _claimed(container: Any) -> dict[str, frozenset[str]]:
+def _claimed(container: Any) -> _Ids:
     """Our DRA devices, with the driver's name in the place of a resource's."""
     names = [each.name for claim in container.claims for each in claim.devices if each.driver == DRA_DRIVER]
     return {DRA_DRIVER: frozenset(names)} if names else {}
 
 
-async def _ask(lister: Path, method: str, reply: Any) -> Any:
+async def _allocatable(paths: KubeletPaths, deadline: float) -> _Ids | None:
+    reply = await _ask(paths, "GetAllocatableResources", pod_resources.Allocatable, deadline)
+    return _by_resource(reply.devices) if reply else None
+
+
+async def _pods(paths: KubeletPaths, deadline: float) -> Any:
+    return await _ask(paths, "List", pod_resources.PodList, deadline)
+
+
+async def _ask(paths: KubeletPaths, method: str, reply: Any, deadline: float) -> Any:
+    route = f"/v1.PodResourcesLister/{method}"
     try:
-        return await call(lister, f"/v1.PodResourcesLister/{method}", pod_resources.Empty(), reply, _DEADLINE)
+        return await call(lister_socket(paths), route, pod_resources.Empty(), reply, deadline)
     except grpc.RpcError:
         return None
 
 
-def _by_resource(rows: Iterable[Any]) -> dict[str, frozenset[str]]:
+def _by_resource(rows: Iterable[Any]) -> _Ids:
     merged: dict[str, set[str]] = defaultdict(set)
     for row in rows:
         merged[row.resource].update(row.ids)
     return {resource: frozenset(ids) for resource, ids in merged.items()}
 
 
-def _holdings(files: _Files, listed: dict[str, frozenset[str]] | None) -> tuple[Holding, ...]:
+def _holdings(files: _Files, listed: _Ids | None) -> tuple[Holding, ...]:
     """The checkpoint knows device nodes but keeps ended pods; the pod list misses init containers."""
     holdings = []
-    for entry in files.checkpoint.pod_device_entries or ():
+    for entry in files.entries:
         holding = entry.holding()
         no_witness = listed is None and files.running_pods is None
         is_listed = not (listed or {}).get(holding.resource, frozenset()).isdisjoint(holding.ids)
@@ -145,26 +197,39 @@ def _holdings(files: _Files, listed: dict[str, frozenset[str]] | None) -> tuple[
     return tuple(holdings)
 
 
-def _read_files(paths: KubeletPaths, host: HostRoot) -> _Files:
+def _read_files(paths: KubeletPaths, host: HostRoot) -> _Files | None:
+    """None if the directories do not answer. Without the cgroups, every pod on record counts as running."""
+    files = in_time(paths.device_plugins, lambda: _read_directories(paths))
+    if files is None:
+        return None
+    others = files.other_sockets.items()
+
+    def describe() -> dict[str, str]:
+        return {path: str(process) for path, pid in others if (process := read_process(host, pid))}
+
+    listeners = in_time(("plugins' processes", host.directory), describe) if others else None
+    cgroups = in_time(("cgroups", host.directory), lambda: pod_cgroups(host)) if files.entries else None
+    running = None if cgroups is None else frozenset(cgroups)
+    return replace(files, running_pods=running, listeners=listeners or {})
+
+
+def _read_directories(paths: KubeletPaths) -> _Files:
+    present = listener(paths.device_plugins / KUBELET_SOCKET) is not None
     directories = paths.device_plugins, paths.root / "plugins_registry"
     live = {
         path: pid
         for each in directories
         for path in _entries(each)
-        if path.name != KUBELET_SOCKET and (pid := _listener(path)) is not None
+        if path.name != KUBELET_SOCKET and (pid := listener(path)) is not None
     }
     own = tuple(path.stem.removeprefix(OWN_PREFIX) for path in live if path.name.startswith(OWN_PREFIX))
     others = {str(path): pid for path, pid in live.items() if not path.name.startswith(OWN_PREFIX)}
-    listeners = {path: str(process) for path, pid in others.items() if (process := read_process(host, pid))}
     try:
         data = (paths.device_plugins / "kubelet_internal_checkpoint").read_bytes()
         checkpoint = msgspec.json.decode(data, type=_Checkpoint).data
     except (OSError, msgspec.DecodeError):
-        checkpoint = _Data()
-    cgroups = pod_cgroups(host) if checkpoint.pod_device_entries else None
-    running = None if cgroups is None else frozenset(cgroups)
-    present = _listener(paths.device_plugins / KUBELET_SOCKET) is not None
-    return _Files(present, own, tuple(others), checkpoint, running, listeners)
+        checkpoint = None
+    return _Files(present, own, others, checkpoint)
 
 
 def _entries(directory: Path) -> list[Path]:
@@ -174,7 +239,7 @@ def _entries(directory: Path) -> list[Path]:
         return []
 
 
-def _listener(path: Path) -> int | None:
+def listener(path: Path) -> int | None:
     """Its process, or 0 if that is unknown. None without one: a plugin that was killed leaves its socket."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)

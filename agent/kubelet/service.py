@@ -3,42 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
+from typing import Any
 
-import grpc
-from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.concurrency import Broadcast, backoff, in_thread, wait_for_event
-from agent.kubelet.endpoint import OPTIONS, Assign, Endpoint, RpcMeter, identity_of
-from agent.kubelet.neighbours import KUBELET_SOCKET, locate, look
-from agent.kubelet.wire import call
-from agent.kubelet.wire import device_plugin as wire
+from agent.concurrency import Broadcast, in_thread, wait_for_event
+from agent.kubelet.arrival import Arrivals
+from agent.kubelet.cri import ask_runtime
+from agent.kubelet.endpoint import Assign, Endpoint, RpcMeter, identity_of
+from agent.kubelet.neighbours import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, lister_socket, locate
+from agent.kubelet.registration import AFTERGLOW, Knowledge, Registration
 from agent.offer import OWN_PREFIX, Offer
 from agent.settings import KubeletPaths
 from agent.state import KubeletFacts
 from probes.root import HostRoot
-
-log = logging.getLogger(__name__)
+from probes.runtime import Runtime
 
 _POLL = 0.5
-_POLL_WHILE_SERVING = 2.0  # a kubelet that stops is noticed at once, by the end of its streams
+_POLL_AT_REST = 2.0  # a kubelet's start and its end are both noticed at once, without polling
 _LOOK_AT_REST = 30.0
 _LOOK_WHEN_IN_USE = 15.0
 _LOOK_WHEN_CONTESTED = 5.0
-_REGISTER_DEADLINE = 15.0  # the kubelet allows itself 10 s to dial back
-_STREAM_DEADLINE = 10.0
-_AFTERGLOW = 3.0  # how long the kubelet may go on counting our devices after a stream has ended
-
-
-class _Plugin(Struct):
-    endpoint: Endpoint
-    attempting: bool = False
-    lost_at: float = float("-inf")
-    error: str | None = None
+_KUBELET_START = 2.0  # for this long after a kubelet's socket, pod-resources may still be coming up
+_RUNTIME_PATIENCE = 0.25  # at the agent's start
 
 
 class KubeletService:
@@ -56,26 +46,31 @@ class KubeletService:
         self._host = host
         self._on_change = on_change
         self._meter = meter
-        self._kubelet = paths.device_plugins / KUBELET_SOCKET
-        self._looked = KubeletFacts(str(self._kubelet))
-        self._basis = self._looked  # the facts from which the current offers were decided
-        self._plugins: dict[str, _Plugin] = {}
-        self._tasks: list[asyncio.Task[None]] = []
         self._changes = Broadcast()
+        self._kubelet = Arrivals(paths.device_plugins / KUBELET_SOCKET, self._changes.notify)
+        self._known = Knowledge(KubeletFacts(str(self._kubelet.socket)))
+        self._runtime: Runtime | None = None
+        self._asking_runtime: asyncio.Task[None] | None = None
+        self._plugins: dict[str, Registration] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
         self._look_again = asyncio.Event()
         self._stale = False
+        self._starting_until = float("-inf")  # of a kubelet that came after us
         self._signature: object = None  # of the kubelet's directories, when the last look began
+        self._last_look = float("-inf")
 
     @property
     def facts(self) -> KubeletFacts:
+        seen = self._known.latest
         plugins = {plugin.endpoint.offer.resource: plugin for plugin in self._plugins.values()}
-        recent = self._looked.looked_at - _AFTERGLOW
+        recent = seen.looked_at - AFTERGLOW
         return replace(
-            self._looked,
+            seen,
             registered=frozenset(name for name, p in plugins.items() if p.attempting and p.endpoint.streams),
             engaged=frozenset(name for name, p in plugins.items() if p.attempting or p.lost_at > recent),
             published={name: plugin.endpoint.published for name, plugin in plugins.items()},
-            errors={name: plugin.error for name, plugin in plugins.items() if plugin.error},
+            errors={**seen.errors, **{name: p.error for name, p in plugins.items() if p.error}},
+            runtime=self._runtime,
         )
 
     @property
@@ -83,12 +78,9 @@ class KubeletService:
         return self._paths.root
 
     async def look(self) -> None:
-        if not self._paths.root_given and (self._looked.missing_socket or not self._looked.present):
-            self._paths = await in_thread(lambda: locate(self._paths, self._host))
-        self._signature = self._directories()
-        seen = await look(self._paths, self._host, self.runtime_socket)
-        # A runtime that is restarting will be the same one.
-        self._looked = replace(seen, runtime=seen.runtime or self._looked.runtime)
+        await self._look()
+        if self._asking_runtime:
+            await asyncio.wait([self._asking_runtime], timeout=_RUNTIME_PATIENCE)
 
     def look_soon(self) -> None:
         self._stale = True
@@ -96,21 +88,20 @@ class KubeletService:
 
     def publish(self, offers: Mapping[str, Offer], basis: KubeletFacts) -> None:
         """Every open stream sends the new list, if it differs. An offer that has gone lists nothing."""
-        self._basis = basis
-        for name, offer in offers.items():
-            if name not in self._plugins:
-                socket = self._paths.device_plugins / f"{OWN_PREFIX}{name}.sock"
-                self._plugins[name] = _Plugin(
-                    Endpoint(socket, offer, self._changes, self._meter, self._assign)
-                )
-                self._tasks.append(asyncio.create_task(self._keep_registered(self._plugins[name])))
+        self._known.basis = basis
+        for name in offers.keys() - self._plugins.keys():
+            socket = self._paths.device_plugins / f"{OWN_PREFIX}{name}.sock"
+            endpoint = Endpoint(socket, offers[name], self._changes, self._meter, self._assign)
+            self._plugins[name] = Registration(
+                endpoint, self._kubelet, self._known, self._changes, self._on_change, self.look_soon
+            )
+            self._spawn(self._serve(name))
         for name, plugin in self._plugins.items():
-            offer = offers.get(name) or replace(plugin.endpoint.offer, devices={})
-            if offer != plugin.endpoint.offer:
-                plugin.endpoint.offer = offer
+            plugin.offer(offers.get(name))
         self._changes.notify()
 
     async def run(self) -> None:
+        self._spawn(self._kubelet.run(self._meet, met=self._known.latest.present))
         try:
             await self._watch()
         finally:
@@ -119,94 +110,90 @@ class KubeletService:
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await asyncio.gather(*(plugin.endpoint.server.stop() for plugin in self._plugins.values()))
 
+    def _spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        return task
+
+    async def _serve(self, name: str) -> None:
+        await self._plugins[name].run()
+        del self._plugins[name]
+
+    async def _meet(self) -> None:
+        """A new kubelet gets its device lists first. The full look and the decision come after them."""
+        self._starting_until = time.monotonic() + _KUBELET_START
+        self._learn(await ask_new_kubelet(self._paths, self._host))
+        if not self._registering():
+            self._on_change()
+        self.look_soon()
+
+    def _registering(self) -> bool:
+        return any(plugin.under_way for plugin in self._plugins.values())
+
+    def _learn(self, seen: KubeletFacts) -> None:
+        if seen.errors:  # the last answer stands, and keeps its date
+            self._known.latest = replace(self._known.latest, errors=seen.errors)
+        elif seen.looked_at > self._known.latest.looked_at:  # a slow look can be overtaken
+            self._known.latest = seen
+        self._changes.notify()
+
+    async def _look(self) -> None:
+        before, self._last_look = self._known.latest, time.monotonic()
+        starting = self._last_look < self._starting_until
+        if not self._paths.root_given and (starting or before.missing_socket or not before.present):
+            self._paths = await in_thread(lambda: locate(self._paths, self._host))
+        self._signature = self._directories()
+        seen = await ask_kubelet(self._paths, self._host)
+        if seen.present and (self._asking_runtime is None or self._asking_runtime.done()):
+            self._asking_runtime = self._spawn(self._ask_runtime())
+        if seen.present and seen.missing_socket and time.monotonic() < self._starting_until:
+            self._stale = True  # too early to call it missing
+        else:
+            self._learn(seen)
+
+    async def _ask_runtime(self) -> None:
+        runtime = await ask_runtime(self._host, self.runtime_socket)
+        if runtime and runtime != self._runtime:  # one that is restarting will be the same one
+            self._runtime = runtime
+            self._on_change()
+
     async def _watch(self) -> None:
         while True:
-            for task in self._tasks:
-                if task.done():
-                    task.result()
+            for task in [task for task in self._tasks if task.done()]:
+                self._tasks.remove(task)
+                task.result()
+            self._kubelet.check()
             if self._directories() != self._signature or self._stale or time.monotonic() >= self._next_look():
-                before, asked, self._stale = self._looked, self._stale, False
                 self._changes.notify()
-                await self.look()
-                changed = self._looked != replace(before, looked_at=self._looked.looked_at)
-                if asked or changed or self._basis.looked_at < self._last_loss():
+                if (starting := self._starting_until - time.monotonic()) > 0:
+                    await self._changes.until(lambda: not self._registering(), starting)
+                before, asked, self._stale = self._known.latest, self._stale, False
+                await self._look()
+                seen = self._known.latest
+                changed = seen != replace(before, looked_at=seen.looked_at)
+                if asked or changed or self._known.basis.looked_at < self._last_loss():
                     self._on_change()
             serving = all(plugin.endpoint.streams for plugin in self._plugins.values())
-            await wait_for_event(self._look_again, _POLL_WHILE_SERVING if serving else _POLL)
+            at_rest = not self._stale and (serving or not self._known.latest.present)
+            await wait_for_event(self._look_again, _POLL_AT_REST if at_rest else _POLL)
 
     def _directories(self) -> object:
-        # Polled, because inotify needs the directories to exist and a watch that a busy node may not have.
-        watched = self._paths.device_plugins, self.root / "plugins_registry", self._kubelet
-        return [identity_of(path) for path in watched]
+        paths = self._paths
+        watched = paths.device_plugins, self.root / "plugins_registry", self._kubelet.socket
+        return [identity_of(path) for path in (*watched, lister_socket(paths))]
 
     def _last_loss(self) -> float:
         return max((plugin.lost_at for plugin in self._plugins.values()), default=0.0)
 
     def _next_look(self) -> float:
-        """Nothing on disk changes when a pod ends, a rival dies or pod-resources comes up."""
-        offers = [plugin.endpoint.offer for plugin in self._plugins.values()]
+        """Nothing on disk changes when a pod ends or another plugin dies."""
+        seen, offers = self._known.latest, [plugin.endpoint.offer for plugin in self._plugins.values()]
         contested = any(offer.yielded or offer.healthy < len(offer.devices) for offer in offers)
         # With no offer at all, a change of mode may be waiting for pods to end.
-        contested |= bool(self._looked.holdings) and not any(offer.devices for offer in offers)
-        unsettled = contested or (offers and self._looked.missing_socket)
-        if self._looked.containers and not unsettled:
-            return self._looked.looked_at + _LOOK_WHEN_IN_USE
-        return self._looked.looked_at + (_LOOK_WHEN_CONTESTED if unsettled else _LOOK_AT_REST)
-
-    def _may_register(self, plugin: _Plugin) -> bool:
-        # Only on a decision that has looked for rivals since the last registration ended.
-        offer, basis = plugin.endpoint.offer, self._basis
-        return (
-            basis.present and basis.looked_at >= plugin.lost_at and bool(offer.devices) and not offer.yielded
-        )
-
-    async def _keep_registered(self, plugin: _Plugin) -> None:
-        short_lived = 0
-        while True:
-            await self._changes.until(lambda: self._may_register(plugin))
-            began, plugin.attempting = time.monotonic(), True
-            try:
-                await self._attempt(plugin)
-            except grpc.aio.AioRpcError as error:
-                # A kubelet that is restarting is not a fault; one that refuses is.
-                refused = error.code() != grpc.StatusCode.UNAVAILABLE or short_lived >= 3
-                plugin.error = error.details() if refused else None
-            except OSError as error:
-                plugin.error = str(error)
-            plugin.attempting, plugin.lost_at = False, time.monotonic()
-            self._on_change()
-            short_lived = short_lived + 1 if plugin.lost_at - began < 1 or plugin.error else 0
-            if short_lived:
-                await asyncio.sleep(backoff(short_lived, 20.0) / 4)
-            self.look_soon()
-
-    async def _attempt(self, plugin: _Plugin) -> None:
-        endpoint = plugin.endpoint
-        kubelet, opened = identity_of(self._kubelet), endpoint.streams_opened
-        if endpoint.streams or not endpoint.server.reachable:
-            await endpoint.start()  # before Register, which dials back
-        request = wire.RegisterRequest(
-            version="v1beta1",
-            endpoint=endpoint.server.socket.name,
-            resource=endpoint.offer.resource,
-            options=OPTIONS,
-        )
-        await call(self._kubelet, "/v1beta1.Registration/Register", request, wire.Empty, _REGISTER_DEADLINE)
-
-        def replaced() -> bool:
-            return not endpoint.server.reachable or identity_of(self._kubelet) != kubelet
-
-        if not await self._changes.until(
-            lambda: endpoint.streams_opened > opened or replaced(), _STREAM_DEADLINE
-        ):
-            raise OSError("the kubelet accepted it, but never asked for its devices")
-        log.debug("registered %s at %s", endpoint.offer.resource, endpoint.server.socket)
-        plugin.error = None
-        self._on_change()
-
-        def lost() -> bool:
-            return replaced() or not endpoint.streams
-
-        await self._changes.until(lambda: lost() or endpoint.offer.yielded)
-        # After a rival, this stream is no longer the kubelet's choice: taking over means registering anew.
-        await self._changes.until(lambda: lost() or not endpoint.offer.yielded)
+        contested |= bool(seen.holdings) and not any(offer.devices for offer in offers)
+        if contested or seen.errors or (offers and seen.missing_socket):
+            pause = _LOOK_WHEN_CONTESTED
+        else:
+            pause = _LOOK_WHEN_IN_USE if seen.containers else _LOOK_AT_REST
+        closings = (p.withdrawn_at + AFTERGLOW for p in self._plugins.values() if p.withdrawn_at is not None)
+        return min([self._last_look + pause, *(each for each in closings if each > self._last_look)])

@@ -3,6 +3,7 @@
 import base64
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from agent.kubelet.wire import device_plugin as wire
@@ -65,10 +66,18 @@ class FakeKubelet:
         self.pods = {}  # name -> the same
         self.registrations = 0
 
-    def start(self):
+    def start(self, *, with_pod_resources=True):
+        """As the real one: it deletes every socket in the directory, and only then listens."""
         for path in self.directory.glob("*.sock"):
-            path.unlink()
-        self.servers += [
+            path.unlink(missing_ok=True)
+        if with_pod_resources:
+            self.serve_pod_resources()
+        self.appeared = time.perf_counter()
+        socket = self.directory / "kubelet.sock"
+        self.servers.append(_serve(socket, "v1beta1.Registration", Register=self._register))
+
+    def serve_pod_resources(self):
+        self.servers.append(
             _serve(
                 self.root / "pod-resources/kubelet.sock",
                 "v1.PodResourcesLister",
@@ -76,9 +85,8 @@ class FakeKubelet:
                 GetAllocatableResources=lambda _: pod_resources.Allocatable(
                     devices=self._rows(self.allocatable)
                 ),
-            ),
-            _serve(self.directory / "kubelet.sock", "v1beta1.Registration", Register=self._register),
-        ]
+            )
+        )
 
     def stop(self):
         while self.servers:
