@@ -8,12 +8,13 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.bench import fleet, lab, node, scaling
+from tests.bench import fleet, lab, node, reboot, scaling
 from tests.bench.report import describe_machine, print_results
 from tests.lab import prepare
 from tests.lab.prepare import KUBERNETES, REPOSITORY, kubernetes, layer, prometheus
 
-PARTS = (*node.PARTS, "scaling", "fleet", "lab")
+DEFAULT_PARTS = (*node.PARTS, "scaling")
+PARTS = (*DEFAULT_PARTS, "fleet", "lab", "reboot")
 # Only loopback, mounts that nobody else sees, and no process that outlives the first.
 UNSHARE = "unshare", "--net", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"
 
@@ -26,7 +27,7 @@ def outside(parts):
     missing = [name for name in ("apt-get", "micromamba", "cc", "ip", "unshare") if not shutil.which(name)]
     if missing or os.geteuid() != 0:
         sys.exit(f"The benchmarks need {', '.join(missing) or 'root'}. See docs/performance.md.")
-    if "lab" in parts:
+    if {"lab", "reboot"} & set(parts):
         prepare.main()
     layer(kubernetes, KUBERNETES)
     layer(node_exporter, ("prometheus-node-exporter",))
@@ -49,6 +50,8 @@ def inside(directory, parts):
         print_results(results)
     if "lab" in parts:
         lab.measure(directory)
+    if "reboot" in parts:
+        reboot.measure(directory)
     spread_out = fleet.measure(directory) if "fleet" in parts else True
     return 0 if spread_out and all(result.met for result in results) else 1
 
@@ -56,7 +59,7 @@ def inside(directory, parts):
 def main():
     parser = argparse.ArgumentParser("make bench ARGS=", epilog="The exit status is 1 if a target is missed.")
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} [default: all but the last two]"
+        "parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)} [default: all but the last three]"
     )
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -64,7 +67,7 @@ def main():
         parser.error(f"unknown part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
     if given.inside and os.getpid() != 1:
         parser.error("--inside is for the first process of the benchmarks' own namespaces")
-    parts = given.parts or PARTS[:-2]
+    parts = given.parts or DEFAULT_PARTS
     sys.exit(inside(given.inside, parts) if given.inside else outside(parts))
 
 

@@ -25,8 +25,11 @@ class _TimedPlugin(Plugin):
 class TimedKubelet(FakeKubelet):
     def __init__(self, root):
         super().__init__(root)
-        self._arrivals = queue.SimpleQueue()
         self.start()
+
+    def start(self):
+        self._arrivals = queue.SimpleQueue()  # what an earlier kubelet was told does not count
+        super().start()
 
     def told(self, healthy):
         """Waits for a list with that many healthy GPUs, and returns when it came."""
