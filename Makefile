@@ -9,7 +9,7 @@ RPM := dist/accelnode-$(VERSION)-1.x86_64.rpm
 TARBALL := dist/accelnode-$(VERSION)-linux-x86_64.tar.gz
 IMAGE := dist/accelnode-$(VERSION)-image.tar
 
-.PHONY: run test lint test-lab bench manifests packages deb rpm tarball image check-glibc lock clean
+.PHONY: run test lint test-lab soak bench manifests packages deb rpm tarball image check-glibc lock clean
 
 run: $(VENV)/.ready
 	@$(BIN)/accelnode run --or-sample
@@ -31,6 +31,10 @@ test-lab: $(VENV)/.ready
 	$(MAKE) build/centos7/.ready
 	$(MAKE) --jobs 2 packages
 	$(BIN)/pytest tests/lab --numprocesses 2 --dist loadgroup --verbose --durations 5 $(ARGS)
+
+# Needs root and a C compiler. See CONTRIBUTING.md.
+soak: $(VENV)/.ready
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # Needs the lab's API server and Debian's node exporter. See docs/performance.md.
 bench: $(VENV)/.ready

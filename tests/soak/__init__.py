@@ -1,0 +1,1 @@
+"""The real daemon on made-up hosts, under seeded faults that overlap. See CONTRIBUTING.md."""

@@ -1,0 +1,30 @@
+"""Whether the agent and its children use more each time that all faults are over."""
+
+from tests.soak import processes
+
+# What pools of threads and of connections, and the allocator, may keep after a busy time.
+_SLACK = {"processes": 0, "descriptors": 6, "threads": 8, "MiB": 10}
+
+
+def _usage():
+    family = processes.others()
+    return {
+        "processes": len(family),
+        "descriptors": sum(each.descriptors for each in family),
+        "threads": sum(each.threads for each in family),
+        "MiB": sum(each.kibibytes for each in family) // 1024,
+    }
+
+
+class Growth:
+    """Against the first rest, which comes before any fault."""
+
+    def __init__(self):
+        self.first = self.last = {}
+
+    def objections(self):
+        self.last = _usage()
+        self.first = self.first or self.last
+        for name, slack in _SLACK.items():
+            if self.last[name] > self.first[name] + slack:
+                yield f"the agent has grown from {self.first[name]} to {self.last[name]} {name}"

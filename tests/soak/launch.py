@@ -1,0 +1,87 @@
+"""Runs hosts side by side, each in namespaces of its own, and reports."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tests.soak.daemon import REPOSITORY
+from tests.soak.faults import KINDS
+from tests.soak.plan import ROUND
+from tests.soak.waiting import PATIENCE
+
+# Only loopback, mounts that nobody else sees, and no process that outlives the first.
+_UNSHARE = "unshare", "--net", "--mount", "--pid", "--mount-proc", "--fork", "--kill-child"
+_PROGRESS_SECONDS = 60
+
+
+class HostProcess:
+    def __init__(self, options, number, faults, scratch):
+        self._options, self._number, self._faults = options, number, faults
+        self._output = options.output.resolve() / f"host-{number}"
+        shutil.rmtree(self._output, ignore_errors=True)
+        for directory in (self._output, scratch / str(number)):
+            directory.mkdir(parents=True)
+        environment = {"PATH": os.environ["PATH"], "SOAK_PATIENCE": str(PATIENCE), "GRPC_VERBOSITY": "error"}
+        arguments = options.seed, number, faults, scratch / str(number), self._output, *options.without
+        command = *_UNSHARE, sys.executable, "-m", "tests.soak.run", *map(str, arguments)
+        self.process = subprocess.Popen(command, cwd=REPOSITORY, env=environment)
+
+    def end(self):
+        self.process.kill()
+        self.process.wait()
+
+    @property
+    def progress(self):
+        path = self._output / "progress.json"
+        return json.loads(path.read_text()) if path.exists() else {"faults": {}, "checks": 0, "failure": []}
+
+    def describe_failure(self):
+        begun, objections = sum(self.progress["faults"].values()), self.progress["failure"]
+        whole_rounds = max(begun + -begun % ROUND, ROUND)
+        faults = min(whole_rounds, self._faults) if objections else self._faults
+        replay = f"--seed {self._options.seed} --replay {self._number} --faults {faults}"
+        if self._options.without:
+            replay += f" --without {' '.join(self._options.without)}"
+        print(f"\nHost {self._number} failed after {begun} faults:")
+        for objection in objections or ["the soak itself broke; see above"]:
+            print(f"  {objection}")
+        print(f"Its steps, the agent's log and its last status are in {self._output}. To replay it:")
+        print(f'  make soak ARGS="{replay}"\n')
+
+
+def soak(options, shares):
+    """Whether it passed. `shares` are the faults of each host. It stops at the first failure."""
+    print(f"seed {options.seed}")
+    began = reported = time.monotonic()
+    with ExitStack() as stack:
+        scratch, hosts = Path(stack.enter_context(TemporaryDirectory(prefix="soak-"))), []
+        for number, faults in shares.items():
+            hosts.append(HostProcess(options, number, faults, scratch))
+            stack.callback(hosts[-1].end)
+        while None in (statuses := [host.process.poll() for host in hosts]) and not any(statuses):
+            time.sleep(0.5)
+            if time.monotonic() > reported + _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                print(f"so far: {_totals(hosts, began)}")
+    failed = [host for host, status in zip(hosts, statuses, strict=True) if status]
+    for host in failed:
+        host.describe_failure()
+    print(f"{'FAILED' if failed else 'passed'}: seed {options.seed}, {_totals(hosts, began)}")
+    return not failed
+
+
+def _totals(hosts, began):
+    faults = sum((Counter(host.progress["faults"]) for host in hosts), Counter())
+    checks = sum(host.progress["checks"] for host in hosts)
+    minutes, seconds = divmod(round(time.monotonic() - began), 60)
+    return (
+        f"faults {faults.total()}, kinds {len(faults)} of {len(KINDS)}, hosts {len(hosts)}, "
+        f"checks {checks}, {minutes} min {seconds} s"
+    )

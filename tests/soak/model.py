@@ -1,0 +1,112 @@
+"""What must hold, given the faults so far. Written from the manual, with no code of the agent's."""
+
+from collections import Counter
+
+from tests.soak.faults.base import among
+from tests.soak.faults.cards import Block, BlockCounter, GarbleIdentity, Unbind, Unload, Unplug
+from tests.soak.faults.edits import Edit, Exclude, Rename, Replicate, SpoilConfig
+from tests.soak.faults.kills import LibraryFault
+from tests.soak.faults.log_lines import FatalLine, Line, TransientLine
+from tests.soak.hardware import vendors_of
+
+# These withdraw a card for as long as they last, whatever restarts meanwhile.
+_FIRM = Unplug, Unbind, Unload, FatalLine, Exclude
+
+
+class Model:
+    def __init__(self, cards):
+        self.cards = cards
+        self.vendors = vendors_of(cards)
+        self.lines = Counter()  # by card and code
+        self._active = []
+        self._in_force = []  # the same, but with the edits of the last good configuration
+        self._ended = []  # since the last check
+        self._confirmed = []  # a check has shown that the agent knows of them
+        self._recovering = set()  # cards, from a transient fault
+
+    def begin(self, fault):
+        if fault.end:
+            self._active.append(fault)
+        if isinstance(fault, Line):
+            self.lines[fault.card, fault.code] += 1
+        if isinstance(fault, TransientLine):
+            self._recovering.add(fault.card)
+        self._follow_config()
+
+    def end(self, fault):
+        self._active.remove(fault)
+        self._ended.append(fault)
+        self._follow_config()
+
+    def checked(self):
+        # Of a fault that went and came again, the check may have seen the first.
+        went = {fault.subject for fault in self._ended}
+        self._confirmed = [
+            fault
+            for fault in among(self._in_force, _FIRM)
+            if fault.subject not in went and not self._hides(fault)
+        ]
+        self._recovering -= set(filter(self.is_sound, self.cards))
+        self._ended = []
+
+    def has(self, kinds, **attributes):
+        return among(self._in_force, kinds, **attributes)
+
+    def against(self, card):
+        """The faults for which the card must not be on offer."""
+        return _of_card(self.has((*_FIRM, Block)), card)
+
+    def barred(self, card):
+        """Those for which it must not be on offer even for a moment."""
+        return _of_card(self._confirmed, card)
+
+    def is_sound(self, card):
+        """Whether it must be on offer. A card that is not, with nothing against it, may be either."""
+        if self.against(card) or self.has((GarbleIdentity, BlockCounter), card=card):
+            return False
+        # It returns from a transient fault only after a passing check.
+        return not (card in self._recovering and self.has((LibraryFault, BlockCounter), vendor=card.vendor))
+
+    def resource(self, vendor):
+        return next((edit.value for edit in self.has(Rename, vendor=vendor)), vendor.resource)
+
+    def ids(self, card):
+        for edit in self.has(Replicate, vendor=card.vendor):
+            return [f"{card.id}::{number}" for number in range(edit.value)]
+        return [card.id]
+
+    def labels(self):
+        """Those of the agent's own that the faults decide. None is a label that must be absent."""
+        labels = {}
+        for vendor in () if self.has(GarbleIdentity) else self.vendors:
+            present = [c for c in self.cards if c.vendor is vendor and not self.has(Unplug, card=c)]
+            excluded = [edit for edit in self.has(Exclude) if edit.card in present]
+            counted = [card for card in present if not self.has(Exclude, card=card)]
+            unbound = self.has(Unload, vendor=vendor) or any(self.has(Unbind, card=card) for card in counted)
+            values = {"present": "true", "count": str(len(counted)), "wait": "true" if unbound else "false"}
+            if any(map(self._hides, excluded)) or not counted:
+                del values["count"], values["wait"]
+            labels |= {f"accelnode.io/{vendor}.{key}": v if present else None for key, v in values.items()}
+        return labels
+
+    def _hides(self, fault):
+        """Whether another fault keeps this one from showing in the agent's status."""
+        if isinstance(fault, Unload):
+            return bool(self.has((GarbleIdentity, Unplug), vendor=fault.vendor))
+        if isinstance(fault, Exclude):  # only a driver knows the UUID
+            return fault.by != fault.card.address and len(self.against(fault.card)) > 1
+        others = self.has((GarbleIdentity, Unplug), card=fault.card)
+        return any(other != fault for other in others)
+
+    def _follow_config(self):
+        edits = among(self._in_force if among(self._active, SpoilConfig) else self._active, Edit)
+        self._in_force = [fault for fault in self._active if not isinstance(fault, Edit)] + edits
+        self._confirmed = [fault for fault in self._confirmed if fault in self._in_force]
+
+
+def _of_card(faults, card):
+    return [
+        fault
+        for fault in faults
+        if (fault.vendor is card.vendor if isinstance(fault, Unload) else fault.card == card)
+    ]
