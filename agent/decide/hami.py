@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from agent import hami
 from agent.config import Config, HamiConfig
+from agent.decide.list_size import too_many
 from agent.decide.offers import Stock, cards_of, make_offer
 from agent.memory import Card, Memory
 from agent.offer import Offer
@@ -31,12 +32,17 @@ def hami_stock(
     memory: Memory,
 ) -> Stock:
     cards = list(cards_of(state, memory))
-    shares = (
-        replace(whole, id=f"{card.uuid or whole.id}-{index}", healthy=whole.healthy and _is_known(card))
+    units = [
+        replace(whole, id=card.uuid or whole.id, healthy=whole.healthy and _is_known(card))
         for card, _, whole in cards
-        for index in range(config.split)
+    ]
+    excess = too_many(resource.name, units, config.split, "-", "allocation.hami.split")
+    shares = (replace(unit, id=f"{unit.id}-{index}") for unit in units for index in range(config.split))
+    offer = replace(
+        make_offer(vendor, resource.name, () if excess else shares), env=resource.env, assigned=True
     )
-    offer = replace(make_offer(vendor, resource.name, shares), env=resource.env, assigned=True)
+    if excess:
+        return Stock(resource, [offer], excess)
     missing = [path for path in hami.limiter_files(config.directory) if path not in facts.found_files]
     trouble = None
     if missing:

@@ -11,8 +11,12 @@ from agent.decide.offers import Stock, make_offer
 from agent.offer import OfferedDevice
 from agent.pools import RdmaConfig, SharedPool
 from agent.state import DeviceState, VendorState
+from modules.verdict import Verdict, failed
 from probes.facts import Device, VendorFacts
 from probes.profile import Resource
+
+# Of all shared pools together. One pool has 10,000 at most, far below the kubelet's limit for a list.
+MAX_POOL_REPLICAS = 100_000
 
 
 def nic_stocks(
@@ -35,6 +39,7 @@ def nic_stocks(
             variable = "PCIDEVICE_" + re.sub("[./]", "_", pool.resource_name).upper()
             resource = Resource(pool.resource_name, aliases=(pool.resource_name,))
             yield Stock(resource, [replace(offer, env={variable: "{address}"})])
+    listed = 0
     for shared in config.pools or [SharedPool(usual.name, usual.replicas)]:
         selectors = shared.selectors
         members = [
@@ -51,7 +56,18 @@ def nic_stocks(
         if (members and shared.replicas) or not config.pools:
             name = shared.resource_name
             resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=usual.rival_sockets)
-            yield Stock(resource, [make_offer(vendor, name, _seats(members, shared.replicas))])
+            listed += shared.replicas
+            if listed > MAX_POOL_REPLICAS:
+                yield Stock(resource, [make_offer(vendor, name, ())], _too_many())
+            else:
+                yield Stock(resource, [make_offer(vendor, name, _seats(members, shared.replicas))])
+
+
+def _too_many() -> Verdict:
+    message = f"the RDMA pools have more than the limit of {MAX_POOL_REPLICAS} replicas in all"
+    return failed(
+        "too-many-devices", message, "Lower their replicas. The pools past the limit are not served."
+    )
 
 
 def _works(vendor: VendorFacts, nic: Device, parent: DeviceState) -> bool:

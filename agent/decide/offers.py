@@ -5,18 +5,23 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import Config
+from agent.decide.labels import sanitise
+from agent.decide.list_size import too_many
 from agent.decide.partitions import Partition, partitions_of
 from agent.memory import Card, Memory
 from agent.offer import Offer, OfferedDevice
 from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed
-from probes.facts import VendorFacts
+from probes.facts import Device, VendorFacts
 from probes.profile import Profile, Resource
+
+_REPLICA = "::"
 
 
 class Stock(Struct, frozen=True):
@@ -72,23 +77,25 @@ def card_stock(
             units.setdefault(own, []).append(_partition(whole, part))
             shapes.add(part.shape)
     shared = resource.replicas > 1
-    offers = [
-        replace(
-            make_offer(
-                vendor, name + ".shared" * (shared and wanted.rename_shared), _replicas(some, resource)
-            ),
+    offers, trouble = [], None
+    for name, some in sorted(units.items()) or [(resource.name, [])]:
+        name += ".shared" * (shared and wanted.rename_shared)
+        key = f"vendors.{vendor.name}.replicas"
+        excess = too_many(name, some, resource.replicas, _REPLICA, key) if shared else None
+        offer = replace(
+            make_offer(vendor, name, () if excess else _replicas(some, resource)),
             env=resource.env,
             pack=wanted.replica_policy == "pack",
             one_per_container=shared and wanted.one_per_container,
         )
-        for name, some in sorted(units.items()) or [(resource.name, [])]
-    ]
+        offers.append(offer)
+        trouble = trouble or excess
     if wanted.mig_strategy == "single" and len(shapes) > 1:
         message = f"migStrategy is single, but this host has {' and '.join(sorted(shapes))}"
         return Stock(
             resource, offers, failed("mig-not-uniform", message, "Partition all alike, or use mixed.")
         )
-    return Stock(resource, offers)
+    return Stock(resource, offers, trouble)
 
 
 def cards_of(state: VendorState, memory: Memory) -> Iterator[tuple[Card, DeviceState | None, OfferedDevice]]:
@@ -105,8 +112,20 @@ def cards_of(state: VendorState, memory: Memory) -> Iterator[tuple[Card, DeviceS
 
 
 def _model_resource(by_model: dict[str, str], card: Card, state: DeviceState | None) -> str | None:
-    model = (card.product or (state and state.device.model) or "").lower()
-    return next((name for pattern, name in by_model.items() if fnmatchcase(model, pattern.lower())), None)
+    if not by_model:
+        return None
+    model = model_of(card, state.device if state else None)
+    return next((name for pattern, name in by_model.items() if is_model(model, pattern)), None)
+
+
+def model_of(card: Card | None, device: Device | None) -> str:
+    return (card and card.product) or (device and (device.model or device.function.device_id)) or ""
+
+
+@lru_cache(maxsize=1024)
+def is_model(model: str, pattern: str) -> bool:
+    """A pattern may spell the model as `accelnode probe` does, or as its label does."""
+    return any(fnmatchcase(spelling.lower(), pattern.lower()) for spelling in (model, sanitise(model)))
 
 
 def _partition_resource(resource: str, shape: str) -> str:
@@ -127,7 +146,11 @@ def _partition(whole: OfferedDevice, part: Partition) -> OfferedDevice:
 def _replicas(units: Sequence[OfferedDevice], resource: Resource) -> Sequence[OfferedDevice]:
     if resource.replicas == 1:
         return units
-    return [replace(unit, id=f"{unit.id}::{index}") for unit in units for index in range(resource.replicas)]
+    return [
+        replace(unit, id=f"{unit.id}{_REPLICA}{index}")
+        for unit in units
+        for index in range(resource.replicas)
+    ]
 
 
 def _offered(card_id: str, card: Card, state: DeviceState) -> OfferedDevice:

@@ -1,10 +1,14 @@
 """Replicas, names, exclusions and MIG devices."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from agent.kubelet.answers import RefusedError
+from agent.decide.list_size import list_bytes
+from agent.kubelet.answers import RefusedError, device_list
+from agent.offer import Offer, OfferedDevice
 from agent.state import Holding
-from tests.support.allocation import GPU, answer, env, nodes, offer_of, served, usable
+from tests.support.allocation import GPU, answer, env, findings, nodes, offer_of, served, usable
 from tests.support.host import uuid_of
 
 FIRST, SECOND = "0000:0f:00.0", "0000:47:00.0"
@@ -49,6 +53,7 @@ def test_renaming_and_the_limit_of_one_apply_only_with_replicas(gpus):
     [
         ("'*t4': nvidia.com/t4", {GPU: [A100], "nvidia.com/t4": [T4]}),
         ("'*A100*': x.io/big, '*': x.io/rest", {"x.io/big": [A100], "x.io/rest": [T4]}),
+        ("Tesla-T4: x.io/t4, NVIDIA-A100-*: x.io/big", {"x.io/big": [A100], "x.io/t4": [T4]}),
         ("'*H100*': x.io/none", {GPU: [A100, T4]}),
     ],
 )
@@ -133,3 +138,45 @@ def test_the_kernel_says_which_mig_devices_exist_and_the_library_only_names_them
     host.remove("/dev/nvidia-caps/nvidia-cap21")
     devices = offer_of(served(host, config), GPU).devices
     assert {name: each.healthy for name, each in devices.items()} == {"MIG-0-2": False, "MIG-0-3": True}
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 130), st.none() | st.sampled_from([0, 1, 200]), st.sampled_from([2, 10, 11, 101, 1000]))
+def test_a_lists_size_is_known_without_building_it(length, numa_node, copies):
+    ids = [f"{'u' * length}::{index}" for index in range(copies)]
+    offer = Offer(GPU, {name: OfferedDevice(name, False, numa_node) for name in ids})
+    assert (
+        list_bytes([OfferedDevice("u" * length, True, numa_node)], copies, "::")
+        == device_list(offer).ByteSize()
+    )
+
+
+def test_a_list_that_the_kubelet_would_refuse_fails_and_is_not_built(host):
+    for minor in range(72):
+        host.add_gpu(f"0000:{minor + 16:02x}:00.0", minor)
+    facts = host.observe()
+    for config in (nvidia("replicas: 1000"), "allocation: {mode: hami, hami: {split: 1000}}"):
+        state = served(host, config, facts=facts)
+        verdict = state.components["nvidia.device-plugin"]
+        assert (verdict.state, verdict.reason, offer_of(state, GPU).devices) == (
+            "failed",
+            "too-many-devices",
+            {},
+        )
+        assert "72000 devices" in findings(state)["too-many-devices"].evidence
+    advised = int(verdict.remedy.split()[-3])
+    assert (
+        0.98
+        < list_bytes(offer_of(served(host, facts=facts), GPU).devices.values(), advised, "-") / (4 << 20)
+        <= 1
+    )
+
+
+def test_pools_past_the_limit_of_all_pools_fail_and_the_others_are_served(host, monkeypatch):
+    monkeypatch.setattr("agent.decide.nic_pools.MAX_POOL_REPLICAS", 130)
+    host.add_nic()
+    state = served(
+        host, "rdma: {pools: [{resourceName: x.io/a}, {resourceName: x.io/b}, {resourceName: x.io/c}]}"
+    )
+    assert [len(ids) for ids in usable(state).values()] == [63, 63, 0]
+    assert findings(state)["too-many-devices"].subject == "x.io/c"
