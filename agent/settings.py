@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import os
 import re
 import shutil
@@ -15,10 +16,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
+from agent.configuration.snapshot_paths import without_host_paths
+from agent.configuration.text import ConfigText, kept_copy, read_at_start, read_text
 from agent.hami import limiter_files
 from agent.pools import read_shared_config
 from agent.snapshot.context import CONFIG, TOPOLOGY
-from probes.document import Document
+from probes.document import Document, DocumentError
 from probes.nccl_topology import StatedPlace, read_topology_file
 from probes.observer import Observer
 from probes.pci import PciAddress
@@ -26,6 +29,8 @@ from probes.profile import Module, Profile
 from probes.root import HostRoot
 from probes.runtime import kubelet_root
 from probes.vendors import load_profiles, profile_files
+
+log = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = Path("/etc/accelnode/config.yaml")
 DEFAULT_STATE_DIR = Path("/var/lib/accelnode")
@@ -78,6 +83,10 @@ class Settings(Struct, frozen=True):
     log_level: str
     config_path: Path | None = None  # None: the configuration is not one that can be edited
     config_optional: bool = False
+    config_text: ConfigText = ConfigText()
+    config_kept: bool = False  # the file is empty, and the text is the last good one that an agent kept
+    borrowed_config: bool = False  # the host is a snapshot, and the file was not written for it
+    dropped_paths: tuple[str, ...] = ()  # the keys of such a file that are not used
 
     @property
     def config_files(self) -> list[Path]:
@@ -95,8 +104,12 @@ class Settings(Struct, frozen=True):
         """With the file as it is now. What the options say stays as it was. Raises DocumentError."""
         if self.config_path is None:
             return self
-        document = _document(self.config_path, optional=self.config_optional)
-        return replace(self, config=_complete(document.decode(Config), self.profiles, document))
+        text, document = read_text(self.config_path, optional=self.config_optional)
+        config, dropped = document.decode(Config), self.dropped_paths
+        if self.borrowed_config:
+            config, dropped = without_host_paths(config, self.config_path)
+        config = _complete(config, self.profiles, document)
+        return replace(self, config=config, config_text=text, config_kept=False, dropped_paths=dropped)
 
     def observer(self, *, hurried: bool = False) -> Observer:
         elsewhere = self.cdi_dir and self.cdi_dir != self.host.locate(_CDI_DIR)
@@ -117,10 +130,6 @@ def _with_ipoib(profile: Profile) -> Profile:
     return replace(profile, driver=replace(profile.driver, modules=modules))
 
 
-def _document(path: Path, *, optional: bool) -> Document:
-    return Document(str(path), b"") if optional and not os.path.lexists(path) else Document.read(path)
-
-
 def _complete(config: Config, profiles: Sequence[Profile], document: Document) -> Config:
     if config.rdma.shared_config:
         pools = (*config.rdma.pools, *read_shared_config(Path(config.rdma.shared_config)))
@@ -132,8 +141,21 @@ def _complete(config: Config, profiles: Sequence[Profile], document: Document) -
 def resolve(options: Mapping[str, str | None]) -> Settings:
     """`options` holds what flags and variables gave, under the names of `Config`'s fields."""
     config_path = Path(options.get("config") or DEFAULT_CONFIG)
+    text, document = read_at_start(config_path, optional=not options.get("config"))
+    kept = kept_copy(Path(options.get("state_dir") or DEFAULT_STATE_DIR), config_path)
+    if not text.data and os.path.isfile(kept):
+        try:
+            settings = _resolve(options, config_path, *read_text(kept))
+            return replace(settings, config_kept=settings.config_path is not None)
+        except DocumentError as error:
+            log.warning("%s is empty, and its last good text cannot be used: %s", config_path, error)
+    return _resolve(options, config_path, text, document)
+
+
+def _resolve(
+    options: Mapping[str, str | None], config_path: Path, text: ConfigText, document: Document
+) -> Settings:
     optional = not options.get("config")
-    document = _document(config_path, optional=optional)
     config = document.decode(Config)
 
     def option(name: str) -> str | None:
@@ -144,8 +166,11 @@ def resolve(options: Mapping[str, str | None]) -> Settings:
         return Path(value).absolute() if (value := option(name)) else None
 
     host = _open_host(option("host_root") or "/")
+    named = config.host_root and os.path.realpath(config.host_root)
+    borrowed = not host.live and named != os.path.realpath(option("host_root") or "/")
+    config, dropped = without_host_paths(config, config_path) if borrowed else (config, ())
     if stored := optional and _stored(host, CONFIG):
-        document = Document.read(stored)
+        text, document = read_text(stored)
         config = document.decode(Config).deciding(config)
     topology_file = path("topology_file") or _stored(host, TOPOLOGY)
     files = _profile_files(host, path("vendors_dir"), config_path)
@@ -172,6 +197,9 @@ def resolve(options: Mapping[str, str | None]) -> Settings:
         log_level=option("log_level") or "info",
         config_path=None if stored else config_path,
         config_optional=optional,
+        config_text=text,
+        borrowed_config=borrowed,
+        dropped_paths=dropped,
     )
 
 

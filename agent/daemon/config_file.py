@@ -1,12 +1,15 @@
-"""Follows the configuration file, and keeps its last good content through a bad edit."""
+"""Follows the configuration file, and keeps its last good content through a bad edit or an empty file."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+from functools import partial
 
 from agent.concurrency import in_thread
 from agent.config import Config
+from agent.configuration.text import kept_copy
+from agent.local.files import write_if_changed
 from agent.settings import Settings
 from modules.verdict import Verdict, failed, ready
 from probes.document import DocumentError, file_stamp
@@ -21,39 +24,83 @@ _READ_AT_START = (*Config.__struct_fields__[: Config.__struct_fields__.index("ve
 class ConfigFile:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.verdict: Verdict = ready("written", "the configuration is in use")
         self._first = settings.config
         self._stamps: object = None  # an edit may have come since it was read
+        self._refreshing = asyncio.Lock()
+        self.verdict: Verdict = ready("written", "the configuration is in use")
+        kept = settings.config_kept and settings.config_path is not None
+        self._report(self._emptied() if kept else self._in_use(settings))
 
-    async def refresh(self) -> bool:
-        """Whether the settings have changed."""
-        stamps = list(map(file_stamp, self.settings.config_files))
-        # After a bad edit the file to mend may be one that the last good configuration does not name.
-        if stamps == self._stamps and self.verdict.done:
-            return False
-        self._stamps = stamps
+    async def refresh(self, *, force: bool = False) -> bool:
+        """Whether the settings have changed. With `force`, it reads the files whatever their stamps."""
+        async with self._refreshing:
+            stamps = list(map(file_stamp, self.settings.config_files))
+            # After a bad edit the file to mend may be one that the last good configuration does not name.
+            if stamps == self._stamps and self.verdict.done and not force:
+                return False
+            self._stamps = stamps
+            return await self._reread()
+
+    async def _reread(self) -> bool:
         try:
             before, fresh = self.settings, await in_thread(self.settings.reread)
         except DocumentError as error:
-            verdict = failed("bad-config", str(error), "Correct it. The last good configuration is in use.")
-            if verdict != self.verdict:
-                log.error("the last good configuration stays in use: %s", verdict.message)
-            self.verdict = verdict
+            self._report(
+                failed("bad-config", str(error), "Correct it. The last good configuration is in use.")
+            )
             return False
-        config = fresh.config
-        if config != before.config:
-            # While an editor saves it, the file is empty or gone, which reads as the defaults.
-            await asyncio.sleep(_SETTLE)
-            if stamps != list(map(file_stamp, before.config_files)):
+        changed = fresh.config != before.config
+        emptied = bool(before.config_text.data) and not fresh.config_text.data
+        if changed or emptied:
+            await asyncio.sleep(_SETTLE)  # an editor may be halfway through saving it
+            if self._stamps != list(map(file_stamp, before.config_files)):
                 return False
+        await in_thread(partial(self._keep_copy, before.config_text.data if emptied else None))
+        if emptied:
+            self._report(self._emptied())
+            return False
+        recovered, self.settings = not self.verdict.done, before if fresh == before else fresh
+        self._report(self._in_use(fresh))
+        if changed or recovered:
+            remark = f"; {self.verdict.message}" if self.verdict.reason == "restart-needed" else ""
+            log.info("the configuration %s%s", "has changed" if changed else "is good again", remark)
+        return changed
+
+    def _keep_copy(self, data: bytes | None) -> None:
+        """Leaves the text for an agent that starts while the file is still empty. None removes it."""
+        state_dir, path = self.settings.state_dir, self.settings.config_path
+        if state_dir is None or path is None:
+            return
+        copy = kept_copy(state_dir, path)
+        try:
+            if data:
+                write_if_changed(copy, data)
+            elif copy.exists():
+                copy.unlink()
+        except OSError as error:
+            if self.verdict.done:  # once, as an empty file is read again every few seconds
+                log.error("cannot update %s for a restart on an empty file: %s", copy, error.strerror)
+
+    def _emptied(self) -> Verdict:
+        return failed(
+            "bad-config",
+            f"{self.settings.config_path} has become empty or is gone",
+            "Restore it, or write {} to it for the defaults. The last good configuration is in use.",
+        )
+
+    def _in_use(self, settings: Settings) -> Verdict:
+        config = settings.config
         keys = dict(zip(Config.__struct_fields__, Config.__struct_encode_fields__, strict=True))
         late = [keys[name] for name in _READ_AT_START if getattr(config, name) != getattr(self._first, name)]
-        self.verdict = (
-            ready("restart-needed", f"a restart applies {', '.join(late)}")
-            if late
-            else ready("written", "the configuration is in use")
-        )
-        if config != before.config:
-            self.settings = fresh
-            log.info("the configuration has changed%s", f"; {self.verdict.message}" if late else "")
-        return config != before.config
+        if late:
+            return ready("restart-needed", f"a restart applies {', '.join(late)}")
+        if dropped := settings.dropped_paths:
+            return ready("host-paths-unused", f"a snapshot does without the file's {', '.join(dropped)}")
+        return ready("written", "the configuration is in use")
+
+    def _report(self, verdict: Verdict) -> None:
+        if verdict != self.verdict and not verdict.done:
+            log.error("the last good configuration stays in use: %s", verdict.message)
+        elif verdict != self.verdict and verdict.reason == "host-paths-unused":
+            log.warning("%s", verdict.message)
+        self.verdict = verdict

@@ -8,6 +8,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from agent.config import Config, ReloadOptions
+from agent.decide.requests import Kind, objection
 from agent.memory import Hold, Memory, Reload
 from agent.state import ShownHold
 from modules.policy import Policy, installer_at_work, left_alone, opted_out
@@ -15,6 +16,7 @@ from probes.facts import HostFacts, VendorFacts
 from probes.installers import pausing_labels
 from probes.kernel import module_name
 from probes.profile import Operand, Profile
+from probes.text import real_name, safe_name
 
 EVERY_VENDOR = "all"
 OPERANDS = "accelnode.io/deploy.operands"
@@ -23,6 +25,8 @@ _HOLD = "accelnode.io/hold"
 RELOAD = "accelnode.io/reload."
 RELOAD_STATUS = "accelnode.io/reload-status."
 _TEXT_LENGTH = 256
+# A request that cannot be followed is stored under this and its key, with the cause. No real key has a colon.
+_REFUSED = "refused:"
 
 
 def remember_node(
@@ -38,16 +42,37 @@ def remember_node(
         for key, value in annotations.items()
         if key.startswith(RELOAD_STATUS)
     }
-    return replace(
-        memory,
-        node_labels={key: value for key, value in labels.items() if key in known or key.startswith(_DEPLOY)},
-        node_annotations={
-            key: " ".join(value.split())[:_TEXT_LENGTH]
-            for key, value in annotations.items()
-            if key.startswith((_HOLD, RELOAD))
-        },
-        tokens=acted | memory.tokens,
+    vendors = tuple(profile.name for profile in profiles)
+    bad_labels, bad_annotations = (
+        _refused(labels, "label", vendors),
+        _refused(annotations, "annotation", vendors),
     )
+    kept = {key: value for key, value in labels.items() if key in known}
+    for key, value in labels.items():
+        # Of two spellings, the one that opts out wins.
+        wanted = key.lower().startswith(_DEPLOY) and key not in bad_labels
+        if wanted and kept.get(key.lower(), "").lower() != "false":
+            kept[key.lower()] = value
+    requests = {
+        key: safe_name(" ".join(value.split())[:_TEXT_LENGTH])
+        for key, value in annotations.items()
+        if key.lower().startswith((_HOLD, RELOAD)) and key not in bad_annotations
+    }
+    refused = {_REFUSED + key: cause for key, cause in (bad_labels | bad_annotations).items()}
+    return replace(
+        memory, node_labels=kept, node_annotations=requests | refused, tokens=acted | memory.tokens
+    )
+
+
+def _refused(keys: Mapping[str, str], kind: Kind, vendors: tuple[str, ...]) -> dict[str, str]:
+    causes = {key: objection(key, value, kind, vendors) for key, value in keys.items()}
+    return {key: f"the Node's {kind} does nothing: {cause}" for key, cause in causes.items() if cause}
+
+
+def refused_requests(memory: Memory) -> dict[str, str]:
+    """The Node's keys that look like requests and are none, each with the cause."""
+    stored = memory.node_annotations.items()
+    return {key.removeprefix(_REFUSED): cause for key, cause in stored if key.startswith(_REFUSED)}
 
 
 def stands_down(memory: Memory) -> bool:
@@ -99,10 +124,9 @@ def asked_holds(memory: Memory, wall: float) -> Iterator[ShownHold]:
         if hold.until is None or wall < hold.until:
             yield ShownHold(vendor, "command", hold.reason, hold.until)
     for key, reason in sorted(memory.node_annotations.items()):
-        if (key == _HOLD or key.startswith(f"{_HOLD}.")) and reason.lower() != "false":
-            yield ShownHold(
-                key[len(_HOLD) + 1 :] or EVERY_VENDOR, "annotation", reason or f"the Node has {key}"
-            )
+        if f"{key.lower()}.".startswith(f"{_HOLD}.") and reason.lower() != "false":
+            vendor = key[len(_HOLD) + 1 :].lower() or EVERY_VENDOR
+            yield ShownHold(vendor, "annotation", reason or f"the Node has {key}")
     if memory.reload and memory.reload.between("withdraw", "unload"):
         yield ShownHold(memory.reload.vendor, "reload", "its driver is being reloaded")
 
@@ -141,7 +165,8 @@ def take_requests(facts: HostFacts, config: Config, policy: Policy, memory: Memo
             f"image.{vendor.name}": images.get(vendor.name, image) != image and image,
         }
         for source, token in requests.items():
-            if token and memory.tokens.get(source) != token:
+            # An earlier release stored the token as the Node spelt it.
+            if token and memory.tokens.get(source) not in (token, real_name(token)):
                 memory = replace(memory, tokens=memory.tokens | {source: token})
                 return open_journal(memory, vendor.name, token, config.maintenance, takes_turn=True)
     return memory
@@ -153,7 +178,7 @@ def can_begin(memory: Memory, vendor: str) -> bool:
 
 def is_still_asked(reload: Reload, config: Config, memory: Memory) -> bool:
     asked = memory.node_annotations.get(RELOAD + reload.vendor), config.vendor(reload.vendor).driver_image
-    return not reload.takes_turn or reload.token in asked
+    return not reload.takes_turn or reload.token in asked or safe_name(reload.token) in asked
 
 
 def open_journal(

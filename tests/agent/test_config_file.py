@@ -1,9 +1,14 @@
 """Following edits of the configuration, and of the file that it names."""
 
 import asyncio
+import os
+import time
 
 import pytest
 
+from agent.config import Config
+from agent.configuration import text as config_text
+from agent.daemon import config_file
 from agent.daemon.config_file import ConfigFile
 from agent.settings import Settings, resolve
 
@@ -14,13 +19,28 @@ def path(tmp_path):
     return tmp_path / "config.yaml"
 
 
+@pytest.fixture(autouse=True)
+def no_settling(monkeypatch):
+    monkeypatch.setattr(config_file, "_SETTLE", 0)
+
+
 @pytest.fixture
-def file(host, path):
-    return ConfigFile(resolve({"host_root": str(host.root), "config": str(path)}))
+def start(host, path):
+    options = {"host_root": str(host.root), "config": str(path), "state_dir": str(path.with_name("state"))}
+    return lambda **more: ConfigFile(resolve(options | more))
 
 
-def refresh(file):
-    return asyncio.run(file.refresh()), file.verdict.reason
+@pytest.fixture
+def file(start):
+    return start()
+
+
+def refresh(file, **options):
+    return asyncio.run(file.refresh(**options)), file.verdict.reason
+
+
+def replicas(file):
+    return file.settings.config.vendor("nvidia").replicas
 
 
 def test_the_shared_plugins_file_is_followed_from_before_it_exists(file, path):
@@ -57,3 +77,122 @@ def test_a_file_caught_empty_while_it_is_saved_does_not_bring_the_defaults(file,
     monkeypatch.setattr(Settings, "reread", then_the_editor_finishes)
     assert refresh(file) == (False, "written")
     assert file.settings.config.vendor("nvidia").replicas == 2
+
+
+@pytest.mark.parametrize("text", ["", " \n\n", "# generated\n", "---\n", None])
+@pytest.mark.parametrize("named", [True, False])
+def test_a_file_that_turns_empty_keeps_the_last_good_one(start, path, monkeypatch, caplog, text, named):
+    monkeypatch.setattr("agent.settings.DEFAULT_CONFIG", path)
+    file = start() if named else start(config=None)
+    path.unlink() if text is None else path.write_text(text)
+    assert [refresh(file), refresh(file, force=True)] == [(False, "bad-config")] * 2
+    assert (replicas(file), caplog.text.count(f"stays in use: {path}")) == (2, 1)
+    path.write_text("vendors: {nvidia: {replicas: 3}}")
+    assert (refresh(file), replicas(file)) == ((True, "written"), 3)
+    path.write_text("{}")
+    assert (refresh(file), file.settings.config) == ((True, "written"), Config())
+
+
+def test_a_file_that_was_empty_from_the_start_is_fine_until_it_has_had_text(start, path):
+    path.write_text("")
+    file = start()
+    path.write_text("# nothing yet")
+    assert refresh(file) == (False, "written")
+    path.write_text("vendors: {nvidia: {replicas: 3}}")
+    refresh(file)
+    path.write_text("")
+    assert (refresh(file), replicas(file)) == ((False, "bad-config"), 3)
+
+
+@pytest.mark.parametrize("text", ["", "\n", "{}", None])
+def test_a_shared_plugins_file_that_turns_empty_keeps_its_pools(start, path, text):
+    shared = path.with_name("config.json")
+    shared.write_text('{"configList": [{"resourceName": "a", "rdmaHcaMax": 5, "devices": ["ib0"]}]}')
+    path.write_text(f"rdma: {{sharedConfig: {shared}}}")
+    file = start()
+    shared.unlink() if text is None else shared.write_text(text)
+    assert refresh(file) == (False, "bad-config")
+    assert (str(shared) in file.verdict.message, len(file.settings.config.rdma.pools)) == (True, 1)
+
+
+def test_a_restart_on_the_emptied_file_keeps_the_last_good_one_too(start, file, path):
+    path.write_text("")
+    refresh(file)
+    second = start()
+    assert (second.verdict.reason, refresh(second), replicas(second)) == (
+        "bad-config",
+        (False, "bad-config"),
+        2,
+    )
+    assert replicas(start(config=os.devnull)) is None
+
+    path.write_text("{}")
+    assert refresh(second) == (True, "written")
+    path.write_text("")  # with no agent to see it
+    assert (start().verdict.reason, replicas(start())) == ("written", None)
+
+
+def test_a_damaged_copy_does_not_keep_the_agent_from_starting(start, file, path, caplog):
+    path.write_text("")
+    refresh(file)
+    config_text.kept_copy(file.settings.state_dir, path).write_text("vendors: {nvida: {}}")
+    assert (replicas(start()), "cannot be used" in caplog.text) == (None, True)
+
+
+def test_a_start_waits_for_the_generator_that_has_the_empty_file_open(start, path, monkeypatch):
+    with path.open("w") as generator:
+
+        def finish(_):
+            generator.write("vendors: {nvidia: {replicas: 4}}")
+            generator.close()
+
+        monkeypatch.setattr(time, "sleep", finish)
+        assert replicas(start()) == 4
+    monkeypatch.setattr(config_text, "WRITER_PATIENCE", 0)
+    with path.open("w"):
+        assert replicas(start()) is None
+
+
+def test_force_reads_a_file_whose_stamp_has_not_changed(file, path):
+    refresh(file)
+    before = path.stat()
+    path.write_text("vendors: {nvidia: {replicas: 3}}")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (refresh(file), refresh(file, force=True)) == ((False, "written"), (True, "written"))
+
+
+def places(top):
+    options = ("stateDir", "runDir", "cdiDir", "kubeletDir", "devicePluginDir", "kubeconfig")
+    text = "".join(f"{key}: {top}/{key}\n" for key in options)
+    return (
+        text + f"nodeName: a\nlabels: {{featureFile: {top}/features}}\nmonitors: {{directory: {top}/usage}}\n"
+    )
+
+
+def written(settings):
+    found = settings.state_dir, settings.run_dir, settings.cdi_dir, settings.kubelet, settings.cluster
+    return [bool(each) for each in (*found, settings.usage_dir, settings.config.labels.feature_file)]
+
+
+def test_a_fleets_file_gives_a_snapshot_no_place_to_write_to(start, path, caplog):
+    path.write_text(places("/srv/fleet"))
+    file = start(state_dir=None)
+    assert written(file.settings) == written(file.settings.reread()) == [False] * 7
+    assert refresh(file) == (False, "host-paths-unused")
+    assert caplog.text.count("labels.featureFile, monitors.directory") == 1
+    assert start(run_dir="/srv/flag").settings.run_dir.name == "flag"
+
+
+def test_a_file_that_was_written_for_a_snapshot_does(start, host, path):
+    path.write_text(places(path.parent))
+    assert written(start(state_dir=None).settings) == [True] * 7
+    path.write_text(f"hostRoot: {host.root}\n" + places("/srv/trial"))
+    assert written(start(state_dir=None, host_root=None).settings) == [True] * 7
+    assert written(start(state_dir=None, host_root=str(path.parent)).settings) == [False] * 7
+
+
+def test_a_snapshots_own_settings_give_no_place_to_write_to(start, host, path, monkeypatch):
+    monkeypatch.setattr("agent.settings.DEFAULT_CONFIG", path.with_name("none.yaml"))
+    host.write("/accelnode/config.yaml", places(path.parent) + "vendors: {nvidia: {replicas: 5}}")
+    file = start(config=None, state_dir=None)
+    assert (written(file.settings), replicas(file)) == ([False] * 7, 5)

@@ -175,3 +175,68 @@ def test_a_stranded_node_says_so_after_a_reboot(warm):
 def test_a_hold_needs_no_reason(cold):
     cold.memory = with_hold(cold.memory, "all", Hold(""))
     assert loading(decide(cold)) == set()
+
+
+def unused(state):
+    return {each.subject: each.evidence for each in state.findings if each.code == "request-unused"}
+
+
+@pytest.mark.parametrize("key", ["hold.NVIDIA", "Hold.nvidia", "hold.ALL", "HOLD"])
+def test_a_hold_is_in_force_in_any_letter_case(cold, key):
+    see_node(cold, annotations={f"accelnode.io/{key}": "new\x1b[2J firmware"})
+    decision = decide(cold)
+    assert ("nvidia" in loading(decision), unused(decision.state)) == (False, {})
+    assert [hold.reason for hold in decision.state.holds] == ["new\ufffd1b[2J firmware"]
+
+
+def test_a_hold_that_was_stored_in_capitals_is_in_force(cold):
+    cold.memory = replace(cold.memory, node_annotations={"accelnode.io/hold.NVIDIA": "firmware"})
+    assert loading(decide(cold)) == {"mellanox", "moffett"}
+
+
+def test_an_opt_out_is_in_force_in_any_letter_case_and_beats_its_other_spelling(cold):
+    see_node(
+        cold, {"accelnode.io/deploy.NVIDIA.Driver": "false", "accelnode.io/deploy.nvidia.driver": "true"}
+    )
+    assert loading(decide(cold)) == {"mellanox", "moffett"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value", "said"),
+    [
+        ("annotations", "hold.nvida", "firmware", "did you mean 'hold.nvidia'?"),
+        ("annotations", "hold-nvidia", "firmware", "did you mean 'hold.nvidia'?"),
+        ("annotations", "hodl.nvidia", "firmware", "did you mean 'hold.nvidia'?"),
+        ("annotations", "hold.nvidia.driver", "firmware", "did you mean 'hold.nvidia'?"),
+        ("annotations", "reload.nvida", "v2", "did you mean 'reload.nvidia'?"),
+        ("annotations", "reload.NVIDIA", "v2", "did you mean 'reload.nvidia'?"),
+        ("annotations", "reload", "v2", "no request has this name"),
+        ("annotations", "reload.nvidia", " ", "needs a token"),
+        ("annotations", "deploy.nvidia", "false", "only among the Node's labels"),
+        ("labels", "hold.nvidia", "true", "only among the Node's annotations"),
+        ("labels", "deploy.nvida", "false", "did you mean 'deploy.nvidia'?"),
+        ("labels", "deploy.nvidia.deviceplugin", "false", "did you mean 'deploy.nvidia.device-plugin'?"),
+        ("labels", "deploy.nvidia", "no", "neither false nor true"),
+    ],
+)
+def test_a_request_that_cannot_be_followed_is_a_finding_and_no_hold(cold, kind, name, value, said):
+    see_node(cold, **{kind: {f"accelnode.io/{name}": value}})
+    decision = decide(cold)
+    assert said in unused(decision.state)[f"accelnode.io/{name}"]
+    assert (decision.state.holds, decision.memory.reload, len(loading(decision))) == ((), None, 3)
+    see_node(cold)
+    assert unused(decide(cold).state) == {}
+
+
+def test_our_own_keys_and_those_for_an_absent_vendor_are_no_finding(warm):
+    labels = labels_json(decide(warm).state) | {"accelnode.io/deploy.hygon.driver": "false"}
+    names = ("hold.hygon", "reload.cambricon", "reload-status.nvidia", "cordoned")
+    see_node(warm, labels, {f"accelnode.io/{name}": "text" for name in names})
+    assert unused(decide(warm).state) == {}
+
+
+def test_a_token_that_was_stored_unescaped_is_not_acted_on_again(warm):
+    asked = {"accelnode.io/reload.nvidia": "v2\x1b"}
+    warm.memory = replace(warm.memory, tokens=asked)
+    see_node(warm, annotations=asked)
+    assert decide(warm).memory.reload is None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import get_args
 
-from agent.decide.diagnosis import containers, drivers, paths, peermem, resources
+from agent.decide.diagnosis import containers, drivers, paths, peermem, resources, settings
 from agent.decide.diagnosis.case import Case
 from agent.state import Diagnosis, Severity
 
@@ -18,5 +18,6 @@ def diagnose(case: Case) -> Diagnosis:
         *peermem.findings(case),
         *paths.findings(case),
     )
+    found += tuple(settings.findings(case, {(each.code, each.subject) for each in found}))
     findings = sorted(dict.fromkeys(found), key=lambda finding: get_args(Severity).index(finding.severity))
     return Diagnosis(case.topology, verdicts, tuple(paths.verdicts(case)), tuple(findings))

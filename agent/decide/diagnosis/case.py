@@ -14,6 +14,7 @@ from modules.plan import Step
 from modules.policy import Policy
 from modules.verdict import Verdict
 from probes.facts import HostFacts, VendorFacts
+from probes.profile import Profile
 from probes.topology import Topology
 
 
@@ -29,6 +30,7 @@ class Case(Struct, frozen=True):
     missing: Mapping[str, Mapping[str, Verdict]]
     log: LogNews | None
     delivery: Delivery
+    profiles: Sequence[Profile] = ()  # of absent vendors too; without them the file's names are not checked
 
     def in_use(self) -> Iterator[tuple[VendorFacts, VendorState]]:
         """The vendors that are not disabled or passed through."""

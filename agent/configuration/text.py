@@ -1,0 +1,61 @@
+"""The configuration file's text, and what stands in for it while the file is empty."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import time
+import zlib
+from pathlib import Path
+
+from msgspec import Struct
+
+from probes.document import MAX_BYTES, Document, read_bounded
+
+KEPT_COPIES = "last-good-config-*.yaml"
+WRITER_PATIENCE = 10.0
+
+
+class ConfigText(Struct, frozen=True):
+    source: str = ""
+    data: bytes = b""  # also for a file that has only comments, or that need not exist and does not
+
+    @property
+    def document(self) -> Document:
+        return Document(self.source, self.data)
+
+
+def read_text(path: Path, *, optional: bool = False) -> tuple[ConfigText, Document]:
+    """Raises DocumentError."""
+    data = b"" if optional and not os.path.lexists(path) else read_bounded(path, MAX_BYTES)
+    document = Document(str(path), data)
+    return ConfigText(str(path), b"" if document.empty else data), document
+
+
+def read_at_start(path: Path, *, optional: bool) -> tuple[ConfigText, Document]:
+    """`generator > config.yaml` empties the file at once and fills it later, so this waits for its writer."""
+    text, document = read_text(path, optional=optional)
+    if text.data or not os.path.isfile(path):
+        return text, document
+    give_up = time.monotonic() + WRITER_PATIENCE
+    while _has_writer(path) and time.monotonic() < give_up:
+        time.sleep(0.05)
+    return read_text(path, optional=optional)
+
+
+def _has_writer(path: Path) -> bool:
+    """Linux refuses a read lease on a file that any process has open for writing. See fcntl(2)."""
+    try:
+        with path.open("rb") as file:  # closing it ends the lease
+            # A writer that comes meanwhile would be announced by SIGIO, which kills. SIGURG is ignored.
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def kept_copy(state_dir: Path, path: Path) -> Path:
+    """Where an agent leaves the last good text of `path` for its successor, while that file is empty."""
+    return state_dir / KEPT_COPIES.replace("*", f"{zlib.crc32(os.fsencode(os.path.abspath(path))):08x}")

@@ -1,0 +1,36 @@
+"""Findings about settings, labels and annotations that were accepted and do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+
+from agent.decide.diagnosis.case import Case
+from agent.decide.intents import refused_requests
+from agent.decide.mistakes.in_file import in_file
+from agent.decide.mistakes.mistake import MAX_MISTAKES
+from agent.decide.mistakes.on_host import on_host
+from agent.decide.requests import vendor_named
+from agent.state import Finding
+from probes.text import safe_name
+
+
+def findings(case: Case, told: Collection[tuple[str, str]]) -> Iterator[Finding]:
+    """`told` has the code and the subject of each other finding, since a cause gives only one."""
+    present = {vendor.name for vendor in case.facts.vendors}
+    mistakes = chain(
+        in_file(case.config, case.profiles, present) if case.profiles else (),
+        on_host(case.config, case.facts, case.vendors, case.memory.cards),
+    )
+    keys = {f"vendors.{name}.cdiHooks" for name in present if ("cdi-hooks-unused", name) in told}
+    if any(code == "no-vendor-runtime" for code, _ in told):
+        keys |= {"containerToolkit.addRuntime", "containerToolkit.setAsDefault"}
+    for each in islice(mistakes, MAX_MISTAKES):
+        if each.key not in keys:
+            keys.add(each.key)
+            subject, evidence = safe_name(each.key), f"the setting does nothing: {each.cause}"
+            yield Finding("setting-unused", "warning", subject, evidence, each.remedy)
+    absent = {profile.name for profile in case.profiles} - present
+    for key, cause in islice(refused_requests(case.memory).items(), MAX_MISTAKES):
+        if vendor_named(key) not in absent:
+            yield Finding("request-unused", "warning", key, cause, "Remove it, and set the right one.")
