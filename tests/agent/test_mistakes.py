@@ -69,6 +69,11 @@ IN_FILE = [
         vendor("mellanox", "moduleParameters: {ib_ipoib: {a: 1}}"),
         "ipoib",
     ),
+    (
+        "vendors.nvidia.moduleParameters.nvidia-uvm",
+        vendor("nvidia", "moduleParameters: {nvidia-uvm: {a: 1}, nvidia_uvm: {b: 1}}"),
+        "same module",
+    ),
     ("rdma.pools", POOL + DRA, "dra"),
     ("rdma.sriov", SRIOV + DRA, "dra"),
     ("rdma.sriov[1]", SRIOV, "x.io/a comes first"),

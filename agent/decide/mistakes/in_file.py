@@ -116,11 +116,15 @@ def not_its_module(key: str, vendor: str, module: str, known: tuple[str, ...]) -
 
 
 def _modules(config: Config, profile: Profile, profiles: Sequence[Profile]) -> Iterator[Mistake]:
-    for given in config.vendors[profile.name].module_parameters:
+    parameters, own = config.vendors[profile.name].module_parameters, modules_of(profile)
+    last = {module_name(given): given for given in parameters}
+    for given in parameters:
         key, module = f"vendors.{profile.name}.moduleParameters.{given}", module_name(given)
-        if module in (own := modules_of(profile)):
+        if last[module] != given:
+            yield Mistake(key, f"{last[module]} is the same module, and replaces it", "Join the two.")
+        elif module in own:
             continue
-        if module == _IPOIB and profile.provides_rdma:
+        elif module == _IPOIB and profile.provides_rdma:
             if not config.rdma.ipoib:
                 yield Mistake(key, "the agent loads it only with rdma.ipoib", "Set that, or remove this.")
         elif owner := next((each.name for each in profiles if module in modules_of(each)), None):
