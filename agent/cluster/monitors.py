@@ -246,7 +246,10 @@ class MonitorService:
         now, due = time.monotonic(), []
         for job in self._jobs.values():
             if not job.ended and ((phase := _phase(job.pod)) != job.phase or now >= job.due):
-                job.phase, job.due = phase, now + float(job.monitor["spec"].get("speed", 30))
+                speed = float(job.monitor["spec"].get("speed", 30))
+                # A line that is a little late does not push back the ones after it.
+                since = job.due if job.due <= now < job.due + speed / 2 else now
+                job.phase, job.due = phase, since + speed
                 due.append(job)
 
         def write() -> list[Json]:

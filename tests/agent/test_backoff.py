@@ -240,6 +240,16 @@ def test_monitors_past_the_limit_are_refused_in_their_status(recording, server, 
     assert {path.stem for path in (tmp_path / "usage/team").iterdir()} == {"job-0", "job-1", "job-2", "job-5"}
 
 
+def test_late_lines_keep_their_cadence(recording, server, clock, tmp_path, monkeypatch):
+    monkeypatch.setattr(monitors, "time", SimpleNamespace(monotonic=clock))
+    recording._monitors.listed([server.items["podusagemonitors"][0] | {"spec": {"speed": 10}}])
+    recording._pods.listed(server.items["pods"])
+    recording._match_jobs()
+    for clock.now in range(0, 100, 3):
+        asyncio.run(recording._record_due())
+    assert len((tmp_path / "usage/team/job-0.jsonl").read_text().splitlines()) == 10
+
+
 POLLS = {
     "Lease": lambda api: Turns(api, "node", MaintenanceConfig()).take(),
     "renewal": lambda api: Turns(api, "node", MaintenanceConfig()).renew(),
