@@ -13,6 +13,7 @@ from agent.metrics.exporters import FIELDS, LABEL_FIELDS
 from agent.metrics.legacy import LEGACY_FIELDS, LEGACY_NAMES
 from modules.verdict import Verdict, failed, ready
 from probes.document import DocumentError, check_size, file_stamp, read_bounded, shortened, suggest, text_of
+from probes.text import safe_text
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,8 @@ def _parse_row(line: str) -> Counter | None:
         raise ValueError(f"{shortened(row[0].strip())!r} is not a DCGM_FI_* or DCSM_FI_* field")
     if kind not in _TYPES:
         raise ValueError(f"unknown type {shortened(row[1].strip())!r}; {suggest(kind, _TYPES[:3])}")
-    return Counter(field, kind, ", ".join(filter(None, map(str.strip, row[2:]))))
+    about = ", ".join(filter(None, map(str.strip, row[2:])))
+    return Counter(field, kind, safe_text(about.encode()))
 
 
 def read_counters(name: str) -> list[Counter]:

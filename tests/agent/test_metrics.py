@@ -190,6 +190,10 @@ def test_a_quoted_help_text_is_read_as_written():
     assert counter.help == 'In\xa0°C; "hot", too'
 
 
+def test_a_terminal_escape_in_a_help_text_is_made_safe():
+    assert parse_counters("c.csv", b"DCGM_FI_DEV_GPU_TEMP, gauge, \x1b[2JHeat.")[0].help == "\ufffd1b[2JHeat."
+
+
 def test_the_names_of_dcgm_exporter_1_are_served(host, tmp_path, caplog):
     rows = ["dcgm_fb_used", "DCGM_FI_DEV_FB_USED", "dcgm_gpu_utilization", "dcgm_nvlink_bandwidth_total"]
     (tmp_path / "c.csv").write_text("".join(f"{name}, gauge, Help.\n" for name in rows))
