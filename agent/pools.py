@@ -117,11 +117,14 @@ class _SharedDocument(Document):
 
     _SYNTAX = "JSON"
     _SPACES = "\xa0\t"
-    _SLIPS = {"//": "a // comment"}
 
     def __init__(self, source: str, data: bytes) -> None:
         super().__init__(source, data)
         self.ignored: list[str] = []
+
+    def _slip(self, lines: list[str], row: int) -> tuple[int, str] | None:
+        rows = (number for number, line in enumerate(lines[: row + 1]) if line.lstrip().startswith("//"))
+        return next(((number, "a // comment") for number in rows), None)
 
     def _unknown_key(self, place: str, word: str, known: Collection[str], given: Collection[str]) -> None:
         """Ignored, as by the plugin, unless a pool would silently lose a key that it was meant to have."""

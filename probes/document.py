@@ -111,8 +111,6 @@ def decode_text(source: str, data: bytes) -> str:
 class Document:
     _SYNTAX = "YAML"
     _SPACES = "\xa0"  # what else counts as a space outside quotes
-    # How a line starts -> what to say if the parser fails at it or at the next.
-    _SLIPS = {"\t": "indent with spaces, not tabs"}
 
     def __init__(self, source: str, data: bytes) -> None:
         self.source = source
@@ -160,18 +158,20 @@ class Document:
             raise DocumentError(f"{self.source}:{error.line}: {cause}") from None
         except yaml.MarkedYAMLError as error:
             row = error.problem_mark.line if error.problem_mark else 0
-            raise self._syntax_error(text, row, str(error.problem)) from None
+            slip = self._slip(text.split("\n"), row)
+            raise self._syntax_error(*slip or (row, str(error.problem))) from None
         except yaml.YAMLError as error:
             raise self.error("", f"not valid {self._SYNTAX}: {' '.join(str(error).split())}") from None
         if len(nodes) > 1:
-            raise self._syntax_error("", nodes[1].start_mark.line, "a second document follows `---`")
+            raise self._syntax_error(nodes[1].start_mark.line, "a second document follows `---`")
         return nodes[0] if nodes else None
 
-    def _syntax_error(self, text: str, row: int, cause: str) -> DocumentError:
-        for number, line in list(enumerate(text.split("\n")))[max(row - 1, 0) : row + 1]:
-            for start, advice in self._SLIPS.items():
-                if line.strip() and line.lstrip(" " + self._SPACES).startswith(start):
-                    row, cause = number, advice
+    def _slip(self, lines: list[str], row: int) -> tuple[int, str] | None:
+        """The row and the plain cause of a common mistake, given the row at which the parser failed."""
+        tabbed = row < len(lines) and lines[row].lstrip(" \xa0").startswith("\t")
+        return (row, "indent with spaces, not tabs") if tabbed else None
+
+    def _syntax_error(self, row: int, cause: str) -> DocumentError:
         return DocumentError(f"{self.source}:{row + 1}: not valid {self._SYNTAX}: {cause}")
 
     def _count(self, place: str, *nodes: yaml.Node) -> None:

@@ -174,8 +174,12 @@ def test_a_bad_file_is_refused_with_its_line(entries, error):
 
 @pytest.mark.parametrize(
     ("text", "error"),
-    [('{\n// a comment\n"configList": []}', ":2: not valid JSON"), ("[" * 100_000, ":1: .*(deeper|depth)")],
-    ids=["comment", "depth"],
+    [
+        ('{\n// a comment\n"configList": []}', ":2: not valid JSON"),
+        ('// mine\n{\n"configList": []}', ":1: not valid JSON: a // comment"),
+        ("[" * 100_000, ":1: .*(deeper|depth)"),
+    ],
+    ids=["comment", "heading", "depth"],
 )
 def test_bad_syntax_is_explained_as_json(text, error):
     with pytest.raises(DocumentError, match=f"config.json{error}"):
