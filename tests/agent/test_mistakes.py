@@ -17,6 +17,7 @@ from agent.memory import Memory
 from agent.state import Sample
 from modules.verdict import failed, ready, skipped
 from probes.readings import Readings
+from probes.slow_reads import Silence
 from tests.support.host import PROFILES, parse_config, uuid_of
 
 ROOT = Path(__file__).parents[2]
@@ -259,6 +260,8 @@ def test_a_card_that_is_missing_or_does_not_answer_is_no_mistake(cards, name):
     assert unused(cards, config) == {}
     cards.memory = Memory()
     assert unused(cards, config, facts=replace(cards.observe(config), unreadable=(GPU,))) == {}
+    silent = {GPU: Silence(None, 5.0, answered=False)}
+    assert unused(cards, config, facts=replace(cards.observe(config), silent_cards=silent)) == {}
     assert len(unused(cards, config)) == 2
 
 

@@ -25,9 +25,10 @@ def on_host(
     config: Config, facts: HostFacts, states: Sequence[VendorState], cards: Mapping[str, Card]
 ) -> Iterator[Mistake]:
     """Absent and disabled vendors are left out, and so is whatever cannot be told yet."""
+    unanswered = {*facts.unreadable, *facts.silent_cards}
     for vendor, state in zip(facts.vendors, states, strict=False):
-        if (wanted := config.vendors.get(vendor.name)) and wanted.enabled:
-            check = _Check(wanted, facts, vendor, state.components.get("metrics"), cards)
+        if (wanted := config.vendors.get(vendor.name)) and wanted.enabled and not vendor.silence:
+            check = _Check(wanted, unanswered, vendor, state.components.get("metrics"), cards)
             for rule in (check.exclusions, check.device_nodes, check.models, check.modules):
                 yield from rule()
 
@@ -41,7 +42,7 @@ def _address(text: str) -> str | None:
 
 class _Check(Struct, frozen=True):
     wanted: VendorConfig
-    facts: HostFacts
+    unanswered: set[str]  # addresses
     vendor: VendorFacts
     readings: Verdict | None  # None: nothing is being sampled
     cards: Mapping[str, Card]
@@ -55,7 +56,7 @@ class _Check(Struct, frozen=True):
     def _unseen(self, address: str) -> bool:
         """A card that is missing, or that does not answer, may well be meant."""
         card = self.cards.get(address)
-        return address in self.facts.unreadable or (card is not None and card.vendor == self.vendor.name)
+        return address in self.unanswered or (card is not None and card.vendor == self.vendor.name)
 
     def _awaits_driver(self, device: Device) -> bool:
         return device.role == "accelerator" and not (
@@ -93,7 +94,7 @@ class _Check(Struct, frozen=True):
         foreign = {_uuid(card) for card in self.cards.values()} - known.keys()
         nameless = [d for address, d in devices.items() if d.role == "accelerator" and not uuids.get(address)]
         in_doubt = self._has_library and (
-            any(not uuids.get(address) for address in self.facts.unreadable)
+            any(not uuids.get(address) for address in self.unanswered)
             or any(self._awaits_driver(device) or not self._never_asked for device in nameless)
         )
         for index, name in enumerate(self.wanted.exclude):
@@ -127,7 +128,7 @@ class _Check(Struct, frozen=True):
     def models(self) -> Iterator[Mistake]:
         """A fleet's file may list a known model that is elsewhere, as long as the key sorts a card here."""
         patterns, vendor = self.wanted.resource_by_model, self.vendor
-        if not patterns or self.facts.unreadable:
+        if not patterns or self.unanswered:
             return
         cards = [(self.cards.get(at), d) for at, d in self._by_address().items() if d.role == "accelerator"]
         unnamed = [device for card, device in cards if device.managed and not (card and card.product)]
@@ -149,7 +150,7 @@ class _Check(Struct, frozen=True):
 
     def modules(self) -> Iterator[Mistake]:
         vendor, driver = self.vendor, self.vendor.profile.driver
-        if not self.wanted.module_parameters or self.facts.unreadable or not all(vendor.chain):
+        if not self.wanted.module_parameters or self.unanswered or not all(vendor.chain):
             return
         here = {module.name: module for module in vendor.all_modules}
         known = (*here, *map(module_name, driver.optional_modules))
