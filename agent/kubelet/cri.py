@@ -16,6 +16,7 @@ from agent.kubelet.deadline import in_time
 from agent.kubelet.wire import Messages, call
 from probes.root import HostRoot
 from probes.runtime import Runtime, runtime_sockets
+from probes.text import safe_name
 
 _DEADLINE = 3.0
 
@@ -90,10 +91,10 @@ def _find(host: HostRoot, socket: str | None) -> dict[str, Path]:
 
 
 def _describe(socket: str, version: Any, status: Any) -> Runtime:
-    name = version.name.replace("cri-o", "crio")
+    name = safe_name(version.name).replace("cri-o", "crio")
     runtime = Runtime(
         name,
-        version.version.removeprefix("v"),
+        safe_name(version.version).removeprefix("v"),
         socket,
         cdi={"crio": True, "docker": False}.get(name),  # cri-dockerd passes no CDI devices on
         handlers=tuple(sorted(each.name for each in status.handlers if each.name)),

@@ -27,6 +27,7 @@ from agent.state import Holding, KubeletFacts
 from probes.cgroups import pod_cgroups
 from probes.processes import read_process
 from probes.root import HostRoot
+from probes.text import safe_name
 
 KUBELET_SOCKET = "kubelet.sock"
 _DEADLINE = 3.0
@@ -104,8 +105,8 @@ async def ask_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
     return replace(seen, missing_socket=None if pods else str(lister_socket(paths)))
 
 
-async def ask_new_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
-    """No more than a first device list depends on: other plugins, and the devices that pods hold.
+async def ask_new_kubelet(paths: KubeletPaths, host: HostRoot) -> tuple[KubeletFacts, frozenset[str]]:
+    """No more than a first device list depends on, and the resources that the kubelet has given to pods.
 
     A kubelet starts with the allocations of its checkpoint and with no healthy device, so pod-resources,
     which may not be up yet, is asked only where the files leave doubt.
@@ -113,14 +114,15 @@ async def ask_new_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
     began = time.monotonic()
     files = await in_thread(lambda: _read_files(paths, host))
     if files is None:
-        return _facts(paths, began, None, None, None)
+        return _facts(paths, began, None, None, None), frozenset()
     pods = await _pods(paths, _BRIEF_DEADLINE) if files.checkpoint is None else None
     if any(Path(each).parent == paths.device_plugins for each in files.other_sockets):
         # The kubelet has just emptied that directory, so this plugin was quicker and may have registered.
         allocatable = await _allocatable(paths, _DEADLINE)
     else:
         allocatable = (await _allocatable(paths, _BRIEF_DEADLINE) if files.other_sockets else None) or {}
-    return _facts(paths, began, files, allocatable, pods)
+    allocated = frozenset(entry.resource_name for entry in files.entries)
+    return _facts(paths, began, files, allocatable, pods), allocated
 
 
 def _facts(
@@ -217,7 +219,7 @@ def _read_directories(paths: KubeletPaths) -> _Files:
     present = listener(paths.device_plugins / KUBELET_SOCKET) is not None
     directories = paths.device_plugins, paths.root / "plugins_registry"
     live = {
-        path: pid
+        path.with_name(safe_name(path.name)): pid
         for each in directories
         for path in _entries(each)
         if path.name != KUBELET_SOCKET and (pid := listener(path)) is not None
@@ -227,7 +229,7 @@ def _read_directories(paths: KubeletPaths) -> _Files:
     try:
         data = (paths.device_plugins / "kubelet_internal_checkpoint").read_bytes()
         checkpoint = msgspec.json.decode(data, type=_Checkpoint).data
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError, RecursionError):
         checkpoint = None
     return _Files(present, own, others, checkpoint)
 

@@ -30,6 +30,7 @@ class Knowledge:
 
     def __init__(self, nothing: KubeletFacts) -> None:
         self.latest = self.basis = nothing
+        self.urgent: frozenset[str] = frozenset()  # while there are any, no other resource registers
 
     def offers_hold_since(self, moment: float) -> bool:
         """Whether the offers allow for the other plugins and the holders that a look after `moment` found."""
@@ -104,10 +105,11 @@ class Registration:
 
     def _may_register(self) -> bool:
         """Only after a look for other plugins, since this kubelet came and the last registration ended."""
-        offer, kubelet = self.endpoint.offer, self._kubelet
+        offer, kubelet, known = self.endpoint.offer, self._kubelet, self._known
         moment = max(kubelet.since, self.lost_at) if self._tried == kubelet.identity else kubelet.since
-        wanted = bool(offer.devices) and not offer.yielded
-        return wanted and self._known.offers_hold_since(moment) and kubelet.current
+        if not offer.devices or offer.yielded or (known.urgent and offer.resource not in known.urgent):
+            return False
+        return known.offers_hold_since(moment) and kubelet.current
 
     def _has_new_kubelet(self) -> bool:
         return self._kubelet.identity != self._tried

@@ -16,6 +16,7 @@ from agent.kubelet.cri import ask_runtime
 from agent.kubelet.endpoint import Assign, Endpoint, RpcMeter, identity_of
 from agent.kubelet.neighbours import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, lister_socket, locate
 from agent.kubelet.registration import AFTERGLOW, Knowledge, Registration
+from agent.kubelet.warm_up import warm_up
 from agent.offer import OWN_PREFIX, Offer
 from agent.settings import KubeletPaths
 from agent.state import KubeletFacts
@@ -28,6 +29,7 @@ _LOOK_AT_REST = 30.0
 _LOOK_WHEN_IN_USE = 15.0
 _LOOK_WHEN_CONTESTED = 5.0
 _KUBELET_START = 2.0  # for this long after a kubelet's socket, pod-resources may still be coming up
+_HEAD_START = 1.0
 _RUNTIME_PATIENCE = 0.25  # at the agent's start
 
 
@@ -101,6 +103,8 @@ class KubeletService:
         self._changes.notify()
 
     async def run(self) -> None:
+        if self._known.latest.holdings and not self._known.latest.present:
+            self._spawn(warm_up(self._paths.device_plugins))
         self._spawn(self._kubelet.run(self._meet, met=self._known.latest.present))
         try:
             await self._watch()
@@ -122,7 +126,12 @@ class KubeletService:
     async def _meet(self) -> None:
         """A new kubelet gets its device lists first. The full look and the decision come after them."""
         self._starting_until = time.monotonic() + _KUBELET_START
-        self._learn(await ask_new_kubelet(self._paths, self._host))
+        seen, self._known.urgent = await ask_new_kubelet(self._paths, self._host)
+        self._learn(seen)
+        if self._known.urgent:  # the pods that have these are about to be admitted
+            await self._changes.until(lambda: not self._registering(), _HEAD_START)
+            self._known.urgent = frozenset()
+            self._changes.notify()
         if not self._registering():
             self._on_change()
         self.look_soon()

@@ -89,12 +89,16 @@ pod_resources = Messages(
 )
 
 
-async def call(socket: Path, method: str, request: Any, reply: Any, deadline: float) -> Any:
+def channel_to(socket: Path) -> grpc.aio.Channel:
     options = [
         ("grpc.default_authority", "localhost"),  # the default is the socket's path, which servers may refuse
         ("grpc.max_receive_message_length", _MAX_REPLY_BYTES),
         ("grpc.use_local_subchannel_pool", 1),  # a shared one would keep a dead kubelet's back-off
     ]
-    async with grpc.aio.insecure_channel(f"unix:{socket}", options) as channel:
+    return grpc.aio.insecure_channel(f"unix:{socket}", options)
+
+
+async def call(socket: Path, method: str, request: Any, reply: Any, deadline: float) -> Any:
+    async with channel_to(socket) as channel:
         stub = channel.unary_unary(method, type(request).SerializeToString, reply.FromString)
         return await stub(request, timeout=deadline)

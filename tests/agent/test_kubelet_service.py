@@ -15,6 +15,7 @@ from agent.decide.holders import withhold
 from agent.kubelet import arrival, deadline, inotify, registration, service
 from agent.kubelet.cri import ask_runtime
 from agent.kubelet.neighbours import locate, look
+from agent.kubelet.warm_up import warm_up
 from agent.offer import Offer, OfferedDevice
 from agent.settings import KubeletPaths
 from probes.root import HostRoot
@@ -193,6 +194,23 @@ def test_a_new_kubelets_first_list_withholds_a_card_held_under_another_id(loop, 
     assert [device.health for device in first_list(kubelet)] == ["Unhealthy"]
 
 
+def test_after_a_reboot_the_resources_that_pods_have_are_listed_first(loop, kubelet, monkeypatch):
+    monkeypatch.setattr(service, "_HEAD_START", NEVER)
+    loop.resources = {name: f"example.com/{name}" for name in "abc"} | {"nvidia": GPU}
+    kubelet.stop()
+    kubelet.checkpoint(GPU, ["card"], [])
+    loop.start()
+    kubelet.start()
+    eventually(lambda: len(loop.facts.registered) == 4, interval=0.005)
+    assert kubelet.asked_for[0] == GPU
+
+
+def test_warming_up_leaves_nothing_behind_and_needs_no_directory(short_path):
+    for directory in (short_path, short_path / "missing"):
+        asyncio.run(warm_up(directory))
+    assert list(short_path.iterdir()) == []
+
+
 def test_a_plugin_that_is_quicker_to_a_new_kubelet_keeps_its_resource(loop, kubelet):
     kubelet.stop()
     loop.start()
@@ -275,6 +293,12 @@ def test_a_withdrawn_resource_stays_open_while_its_end_would_harm(loop, kubelet,
     kubelet.held = kubelet.allocatable = {}
     loop.look()
     becomes(lambda: own_sockets(kubelet), [], interval=0.005)
+
+
+def test_another_plugins_socket_name_is_made_safe(kubelet):
+    with silent(kubelet.directory / os.fsdecode(b"a\x1b\xff.sock")):
+        seen = asyncio.run(look(KubeletPaths(kubelet.directory, kubelet.root), HostRoot("/", live=False)))
+    assert seen.other_sockets == (f"{kubelet.directory}/a\ufffd1b\ufffdff.sock",)
 
 
 def test_a_read_that_is_stuck_is_not_started_again(monkeypatch):

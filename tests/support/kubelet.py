@@ -65,6 +65,7 @@ class FakeKubelet:
         self.held, self.allocatable = {}, {}  # resource -> ids, for the pod-resources API
         self.pods = {}  # name -> the same
         self.registrations = 0
+        self.asked_for = []  # the resource of each, in order
 
     def start(self, *, with_pod_resources=True):
         """As the real one: it deletes every socket in the directory, and only then listens."""
@@ -123,5 +124,6 @@ class FakeKubelet:
         request = wire.RegisterRequest.FromString(data)
         assert request.version == "v1beta1"
         self.registrations += 1
+        self.asked_for.append(request.resource)
         self.plugins[request.resource] = Plugin(self.directory / request.endpoint)
         return wire.Empty()

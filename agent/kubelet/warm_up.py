@@ -1,0 +1,31 @@
+"""At boot gRPC's first calls read its code from the disk. This makes them before the kubelet starts."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+
+from agent.concurrency import Broadcast
+from agent.kubelet.endpoint import Endpoint
+from agent.kubelet.wire import call, channel_to
+from agent.kubelet.wire import device_plugin as wire
+from agent.offer import OWN_PREFIX, Offer, OfferedDevice
+
+_DEADLINE = 10.0
+_SERVICE = "/v1beta1.DevicePlugin"
+
+
+async def warm_up(directory: Path) -> None:
+    """Asks a socket of its own what a kubelet would ask. No kubelet hears of it."""
+    socket, offer = directory / f"{OWN_PREFIX}warm-up.sock", Offer("", {"0": OfferedDevice("0", True, 0)})
+    endpoint = Endpoint(socket, offer, Broadcast(), lambda *_: None)
+    try:
+        with suppress(OSError, grpc.RpcError):  # a kubelet that starts now deletes the socket
+            await endpoint.start()
+            await call(socket, f"{_SERVICE}/GetDevicePluginOptions", wire.Empty(), wire.Options, _DEADLINE)
+            async with channel_to(socket) as channel:
+                await channel.unary_stream(f"{_SERVICE}/ListAndWatch")(b"", timeout=_DEADLINE).read()
+    finally:
+        await endpoint.server.stop()
