@@ -26,6 +26,8 @@ async def warm_up(directory: Path) -> None:
             await endpoint.start()
             await call(socket, f"{_SERVICE}/GetDevicePluginOptions", wire.Empty(), wire.Options, _DEADLINE)
             async with channel_to(socket) as channel:
-                await channel.unary_stream(f"{_SERVICE}/ListAndWatch")(b"", timeout=_DEADLINE).read()
+                route, encode = f"{_SERVICE}/ListAndWatch", wire.Empty.SerializeToString
+                watch = channel.unary_stream(route, encode, wire.DeviceList.FromString)
+                await watch(wire.Empty(), timeout=_DEADLINE).read()
     finally:
         await endpoint.server.stop()
