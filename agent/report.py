@@ -41,12 +41,13 @@ def device_json(device: Device) -> Json:
     }
 
 
-def probe_json(host: HostRoot, device: Device) -> Json:
-    """With what is too dear to read on every look."""
+def probe_json(host: HostRoot, device: Device, *, old: bool = False) -> Json:
+    """With what is too dear to read in every scan, unless its facts are `old`: it does not answer."""
     ports = []
     for port in device.ports:
         entry = host.at(f"{device.function.path}/infiniband/{port.device}/ports/{port.number}")
-        guid, pkeys = read_partition_identity(entry) if port.link_layer == "InfiniBand" else (None, [])
+        askable = port.link_layer == "InfiniBand" and not old
+        guid, pkeys = read_partition_identity(entry) if askable else (None, [])
         ports.append(
             {
                 "name": port.name,
@@ -56,7 +57,7 @@ def probe_json(host: HostRoot, device: Device) -> Json:
                 "pkeys": pkeys,
             }
         )
-    return {**device_json(device), "interfaces": list(device.interfaces), "ports": ports}
+    return {**device_json(device), "interfaces": list(device.interfaces), "ports": ports, "old": old}
 
 
 def verdict_json(verdict: Verdict) -> Json:
@@ -78,6 +79,7 @@ def _device_state_json(each: DeviceState, state: NodeState, sample: Sample | Non
         **device_json(each.device),
         **verdict_json(each.verdict),
         "healthy": each.healthy,
+        "old": address in state.facts.silent_cards,
         "faults": [
             {"code": code, "count": fault.count, "active": fault.active, "evidence": fault.line}
             for code, fault in sorted(state.faults.get(address, {}).items())

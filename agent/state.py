@@ -43,11 +43,13 @@ class Sample(Struct, frozen=True):
 
     verdict: Verdict
     devices: Mapping[str, Readings]
+    silent: tuple[str, ...] = ()  # cards whose sysfs files do not answer
 
     @property
     def decisive(self) -> object:
         """The part that decisions depend on."""
-        return self.verdict, {address: (each.traits, each.faults) for address, each in self.devices.items()}
+        devices = {address: (each.traits, each.faults) for address, each in self.devices.items()}
+        return self.verdict, devices, self.silent
 
 
 class LogNews(Struct, frozen=True):

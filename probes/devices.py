@@ -66,6 +66,8 @@ def read_devices(
 ) -> tuple[Device, ...]:
     reads, reader = reads or CardReads(slow), reader_for(profile.name)
     roles = _roles(host, profile, functions, reads)
+    if not roles:
+        return ()
     named = {str(function.address): function for function in roles}
     ours = {name: function for name, function in named.items() if not is_reserved(function)}
     driven = {name: f for name, f in ours.items() if roles[f] == "accelerator" and f.driver}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec import Struct
 
@@ -26,12 +26,19 @@ from probes.unknown import NotRead, Unknown, Unreadable, Unsupported
 from probes.vendors.reader import DriverInfo, Identity
 from probes.versions import Library, OnDisk
 
+# Parts of a scan on which loading a module depends.
+ESSENTIAL_PARTS = ("kernel", "PCI bus", "modprobe.d")
 _PASSTHROUGH_DRIVERS = ("vfio[-_]pci", "*[-_]vfio[-_]pci", "pci-stub", "pciback")
 
 
 def is_reserved(function: PciFunction) -> bool:
     """Set aside for a virtual machine, or about to be."""
-    return matches(function.driver or function.driver_override or "", _PASSTHROUGH_DRIVERS)
+    return _passes_through(function.driver or function.driver_override or "")
+
+
+@lru_cache(maxsize=64)
+def _passes_through(driver: str) -> bool:
+    return matches(driver, _PASSTHROUGH_DRIVERS)
 
 
 class Device(Struct, frozen=True, dict=True):

@@ -73,10 +73,7 @@ class Observer:
         host, slow = self._host, self._slow
         kernel_files.start(wait=True)
         # Modules before devices: a driver that is live has finished binding.
-        # Peer clients on both sides of them, or one that comes or goes meanwhile would seem unregistered.
-        clients, kernel = slow.one(
-            "kernel", lambda: (_peer_clients(host), read_kernel(host)), ((), _NO_KERNEL)
-        )
+        kernel, clients = slow.one("kernel", partial(_read_kernel, host), (_NO_KERNEL, list[str]()))
         same_kernel, self._kernel = _same_modules(kernel, self._kernel), kernel
         cards = CardReads(slow, self._bus.named_by(changed) if changed is not None and same_kernel else None)
         bus = self._bus.scan(cards)
@@ -97,7 +94,7 @@ class Observer:
         reads: dict[str, Callable[[], Any]] = {
             "kernel symbols": partial(self._has_peer_api, kernel, vendors),
             "CDI specs": self._cdi.pinned_majors if vendors else tuple,
-            "RDMA core": lambda: (_peer_clients(host), namespaces_exclusive(host)),
+            "RDMA core": lambda: (host.names(PEER_CLIENTS) or (), namespaces_exclusive(host)),
             "platform": self._platform,
             "files": lambda: frozenset(filter(host.exists, self._look_for)),
         }
@@ -171,8 +168,10 @@ class Observer:
         return self._peer_api[1]
 
 
-def _peer_clients(host: HostRoot) -> tuple[str, ...]:
-    return tuple(host.names(PEER_CLIENTS) or ())
+def _read_kernel(host: HostRoot) -> tuple[Kernel, list[str]]:
+    """Peer clients are listed before and after, or one that comes or goes would seem unregistered."""
+    clients = host.names(PEER_CLIENTS) or []
+    return read_kernel(host), clients
 
 
 def _same_modules(one: Kernel, other: Kernel) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Container, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -15,7 +15,7 @@ from probes.card_reads import CardReads
 from probes.kernel_files import NoAnswerError
 from probes.root import HostRoot, parse_integer
 from probes.slow_reads import SlowReads
-from probes.unknown import NotRead, Unreadable, Unsupported
+from probes.unknown import NotRead, Unreadable
 
 DEVICES = "/sys/bus/pci/devices"
 
@@ -36,11 +36,16 @@ class PciAddress(NamedTuple):
         return cls(*(int(part or "0", 16) for part in found.groups())) if found else None
 
     def __str__(self) -> str:
-        return f"{self.domain:04x}:{self.bus:02x}:{self.device:02x}.{self.function}"
+        return _spelt(self)
 
     @property
     def slot(self) -> tuple[int, int, int]:
         return self.domain, self.bus, self.device
+
+
+@lru_cache(maxsize=4096)  # a decision asks a thousand times
+def _spelt(address: PciAddress) -> str:
+    return f"{address.domain:04x}:{address.bus:02x}:{address.device:02x}.{address.function}"
 
 
 class PciFunction(Struct, frozen=True):
@@ -83,7 +88,7 @@ class BusScanner:
     def scan(self, reads: CardReads | None = None) -> PciBus | None:
         """None if the bus itself cannot be listed."""
         reads = reads or CardReads(SlowReads(remember=False))
-        names = reads.slow.one("PCI bus", partial(self._list, only_known=reads.only is not None), None)
+        names = reads.slow.one("PCI bus", self._list, None, skip=reads.only is not None)
         if names is None:
             return None
         found = reads.gather(
@@ -99,14 +104,14 @@ class BusScanner:
             tuple(name for name in names if isinstance(found.get(name, NotRead()), (NotRead, Unreadable))),
         )
 
-    def _list(self, *, only_known: bool) -> list[str] | None:
-        """The entries that may be ours. A new one can be left to the scan that its own event brings."""
+    def _list(self) -> list[str] | None:
+        """The entries that may be ours."""
         bus = self._host.at(DEVICES)
         inodes = bus.inodes()
         if inodes is None:
             return None
-        known = dict(self._seen.items() & inodes.items()) if self._host.live or only_known else {}
-        new = [] if only_known else sorted(inodes.keys() - known)
+        known = dict(self._seen.items() & inodes.items()) if self._host.live else {}
+        new = sorted(inodes.keys() - known)
         self._seen, self._others = known | {name: inodes[name] for name in new}, self._others & known.keys()
         with suppress(NoAnswerError):  # then each is read by itself, and that tells which one is stuck
             ids = (_hex(text, 4) for text in bus.texts([f"{name}/vendor" for name in new]))
@@ -116,13 +121,13 @@ class BusScanner:
     def _is_other(self, vendor_id: str | None) -> bool:
         return vendor_id is not None and vendor_id not in self._vendor_ids
 
-    def _read(self, name: str) -> PciFunction | Unreadable | Unsupported:
-        """What the kernel answers from its own memory, without the device's lock."""
-        entry, address = self._host.at(f"{DEVICES}/{name}"), PciAddress.parse(name)
+    def _read(self, name: str) -> PciFunction | Unreadable | None:
+        """What the kernel answers from its own memory, without the device's lock. None: gone, or not ours."""
+        entry, address = self._host.at(link := f"{DEVICES}/{name}"), PciAddress.parse(name)
         vendor, kind, device, node, modalias, total_vfs = entry.texts(_ATTRIBUTES)
         vendor_id, class_code, numa_node = _hex(vendor, 4), _hex(kind, 6), parse_integer(node)
-        if self._is_other(vendor_id):
-            return Unsupported()
+        if self._is_other(vendor_id) or (vendor is None and self._host.stat(link, follow=False) is None):
+            return None
         if address is None or vendor_id is None or class_code is None:
             return Unreadable()
         driver_link = entry.stat("driver", follow=False)

@@ -218,6 +218,8 @@ class HostRoot(Struct, frozen=True):
             return [None] * len(files)
 
     def _visit(self, path: str, *, follow: bool = True) -> str:
+        if not self.recording and self._needs_no_walk(path):
+            return self._local((*self.cwd, path))
         local = self._local(self._walk(path, follow=follow))
         if self.recording:
             self.recording.saw(self.directory, local)
@@ -225,7 +227,8 @@ class HostRoot(Struct, frozen=True):
 
     def _find(self, path: str, *, follow: bool = True) -> tuple[str, os.stat_result]:
         """Few paths end in a symlink, and lstat tells which."""
-        local = self._local(self._walk(path, follow=False))
+        direct = not self.recording and self._needs_no_walk(path)
+        local = self._local((*self.cwd, path) if direct else self._walk(path, follow=False))
         found = os.lstat(local)
         if follow and stat.S_ISLNK(found.st_mode):
             local = self._local(self._walk(path))

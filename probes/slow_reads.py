@@ -97,7 +97,7 @@ class SlowReads:
 
 
 def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Future[T]]:
-    """Returns when all have ended, or no thread has run for `deadline`. A slow machine misses no deadline.
+    """Returns when all have ended, or none has moved for `deadline`. So a slow machine misses no deadline.
 
     One thread takes the reads in turn. While every thread waits, their number doubles.
     """
@@ -105,22 +105,30 @@ def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Fut
     queue, clocks = deque(reads), list[int]()
 
     def take_turns() -> None:
-        clocks.append(time.pthread_getcpuclockid(threading.get_ident()))
+        clocks.append(_user_time_clock())
         with suppress(IndexError):
             while True:
                 key = queue.popleft()
                 _settle(futures[key], reads[key])
 
-    threads, used, ran_at = [start_thread(take_turns)], -1.0, time.monotonic()
+    threads, progress, ran_at = [start_thread(take_turns)], (0, 0.0), time.monotonic()
     while deadline and wait(threads, min(_TICK, deadline)).not_done:
-        before, used = used, sum(map(_cpu_seconds, clocks))
-        if used != before:
+        before, progress = progress, (len(queue), sum(map(_cpu_seconds, clocks)))
+        if progress != before:
             ran_at = time.monotonic()
         elif queue:
             threads += [start_thread(take_turns) for _ in range(min(len(threads), len(queue)))]
         elif time.monotonic() - ran_at >= deadline:
             break
     return futures
+
+
+def _user_time_clock() -> int:
+    """This thread's, without its time in the kernel, where a wait may poll.
+
+    In Linux the two lowest bits of a CPU clock's id choose what it counts, and 1 is user time.
+    """
+    return time.pthread_getcpuclockid(threading.get_ident()) & ~3 | 1
 
 
 def _cpu_seconds(clock: int) -> float:

@@ -9,7 +9,7 @@ import click
 from agent.cli.control import NoAgentError, ask
 from agent.cli.options import cluster_options, kubelet_options, option, with_settings
 from agent.cluster.api import Api, ApiError
-from agent.local.files import LOCK, host_lock
+from agent.local.locks import LOCK, STATE_LOCK, host_lock
 from agent.local.store import Store
 from agent.maintenance.cleanup import clean_cluster, clean_host
 from agent.settings import Settings
@@ -32,7 +32,10 @@ def cleanup(settings: Settings, dry_run: bool) -> int:
         if settings.run_dir and not dry_run:
             with suppress(NoAgentError):
                 ask(settings, "POST", "/retire")
-            stack.enter_context(host_lock(settings.run_dir, _LOCK_PATIENCE))
+            state_dir = settings.state_dir if settings.state_dir and settings.state_dir.is_dir() else None
+            stack.enter_context(host_lock(settings.run_dir, _LOCK_PATIENCE, state_dir=state_dir))
+            if state_dir:
+                stack.callback((state_dir / STATE_LOCK).unlink, missing_ok=True)
             stack.callback((settings.run_dir / LOCK).unlink, missing_ok=True)
         if settings.state_dir and (reload := Store(settings.state_dir).peek().reload):
             raise OSError(

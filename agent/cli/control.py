@@ -12,18 +12,22 @@ from typing import Any
 from urllib.parse import urlencode
 
 from agent.daemon.listeners import CONTROL_SOCKET
-from agent.local.files import host_lock
+from agent.local.locks import host_lock
 from agent.local.store import Store
 from agent.memory import Memory
 from agent.report import Json
 from agent.settings import DEFAULT_RUN_DIR, Settings
 
-_DEADLINE = 5.0
+_DEADLINES = {"/status": 5.0, "/report": 15.0}
 _WORK_DEADLINE = 120.0
 
 
 class NoAgentError(Exception):
     pass
+
+
+class RefusedError(OSError):
+    """The agent's own words."""
 
 
 def agent_run_dir(settings: Settings) -> Path | None:
@@ -32,7 +36,7 @@ def agent_run_dir(settings: Settings) -> Path | None:
 
 
 def ask(settings: Settings, method: str, path: str, **query: object) -> Any:
-    """Raises NoAgentError, or OSError if the agent declines."""
+    """Raises NoAgentError, or RefusedError if the agent declines."""
     target = f"{path}?{urlencode(query, doseq=True)}"
     run_dir = agent_run_dir(settings)
     if run_dir is None:
@@ -40,7 +44,7 @@ def ask(settings: Settings, method: str, path: str, **query: object) -> Any:
     address, connection = run_dir / CONTROL_SOCKET, HTTPConnection("localhost")
     with socket.socket(socket.AF_UNIX) as connection.sock:
         try:
-            connection.sock.settimeout(_DEADLINE if path == "/status" else _WORK_DEADLINE)
+            connection.sock.settimeout(_DEADLINES.get(path, _WORK_DEADLINE))
             connection.sock.connect(str(address))
             connection.request(method, target)
             response = connection.getresponse()
@@ -50,7 +54,9 @@ def ask(settings: Settings, method: str, path: str, **query: object) -> Any:
         except (OSError, HTTPException):
             raise NoAgentError(f"no agent answers at {address}") from None
     if response.status == HTTPStatus.CONFLICT:
-        raise OSError(body.decode(errors="replace"))
+        raise RefusedError(body.decode(errors="replace"))
+    if response.status == HTTPStatus.NOT_FOUND:
+        raise NoAgentError(f"the agent at {address} is of an earlier release")
     if response.status != HTTPStatus.OK:
         raise NoAgentError(f"the agent at {address} says: {body.decode(errors='replace').strip()}")
     return json.loads(body)
@@ -60,7 +66,7 @@ def amend_memory(settings: Settings, change: Callable[[Memory], Memory], no_agen
     """For the next agent, when none runs."""
     if not (settings.state_dir and settings.run_dir):
         raise OSError(str(no_agent))
-    with host_lock(settings.run_dir):
+    with host_lock(settings.run_dir, state_dir=settings.state_dir):
         store = Store(settings.state_dir)
         store.save(change(store.load()))
 

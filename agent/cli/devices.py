@@ -9,30 +9,26 @@ from contextlib import suppress
 from functools import partial
 
 import click
+from msgspec.structs import replace
 
-from agent.cli import render
-from agent.cli.control import NoAgentError, agent_status, amend_memory, ask
+from agent.cli import answers, render
+from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import option, output_option, with_settings
 from agent.daemon.once import look_once
+from agent.daemon.reports import Report
 from agent.decide.health import clear_faults
-from agent.report import Json, status_json
+from agent.report import Json
 from agent.settings import Settings, SettingsError
 from probes.pci import PciAddress
 
 _HEADERS = "ADDRESS MODEL HEALTH UTIL MEMORY TEMP POWER PODS"
 
 
-def _status(settings: Settings) -> Json:
-    try:
-        return agent_status(settings)
-    except NoAgentError:
-        look = look_once(settings, ask_kubelet=True)
-        return status_json(look.state, {}, look.samples)
-
-
-def _devices(status: Json) -> Json:
+def _ask(settings: Settings) -> answers.Answer:
+    answer = answers.status(settings)
+    status = answer.report.body
     devices = [d for v in status["vendors"] for d in v["devices"] if d["role"] in ("accelerator", "nic")]
-    return {"devices": devices, "missing": status["missing"]}
+    return replace(answer, report=Report({"devices": devices, "missing": status["missing"]}))
 
 
 def _active_faults(device: Json) -> list[str]:
@@ -73,13 +69,16 @@ def _rows(report: Json) -> Iterator[list[object]]:
 def top(settings: Settings, interval: float, once: bool, output: str) -> int:
     """Show each device's health, usage and pods, live."""
     if once or output != "table" or not sys.stdout.isatty():
-        render.emit(_devices(_status(settings)), output, lambda report: render.table(_HEADERS, _rows(report)))
+        _ask(settings).show(output, lambda report: render.table(_HEADERS, _rows(report)))
         return 0
     from rich.live import Live
 
     with Live(auto_refresh=False) as live, suppress(KeyboardInterrupt):
         while True:
-            live.update(render.grid(_HEADERS, _rows(_devices(_status(settings)))), refresh=True)
+            answer = _ask(settings)
+            grid = render.grid(_HEADERS, _rows(answer.report.body))
+            grid.caption = render.printable(answer.origin) if answer.source else None
+            live.update(grid, refresh=True)
             time.sleep(interval)
     return 0
 
@@ -92,7 +91,7 @@ def clear_fault(settings: Settings, names: tuple[str, ...], everything: bool) ->
     """Return devices to service, by PCI address or UUID. A card that is missing is forgotten."""
     if bool(names) == everything:
         raise SettingsError("name the devices, or give --all")
-    report = _devices(_status(settings))
+    report = _ask(settings).report.body
     known = {each["address"]: each for each in (*report["devices"], *report["missing"])}
     addresses = [_find(name, known) for name in names] or list(known)
     missing = [card["address"] for card in report["missing"] if card["address"] in addresses]

@@ -15,15 +15,23 @@ from agent.daemon.once import remembered
 from agent.decide.intents import EVERY_VENDOR, asked_holds, with_hold
 from agent.memory import Hold
 from agent.settings import Settings
+from agent.state import ShownHold
+from probes.text import safe_name
 
 
-def _set_hold(settings: Settings, name: str, hold: Hold | None) -> str:
+def _set_hold(settings: Settings, name: str, hold: Hold | None) -> tuple[str, list[ShownHold]]:
+    """Also returns the holds that there are now."""
     vendor = EVERY_VENDOR if name.lower() == EVERY_VENDOR else check_vendors(settings, [name])[0]
     try:
-        ask(settings, "POST", "/hold", vendor=vendor, hold=[msgspec.json.encode(hold)] if hold else [])
+        holds = ask(
+            settings, "POST", "/hold", vendor=vendor, hold=[msgspec.json.encode(hold)] if hold else []
+        )
     except NoAgentError as error:
         amend_memory(settings, partial(with_hold, vendor=vendor, hold=hold), error)
-    return vendor
+        holds = None
+    if holds is None:  # which is also what an agent of the first release answers
+        return vendor, list(asked_holds(remembered(settings), time.time()))
+    return vendor, msgspec.convert(holds, list[ShownHold])
 
 
 @click.command()
@@ -36,7 +44,7 @@ def _set_hold(settings: Settings, name: str, hold: Hold | None) -> str:
 def hold(settings: Settings, name: str, reason: str, seconds: float | None) -> int:
     """Keep the agent off a driver, or off all: nothing is loaded, and its own handles are closed."""
     until = None if seconds is None else time.time() + seconds
-    vendor = _set_hold(settings, name, Hold(" ".join(reason.split())[:256], until))
+    vendor, _ = _set_hold(settings, name, Hold(safe_name(" ".join(reason.split()))[:256], until))
     ending = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(until)) if until else "`accelnode release`"
     click.echo(f"{_subject(vendor)} is on hold until {ending}.")
     return 0
@@ -47,12 +55,8 @@ def hold(settings: Settings, name: str, reason: str, seconds: float | None) -> i
 @with_settings
 def release(settings: Settings, name: str) -> int:
     """End a hold, or all holds. Exits 1 if another still applies."""
-    vendor = _set_hold(settings, name, None)
-    left = [
-        each
-        for each in asked_holds(remembered(settings), time.time())
-        if EVERY_VENDOR in (vendor, each.vendor) or each.vendor == vendor
-    ]
+    vendor, holds = _set_hold(settings, name, None)
+    left = [each for each in holds if EVERY_VENDOR in (vendor, each.vendor) or each.vendor == vendor]
     for each in left:
         click.echo(f"{_subject(each.vendor)} is still held, by {each.by}: {render.printable(each.reason)}")
     if not left:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import suppress
 
 import click
 
@@ -12,7 +11,7 @@ from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import check_vendors, option, output_option, with_settings
 from agent.cli.reports import warn_of_blind_spots
 from agent.daemon.once import involved, load_once
-from agent.local.files import AgentRunningError
+from agent.local.locks import AgentRunningError
 from agent.local.store import Store
 from agent.report import device_json, step_json, verdict_json
 from agent.settings import Settings
@@ -34,7 +33,10 @@ def load(settings: Settings, names: tuple[str, ...], dry_run: bool, force: bool,
     steps = [step for step in state.steps if step.vendor in vendors]
     checked = [] if dry_run else [vendor for vendor in state.vendors if vendor.name in vendors]
     if not dry_run and settings.host.live:
-        _tell_agent(settings, [step.module for step in steps if step.module])
+        try:
+            _tell_agent(settings, [step.module for step in steps if step.module])
+        except (OSError, AgentRunningError) as error:
+            click.echo(f"warning: the agent may still hold these modules back: {error}", err=True)
     elif not dry_run and any(step.load for step in steps):
         click.echo(f"warning: {settings.host.directory} is a snapshot, so nothing was loaded", err=True)
     report = {
@@ -57,7 +59,6 @@ def _tell_agent(settings: Settings, modules: list[str]) -> None:
         ask(settings, "POST", "/forgive", module=modules)
     except NoAgentError as error:
         if settings.state_dir and Store(settings.state_dir).path.exists():
-            with suppress(AgentRunningError):
-                amend_memory(
-                    settings, lambda old: old.with_boot(modules=forgive(old.boot.modules, modules)), error
-                )
+            amend_memory(
+                settings, lambda old: old.with_boot(modules=forgive(old.boot.modules, modules)), error
+            )

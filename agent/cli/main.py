@@ -57,7 +57,7 @@ def accelnode() -> None:
 
 def main() -> NoReturn:
     with importing():
-        from agent.local.files import AgentRunningError
+        from agent.local.locks import AgentRunningError
         from agent.settings import SettingsError
         from probes.document import DocumentError
 

@@ -8,28 +8,24 @@ from typing import get_args
 
 import click
 
-from agent.cli import render
+from agent.cli import answers, render
 from agent.cli.control import NoAgentError, agent_run_dir, agent_status
 from agent.cli.options import check_vendors, option, output_option, with_settings
-from agent.daemon.once import look_once
+from agent.daemon.reports import blind_spots
 from agent.local.wait_files import EVERYTHING, objection
 from agent.memory import uptime
-from agent.report import labels_json, probe_json, status_json
 from agent.settings import Settings, SettingsError
 from agent.state import Component
 from probes.document import suggest
 from probes.facts import HostFacts
 from probes.kernel import read_kernel
-from probes.pci import DEVICES
 
 _WAIT_POLL = 0.2
 
 
 def warn_of_blind_spots(settings: Settings, facts: HostFacts) -> None:
-    if not facts.bus_readable:
-        click.echo(f"warning: {DEVICES} cannot be read under {settings.host.directory}", err=True)
-    if facts.unreadable:
-        click.echo(f"warning: could not identify {render.printable(', '.join(facts.unreadable))}", err=True)
+    for warning in blind_spots(settings, facts):
+        click.echo(f"warning: {warning}", err=True)
 
 
 @click.command()
@@ -37,13 +33,7 @@ def warn_of_blind_spots(settings: Settings, facts: HostFacts) -> None:
 @with_settings
 def probe(settings: Settings, output: str) -> int:
     """List the supported hardware. Needs no root."""
-    facts = settings.observer(hurried=True).observe()
-    warn_of_blind_spots(settings, facts)
-    report = {
-        "devices": [probe_json(settings.host, device) for device in facts.devices],
-        "unreadable": list(facts.unreadable),
-    }
-    render.emit(report, output, render.draw_devices)
+    answers.report(settings, "probe").show(output, render.draw_devices)
     return 0
 
 
@@ -51,10 +41,8 @@ def probe(settings: Settings, output: str) -> int:
 @output_option
 @with_settings
 def labels(settings: Settings, output: str) -> int:
-    """Print the labels that the agent would publish."""
-    state = look_once(settings).state
-    warn_of_blind_spots(settings, state.facts)
-    render.emit(labels_json(state), output, render.draw_labels)
+    """Print the labels that the agent publishes, or would publish."""
+    answers.report(settings, "labels").show(output, render.draw_labels, tagged=False)
     return 0
 
 
@@ -63,15 +51,11 @@ def labels(settings: Settings, output: str) -> int:
 @with_settings
 def status(settings: Settings, output: str) -> int:
     """Ask the agent how each component is doing. Exits 1 unless all are ready or skipped."""
-    try:
-        report, answered = agent_status(settings), True
-    except NoAgentError as error:
-        look = look_once(settings, ask_kubelet=True)
-        report, answered = status_json(look.state, {}, look.samples), agent_run_dir(settings) is None
-        if not answered:
-            click.echo(f"warning: {error}; this is what the host looks like now", err=True)
-    render.emit(report, output, render.draw_status)
-    return 0 if answered and report["ready"] else 1
+    answer = answers.status(settings)
+    if answer.source == "host":
+        click.echo(f"warning: {answer.why_not_agent}; this is what the host looks like now", err=True)
+    answer.show(output, render.draw_status)
+    return 0 if answer.source != "host" and answer.report.body["ready"] else 1
 
 
 @click.command()

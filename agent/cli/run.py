@@ -16,6 +16,7 @@ from agent.config import Config
 from agent.report import Json
 from agent.sample import write_sample
 from agent.settings import DEFAULT_LISTEN, DEFAULT_RUN_DIR, Settings, SettingsError
+from probes import kernel_files
 from probes.root import HostRoot
 
 
@@ -29,6 +30,7 @@ from probes.root import HostRoot
 @with_settings
 def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
     """Run the agent: load, verify, label and serve until stopped."""
+    kernel_files.start(wait=False)  # it starts while the rest is imported
     with importing():
         from agent.daemon.process import run_daemon
 

@@ -60,14 +60,20 @@ class Actor:
                 memory = memory.with_boot(firmware={**memory.boot.firmware, **result})
         return memory
 
-    def start(self, actions: Mapping[str, Sequence[Action]]) -> None:
+    def due(self, actions: Mapping[str, Sequence[Action]]) -> dict[str, Action]:
+        """The one that `start` would start for each vendor."""
         now = uptime()
         self._not_before = {key: time for key, time in self._not_before.items() if time > now}
-        for vendor, possible in actions.items():
-            action = next((action for action in possible if _key(action) not in self._not_before), None)
-            if action and vendor not in self._running:
-                self._running[vendor] = asyncio.create_task(self._perform(action))
-                self._running[vendor].add_done_callback(lambda _: self._on_done())
+        first = {
+            vendor: next((action for action in possible if _key(action) not in self._not_before), None)
+            for vendor, possible in actions.items()
+        }
+        return {vendor: action for vendor, action in first.items() if action and vendor not in self._running}
+
+    def start(self, actions: Mapping[str, Sequence[Action]]) -> None:
+        for vendor, action in self.due(actions).items():
+            self._running[vendor] = asyncio.create_task(self._perform(action))
+            self._running[vendor].add_done_callback(lambda _: self._on_done())
 
     async def finish(self, seconds: float | None = None) -> None:
         """Waits for running actions: a driver interrupted while it initialises is left in any state."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError
 from functools import partial
@@ -16,8 +17,9 @@ from agent.concurrency import in_thread
 from agent.config import ReloadOptions
 from agent.daemon.listeners import Query, Reply, Routes
 from agent.daemon.loop import Amendment, Daemon
+from agent.daemon.reports import OF_FACTS, OF_STATE, Report, inputs_of, report_on
 from agent.decide.health import clear_faults
-from agent.decide.intents import can_begin, open_journal, with_hold
+from agent.decide.intents import asked_holds, can_begin, open_journal, with_hold
 from agent.maintenance.reload import cancel, dismiss, subject_of
 from agent.memory import Hold, Memory
 from modules.history import forgive
@@ -40,6 +42,7 @@ class Control:
     @property
     def routes(self) -> Routes:
         requests = {
+            ("GET", "/report"): self._report,
             ("POST", "/forgive"): self._forgive,
             ("POST", "/clear-fault"): self._clear_fault,
             ("POST", "/hold"): self._hold,
@@ -61,21 +64,32 @@ class Control:
         return Reply(msgspec.json.encode(result), content_type="application/json")
 
     async def _commit(self, change: Amendment) -> None:
-        if not await self._daemon.commit(change):
-            raise RefusalError("it is done, but cannot be written down, so a restart would forget it")
+        await self._daemon.commit(change)
+        if not self._daemon.is_stored:
+            why = self._daemon.outputs["state-file"].message
+            raise RefusalError(f"it is in force, but a restart would forget it: {why}")
+
+    async def _report(self, query: Query) -> Report:
+        name, own = _one(query, "name"), inputs_of(self._daemon.settings)
+        if name not in {*OF_FACTS, *OF_STATE}:
+            raise RefusalError(f"the agent has no report {name!r}")
+        for option in query.keys() - {"name"}:
+            if not set(query[option]) <= set(own.get(option, ())):
+                raise RefusalError(f"the agent runs with another {option}")
+        state = await self._daemon.refreshed()
+        return await in_thread(partial(report_on, name, self._daemon.settings, state))
 
     async def _forgive(self, query: Query) -> None:
         names = query.get("module", [])
-        await self._daemon.commit(
-            lambda memory: memory.with_boot(modules=forgive(memory.boot.modules, names))
-        )
+        await self._commit(lambda memory: memory.with_boot(modules=forgive(memory.boot.modules, names)))
 
     async def _clear_fault(self, query: Query) -> None:
         addresses, missing = (frozenset(query.get(key, ())) for key in ("address", "missing"))
         self._daemon.services.telemetry.start_over()
-        await self._daemon.commit(partial(clear_faults, addresses=addresses, missing=missing))
+        await self._commit(partial(clear_faults, addresses=addresses, missing=missing))
 
-    async def _hold(self, query: Query) -> None:
+    async def _hold(self, query: Query) -> object:
+        """Answers with the holds that there are now."""
         daemon, vendor = self._daemon, _one(query, "vendor")
         hold = msgspec.json.decode(query["hold"][0], type=Hold) if "hold" in query else None
         await self._commit(partial(with_hold, vendor=vendor, hold=hold))
@@ -84,6 +98,7 @@ class Control:
             raise RefusalError(
                 "the hold is set, but a modprobe or a library of ours is still stuck in the driver"
             )
+        return list(asked_holds(daemon.memory, time.time()))
 
     async def _journal(self, _: Query) -> object:
         return {"reload": self._daemon.memory.reload, "outcomes": self._daemon.memory.outcomes}

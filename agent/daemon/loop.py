@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,11 @@ from agent.daemon.news import log_news
 from agent.daemon.once import involved
 from agent.daemon.outputs import FileOutputs
 from agent.daemon.services import Services
+from agent.daemon.situation import AgentFacts, situation_of
+from agent.daemon.wakeups import Wakeups
+from agent.decide.actions import Action
 from agent.decide.intents import remember_node
-from agent.decide.node import Decision, Situation, decide
+from agent.decide.node import Decision, decide
 from agent.local.store import Store
 from agent.maintenance.reload import Reloader
 from agent.memory import Memory, uptime
@@ -37,10 +41,9 @@ RESCAN_AT_REST = 30.0
 RESCAN_WITHOUT_EVENTS = 5.0
 RESCAN_WHILE_WAITING = 2.0  # installers and firmware announce nothing
 RESCAN_SNAPSHOT = 1.0
-_CONFIG_POLL = 2.0
+_FILE_POLL = 2.0
 _STALLED_AFTER = 90.0
 _FIRST_NODE_PATIENCE = 10.0
-_SPACING = 0.02  # folds a burst of events into one look
 
 Amendment = Callable[[Memory], Memory]
 
@@ -58,8 +61,10 @@ class Daemon:
         self._only = only
         self._config_file = ConfigFile(settings)
         self._observer = settings.observer(hurried=True)
-        self._wake = asyncio.Event()
-        self._started = self._last_cycle = time.monotonic()
+        self.wakeups = Wakeups()
+        self.more_outputs: dict[str, Verdict] = {}  # of the process around the loop
+        self._poll_now, self._config_asked = asyncio.Event(), False
+        self._started = self._last_cycle = self._last_scan = time.monotonic()
         store = Store(state_dir)
         recorded = read_context(settings.host)
         memory = store.load() if store.path.exists() else resume(settings.host, recorded.memory, uptime())
@@ -68,14 +73,19 @@ class Daemon:
         self._rivals_gone: Mapping[str, float] = {}
         self._files = FileOutputs(store, run_dir, settings.cdi_dir)
         self.actor = Actor(
-            settings.host, settings.config.modules.timeout_seconds, self._wake.set, self.metrics.count_load
+            settings.host,
+            settings.config.modules.timeout_seconds,
+            self.wakeups.rescan,
+            self.metrics.count_load,
         )
         self.cluster: ClusterService | None = None
         if settings.cluster:
             self.cluster = ClusterService(
-                settings.cluster, settings.config, self._wake.set, self.metrics.count_request
+                settings.cluster, settings.config, self.wakeups.rescan, self.metrics.count_request
             )
-        self.services = Services(self, state_dir, recorded.samples, self.metrics, self._wake.set)
+        self.services = Services(
+            self, state_dir, recorded.samples, self.metrics, self.wakeups.rescan, self.wakeups
+        )
 
     @property
     def alive(self) -> bool:
@@ -83,7 +93,12 @@ class Daemon:
 
     @property
     def outputs(self) -> dict[str, Verdict]:
-        return {"config": self._config_file.verdict, **self._files.verdicts, **self.services.verdicts}
+        return {
+            "config": self._config_file.verdict,
+            **self._files.verdicts,
+            **self.services.verdicts,
+            **self.more_outputs,
+        }
 
     def status(self) -> Json | None:
         return status_json(self.state, self.outputs, self.services.telemetry.samples) if self.state else None
@@ -109,21 +124,41 @@ class Daemon:
         """Returns once a node state has been decided from it, and says whether it is on disk."""
         done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._changes.append((change, done))
-        self._wake.set()
+        self.wakeups.rescan()
         return await asyncio.shield(done)
+
+    @property
+    def is_stored(self) -> bool:
+        return self._files.works("state-file")
+
+    async def refreshed(self) -> NodeState:
+        """The node state after a scan that leaves nothing out, as fresh as a command's own would be."""
+        self._observer.expire()
+        if self.services.kubelet:
+            await self.services.kubelet.look()
+        await self.commit(lambda memory: memory)
+        assert self.state
+        return self.state
+
+    def reread_config(self) -> None:
+        self._config_asked = True
+        self._poll_now.set()
 
     async def jobs(self) -> list[Coroutine[Any, Any, None]]:
         """Each runs for ever."""
         reloader = Reloader(self)
         others = await self.services.jobs()
-        return [self._loop(), self._follow_config(), reloader.run(), reloader.renew_turn(), *others]
+        return [self._loop(), self._follow_files(), reloader.run(), reloader.renew_turn(), *others]
 
-    async def _follow_config(self) -> None:
+    async def _follow_files(self) -> None:
         while True:
-            await asyncio.sleep(_CONFIG_POLL)
-            if await self._config_file.refresh():
-                self._wake.set()
+            await wait_for_event(self._poll_now, _FILE_POLL)
+            asked, self._config_asked = self._config_asked, False
+            if await self._config_file.refresh(force=asked) or asked:
+                self.wakeups.rescan()
             await self.services.follow_counters()
+            if self._files.state_file_lost:
+                self.wakeups.decide()
 
     def _adopt(self, settings: Settings) -> None:
         before, self.settings = self.settings.config, settings
@@ -136,40 +171,35 @@ class Daemon:
             self._observer = settings.observer(hurried=True)
         self.actor.deadline = config.modules.timeout_seconds
         self.services.configure(config)
+        self.wakeups.rescan()
 
     async def _loop(self) -> None:
         while True:
             if self._config_file.settings is not self.settings:
                 self._adopt(self._config_file.settings)
             changes, self._changes = self._changes, []
-            decision = await self._cycle([change for change, _ in changes])
+            decision = await self._cycle([change for change, _ in changes], self.wakeups.take())
             self._last_cycle = time.monotonic()
             for _, done in changes:
                 done.set_result(self._files.works("state-file", "cdi"))
             self.cycles.notify()
-            await asyncio.sleep(_SPACING)
-            await wait_for_event(self._wake, self._rest(decision))
+            await self.wakeups.wait(self._next_scan(decision))
 
-    async def _cycle(self, changes: list[Amendment]) -> Decision:
+    async def _cycle(self, changes: list[Amendment], changed: Collection[str] | None) -> Decision:
+        """Reads the devices that have `changed`, or with None the whole host."""
         settings, services, before = self.settings, self.services, self.memory
-        memory, samples = self.actor.absorb(before), services.telemetry.samples
+        memory, samples = self.actor.absorb(before) if changed is None else before, services.telemetry.samples
         for change in changes:
             memory = change(memory)
-        facts = await in_thread(self._observer.observe)
+        if self.state and changed is not None and not changed:
+            facts = self.state.facts
+        else:
+            facts = await in_thread(partial(self._observer.observe, changed))
         kubelet = services.kubelet.facts if services.kubelet else None
-        situation = Situation(
-            facts=facts,
-            config=settings.config,
-            now=uptime(),
-            kubelet=kubelet,
-            rivals_gone=self._rivals_gone,
-            samples=samples,
-            log=services.log.take(),
-            stated_places=settings.stated_places,
-            wall=time.time(),
-            cdi_directory=settings.host_cdi_dir if self._files.works("cdi") else None,
-            toolkit=services.toolkit.verdict,
-            dra=services.dra_trouble,
+        cdi_directory = settings.host_cdi_dir if self._files.works("cdi") else None
+        own = AgentFacts(cdi_directory, services.toolkit.verdict, services.dra_trouble, self._rivals_gone)
+        situation = situation_of(
+            settings, facts, own, kubelet=kubelet, samples=samples, log=services.log.take()
         )
         decision = decide(situation, self._with_node(memory))
         state, memory, self._rivals_gone = decision.state, decision.memory, decision.rivals_gone
@@ -183,16 +213,25 @@ class Daemon:
         if files_first:
             await in_thread(write_files)
         services.publish(state, decision.changes, kubelet)
+        actions = {name: decision.actions.get(name, ()) for name in self._involved(state, memory)}
+        if changed is None:
+            self._last_scan = time.monotonic()
         if not self._awaits_node(memory):
-            self.actor.start({name: decision.actions.get(name, ()) for name in self._involved(state, memory)})
-            self.settled |= not self.actor.busy
+            self._act(actions, on_fresh_facts=changed is None)
         if not files_first:
             await in_thread(write_files)
         if self._files.works("cdi") != (situation.cdi_directory is not None) and settings.cdi_dir:
-            self._wake.set()
+            self.wakeups.decide()
         log_news(self.state, state, decision.changes)
         self.state, self.memory = state, memory
         return decision
+
+    def _act(self, actions: Mapping[str, Sequence[Action]], *, on_fresh_facts: bool) -> None:
+        if on_fresh_facts:
+            self.actor.start(actions)
+            self.settled |= not self.actor.busy
+        elif self.actor.due(actions):
+            self.wakeups.rescan()
 
     def _involved(self, state: NodeState, memory: Memory) -> list[str]:
         """An errand also puts back the peer memory of other vendors that its reload took away."""
@@ -214,14 +253,15 @@ class Daemon:
         unknown = self.cluster is not None and memory.node_labels is None
         return unknown and time.monotonic() - self._started < _FIRST_NODE_PATIENCE
 
-    def _rest(self, decision: Decision) -> float:
+    def _next_scan(self, decision: Decision) -> float:
         waiting = any(verdict.state == "waiting" for verdict in decision.state.components.values())
         if not self.settings.host.live:
             rest = RESCAN_SNAPSHOT
-        elif waiting or self._awaits_node(decision.memory):
+        elif waiting or not decision.state.facts.is_complete or self._awaits_node(decision.memory):
             rest = RESCAN_WHILE_WAITING
         elif self.services.events.listening and decision.state.drivers.done:
             rest = RESCAN_AT_REST
         else:
             rest = RESCAN_WITHOUT_EVENTS
-        return rest if decision.wake_at is None else min(rest, max(decision.wake_at - uptime(), 0.0))
+        due = math.inf if decision.wake_at is None else time.monotonic() + decision.wake_at - uptime()
+        return min(self._last_scan + rest, due)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
-import time
 from collections.abc import Collection
 from contextlib import closing
+from itertools import chain
 
 from msgspec.structs import replace
 
 from agent.concurrency import in_thread
 from agent.daemon.act import Actor
+from agent.daemon.situation import recall, situation_of
+from agent.decide.actions import CheckFirmware
 from agent.decide.node import Situation, decide
 from agent.local.store import Store
-from agent.memory import Memory, uptime
-from agent.offer import DRA_DRIVER
+from agent.memory import Memory
 from agent.settings import DEFAULT_STATE_DIR, Settings
 from agent.snapshot.context import read_context
 from agent.state import KubeletFacts, Look, NodeState, Sample
@@ -23,45 +25,47 @@ from agent.telemetry.log import LogFollower
 from agent.telemetry.sampler import Sampler
 from modules.firmware import check_firmware
 from modules.modprobe import Load
-from modules.verdict import failed
-from probes.cdi import DIRECTORIES
 from probes.facts import HostFacts, VendorFacts
 from probes.root import HostRoot
+from probes.unknown import Unreadable
+
+_log = logging.getLogger(__name__)
+
+
+def _store(settings: Settings) -> Store | None:
+    """None: the memory is the one that a snapshot was taken with."""
+    if not settings.host.live:
+        store = Store(settings.state_dir) if settings.state_dir else None
+        return store if store and store.path.exists() else None
+    if settings.state_dir not in (None, DEFAULT_STATE_DIR) or os.path.isdir(DEFAULT_STATE_DIR):
+        return Store(settings.state_dir or DEFAULT_STATE_DIR)
+    return Store(settings.host.locate(str(DEFAULT_STATE_DIR)))  # a container with only the host's root
 
 
 def remembered(settings: Settings) -> Memory:
-    if not settings.host.live:
-        store = Store(settings.state_dir) if settings.state_dir else None
-        return store.peek() if store and store.path.exists() else read_context(settings.host).memory
-    if settings.state_dir not in (None, DEFAULT_STATE_DIR) or os.path.isdir(DEFAULT_STATE_DIR):
-        return Store(settings.state_dir or DEFAULT_STATE_DIR).peek()
-    return Store(settings.host.locate(str(DEFAULT_STATE_DIR))).peek()  # a container with only the host's root
+    store = _store(settings)
+    memory = store.recall() if store else read_context(settings.host).memory
+    if isinstance(memory, Unreadable):
+        _log.warning("%s, so holds and earlier faults are unknown", memory.why)
+        return Memory()
+    return memory
 
 
-def _situation(settings: Settings, facts: HostFacts) -> Situation:
-    now = uptime() if facts.live else facts.kernel.uptime or uptime()
-    # A snapshot's runtime and its holds are judged as they were where it was taken.
-    directory = settings.host_cdi_dir or DIRECTORIES[-1]
-    wall = time.time() if facts.live else 0.0
-    return Situation(
-        facts, settings.config, now, stated_places=settings.stated_places, wall=wall, cdi_directory=directory
-    )
+def _situation(
+    settings: Settings, facts: HostFacts, memory: Memory, kubelet: KubeletFacts | None = None
+) -> Situation:
+    own = recall(settings, memory, kubelet)
+    return situation_of(settings, facts, own, kubelet=kubelet, as_recorded=_store(settings) is None)
 
 
 def look_once(settings: Settings, *, ask_kubelet: bool = False) -> Look:
     """Changes nothing, and needs no daemon: what one knows is in its state file and the kubelet's books."""
     facts = settings.observer().observe()
     memory = remembered(settings).in_boot(facts.kernel.boot_id)
-    if facts.live and os.geteuid() == 0:
-        for vendor in facts.vendors:
-            if vendor.has_firmware_tool and settings.config.vendor(vendor.name).enabled:
-                answers = asyncio.run(check_firmware(settings.host, vendor))
-                memory = memory.with_boot(firmware={**memory.boot.firmware, **answers})
-    elif facts.live and not memory.boot.firmware:
+    if facts.live and os.geteuid() != 0 and not memory.boot.firmware:
         facts = replace(facts, vendors=tuple(replace(v, has_firmware_tool=False) for v in facts.vendors))
-    situation = replace(
-        _situation(settings, facts), kubelet=_kubelet(settings, facts) if ask_kubelet else None
-    )
+    situation = _situation(settings, facts, memory, _kubelet(settings, facts) if ask_kubelet else None)
+    memory = _with_firmware(settings, situation, memory)
     host = replace(settings.host, recording=None)  # a snapshot keeps the results of these, not their sources
     with closing(LogFollower(host, settings.profiles, memory.boot.log)) as log:
         log.read()
@@ -70,10 +74,21 @@ def look_once(settings: Settings, *, ask_kubelet: bool = False) -> Look:
         log.read()  # a card that cannot initialise says so when it is first opened, as it just was
         situation = replace(situation, log=log.take())
     if situation.kubelet and settings.kubelet:
-        situation = _with_registrations(situation, situation.kubelet, first.state, memory)
+        situation = replace(situation, kubelet=_with_registrations(situation.kubelet, first.state, memory))
     memory = memory.with_boot(faults=first.memory.boot.faults, log=first.memory.boot.log)
     state = decide(replace(situation, samples=samples), memory).state
     return Look(state, memory, situation.kubelet, samples)
+
+
+def _with_firmware(settings: Settings, situation: Situation, memory: Memory) -> Memory:
+    """A vendor's tool runs only where the daemon would run it: never on a card that is held."""
+    if os.geteuid() != 0 or not any(vendor.has_firmware_tool for vendor in situation.facts.vendors):
+        return memory
+    for action in chain.from_iterable(decide(situation, memory).actions.values()):
+        if isinstance(action, CheckFirmware):
+            answers = asyncio.run(check_firmware(settings.host, action.facts))
+            memory = memory.with_boot(firmware={**memory.boot.firmware, **answers})
+    return memory
 
 
 async def _sample(settings: Settings, host: HostRoot, state: NodeState) -> dict[str, Sample]:
@@ -103,9 +118,7 @@ def _kubelet(settings: Settings, facts: HostFacts) -> KubeletFacts | None:
     return asyncio.run(look(locate(settings.kubelet, host), host, settings.config.container_toolkit.socket))
 
 
-def _with_registrations(
-    situation: Situation, seen: KubeletFacts, state: NodeState, memory: Memory
-) -> Situation:
+def _with_registrations(seen: KubeletFacts, state: NodeState, memory: Memory) -> KubeletFacts:
     """What the agent would know at first hand, from its sockets, its state file and the kubelet's count."""
     engaged, registered, errors = set(), set(), {}
     for vendor, offer in ((each, offer) for each in state.vendors for offer in each.offers):
@@ -124,16 +137,7 @@ def _with_registrations(
             registered.add(resource)
         else:
             errors[resource] = "the agent listens, but the kubelet counts no such device"
-    plugins = (last for name, last in memory.boot.reported.items() if name.endswith(".device-plugin"))
-    dra = next(
-        (last for last in plugins if last.reason in ("dra-unsupported", "api-error", "no-cluster")), None
-    )
-    if "dra" not in seen.own_sockets:
-        dra = dra or failed(
-            "not-registered", f"no agent listens for {DRA_DRIVER}", "Check that the agent runs."
-        )
-    kubelet = replace(seen, engaged=frozenset(engaged), registered=frozenset(registered), errors=errors)
-    return replace(situation, kubelet=kubelet, dra=dra)
+    return replace(seen, engaged=frozenset(engaged), registered=frozenset(registered), errors=errors)
 
 
 async def load_once(settings: Settings, vendors: Collection[str], *, force: bool, dry_run: bool) -> NodeState:
@@ -145,7 +149,7 @@ async def load_once(settings: Settings, vendors: Collection[str], *, force: bool
     while True:
         memory = actor.absorb(memory)
         facts = await in_thread(observer.observe)
-        decision = decide(replace(_situation(settings, facts), force_peermem=force), memory)
+        decision = decide(replace(_situation(settings, facts, memory), force_peermem=force), memory)
         memory, actions = decision.memory, {}
         for vendor in involved(decision.state, vendors):
             for action in decision.actions.get(vendor, ()):

@@ -26,6 +26,10 @@ class FileOutputs:
         self._cdi_dir = cdi_dir
         self._wait_files = WaitFiles(run_dir)
 
+    @property
+    def state_file_lost(self) -> bool:
+        return not self._store.is_intact
+
     def works(self, *names: str) -> bool:
         return all(self.verdicts[name].done for name in names if name in self.verdicts)
 

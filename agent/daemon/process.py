@@ -6,12 +6,10 @@ import asyncio
 import json
 import logging
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -20,10 +18,11 @@ from agent import __version__
 from agent.concurrency import first_of, in_thread
 from agent.daemon import systemd
 from agent.daemon.control import Control
-from agent.daemon.listeners import Query, Reply, Routes, listen_for_control, listen_on_network
+from agent.daemon.directories import Directories, owned_directories
+from agent.daemon.listeners import Query, Reply, Routes, listen_on_network
 from agent.daemon.loop import Daemon
 from agent.daemon.services import Job
-from agent.local.files import host_lock
+from agent.local.locks import AgentRunningError
 from agent.metrics.page import CONTENT_TYPE
 from agent.report import Json
 from agent.settings import Settings
@@ -31,7 +30,7 @@ from agent.state import NodeState
 
 log = logging.getLogger(__name__)
 
-_LOCK_PATIENCE = 3.0
+_DIRECTORY_POLL = 2.0
 _READY_DEADLINE = 30.0
 _GREETING_PATIENCE = 5.0
 _STOP_PATIENCE = 15.0
@@ -48,50 +47,50 @@ def run_daemon(settings: Settings, greet: Greeting | None = None) -> None:
 def run_errand(settings: Settings, vendor: str, errand: Callable[[], T]) -> T:
     """A daemon for one vendor that serves nobody, for as long as a command needs to talk to one."""
 
-    async def stay(state_dir: Path, run_dir: Path) -> T:
-        daemon = Daemon(replace(settings, kubelet=None, usage_dir=None), state_dir, run_dir, only=[vendor])
-        with listen_for_control(run_dir, Control(daemon, lambda: None).routes):
+    async def stay(directories: Directories) -> T:
+        alone = replace(settings, kubelet=None, usage_dir=None)
+        daemon = Daemon(alone, directories.state, directories.run, only=[vendor])
+        with directories.serving(Control(daemon, lambda: None).routes):
+            if directories.trouble:
+                raise OSError(directories.trouble.message)
             done = asyncio.create_task(in_thread(errand))
             await _supervise(daemon, done)
             return done.result()
 
-    with _directories(settings) as directories:
-        return asyncio.run(stay(*directories))
-
-
-@contextmanager
-def _directories(settings: Settings) -> Iterator[tuple[Path, Path]]:
-    with ExitStack() as stack:
-        state_dir, run_dir = (
-            given or Path(stack.enter_context(TemporaryDirectory(prefix="accelnode-")))
-            for given in (settings.state_dir, settings.run_dir)
-        )
-        with host_lock(run_dir, _LOCK_PATIENCE):
-            yield state_dir, run_dir
+    with owned_directories(settings) as directories:
+        return asyncio.run(stay(directories))
 
 
 async def _serve(settings: Settings, greet: Greeting | None) -> None:
     loop, stop, retire = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-    with _directories(settings) as (state_dir, run_dir):
+    with owned_directories(settings) as directories:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
-        daemon = Daemon(settings, state_dir, run_dir)
+        daemon = Daemon(settings, directories.state, directories.run)
+        loop.add_signal_handler(signal.SIGHUP, daemon.reread_config)
         routes = _read_only_routes(daemon)
         with (
             listen_on_network(*settings.listen, routes) as url,
-            listen_for_control(run_dir, {**routes, **Control(daemon, retire.set).routes}),
+            directories.serving({**routes, **Control(daemon, retire.set).routes}),
         ):
             kind = "host" if settings.host.live else "snapshot"
             log.info(
                 "accelnode %s on the %s at %s, serving %s", __version__, kind, settings.host.directory, url
             )
             ending = asyncio.create_task(first_of(stop.wait(), retire.wait()))
-            await _supervise(
-                daemon, ending, _announce(daemon, greet and partial(_greet, daemon, greet, url, run_dir))
-            )
+            greeting = greet and partial(_greet, daemon, greet, url, directories.run)
+            await _supervise(daemon, ending, _announce(daemon, greeting), _keep(directories, daemon))
     if not stop.is_set():
         await _stay_retired(settings, stop)
     systemd.notify("STOPPING=1")
+
+
+async def _keep(directories: Directories, daemon: Daemon) -> None:
+    while True:
+        daemon.more_outputs = {"control": directories.trouble} if directories.trouble else {}
+        await asyncio.sleep(_DIRECTORY_POLL)
+        if directories.restore():
+            daemon.wakeups.decide()  # which writes the wait files again
 
 
 async def _supervise(daemon: Daemon, ending: asyncio.Task[Any], *more: Job) -> None:
@@ -102,8 +101,10 @@ async def _supervise(daemon: Daemon, ending: asyncio.Task[Any], *more: Job) -> N
     await asyncio.wait(tasks, timeout=_STOP_PATIENCE)
     await daemon.actor.finish(_STOP_PATIENCE)
     for task in ended - {ending}:
+        if isinstance(error := task.exception(), AgentRunningError):
+            raise error
         # Half an agent would go on publishing stale answers. Our supervisor starts a whole one.
-        raise RuntimeError(f"{task.get_coro()} ended") from task.exception()
+        raise RuntimeError(f"{task.get_coro()} ended") from error
 
 
 async def _announce(daemon: Daemon, greet: Callable[[], Job] | None) -> None:

@@ -15,6 +15,7 @@ from agent.concurrency import first_of, in_thread
 from agent.config import Config
 from agent.daemon.toolkit import ToolkitService
 from agent.daemon.udev import KernelEvents
+from agent.daemon.wakeups import Wakeups
 from agent.decide.intents import stands_down
 from agent.local.limiter import equip_container
 from agent.maintenance.reload import Agent
@@ -42,17 +43,19 @@ class Services:
         recorded: Mapping[str, Sample],
         metrics: Metrics,
         wake: Callable[[], None],
+        wakeups: Wakeups | None = None,
     ) -> None:
+        """`wake` rescans the host. The sources that need less use `wakeups`, if it is given."""
         settings, config, cluster = agent.settings, agent.settings.config, agent.cluster
         self._agent = agent
         self._metrics = metrics
-        self._wake = wake
-        self.events = KernelEvents(wake)
+        self._wake = decide = wakeups.decide if wakeups else wake
+        self.events = KernelEvents(wake, on_devices=wakeups.reread if wakeups else None)
         self.log = LogFollower(settings.host, settings.profiles, agent.memory.boot.log)
         names = [profile.name for profile in settings.profiles]
         self.telemetry = TelemetryService(settings.host, names, config.metrics, recorded, wake)
         self.counters = CountersFile(config.metrics.counters)
-        self.toolkit = ToolkitService(agent, state_dir, wake)
+        self.toolkit = ToolkitService(agent, state_dir, decide)
         self._claims: ClaimService | None = None
         self._monitors: MonitorService | None = None
         self.kubelet: KubeletService | None = None
@@ -66,7 +69,7 @@ class Services:
                 partial(equip_container, settings.host),
             )
             self.kubelet = KubeletService(
-                settings.kubelet, settings.host, wake, metrics.count_rpc, hami.assign if hami else None
+                settings.kubelet, settings.host, decide, metrics.count_rpc, hami.assign if hami else None
             )
         self.configure(config)
 

@@ -1,17 +1,21 @@
-"""Kernel events, as hints to look again. Losing one costs time and nothing else."""
+"""Kernel events, as hints to read again. Losing one costs time and nothing else."""
 
 from __future__ import annotations
 
 import asyncio
-import errno
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
+from itertools import islice
 from typing import Any
+
+from agent.concurrency import in_thread
 
 log = logging.getLogger(__name__)
 
 _RETRY = 60.0
+_AFTER_OVERFLOW = 0.1
 _BUFFER_BYTES = 4 << 20
 _BATCH = 500
 # Pods coming and going make these by the thousand. MOFFETT's subsystem has no public name to allow.
@@ -30,22 +34,34 @@ def _open_monitor() -> Any:
 
 
 class KernelEvents:
-    def __init__(self, on_event: Callable[[], None], open_monitor: Callable[[], Any] = _open_monitor) -> None:
+    def __init__(
+        self,
+        on_event: Callable[[], None],
+        open_monitor: Callable[[], Any] = _open_monitor,
+        on_devices: Callable[[Collection[str]], None] | None = None,
+    ) -> None:
+        """`on_devices` is given the events' sysfs paths. `on_event` is for when some may have been missed."""
         self.listening = False
         self._on_event = on_event
+        self._on_devices = on_devices or (lambda _: on_event())
         self._open_monitor = open_monitor
 
     async def run(self) -> None:
         reported = False
         while True:
             try:
-                await self._listen(await asyncio.to_thread(self._open_monitor))
+                monitor = await in_thread(self._open_monitor)
             except (ImportError, OSError) as error:
                 if not reported:
                     log.warning("no kernel events (%s); rescanning on a timer instead", error)
                 reported = True
-            self._on_event()
-            await asyncio.sleep(_RETRY)
+                self._on_event()
+                await asyncio.sleep(_RETRY)
+                continue
+            # After an overflow pyudev raises for ever, so a new monitor takes over.
+            with suppress(OSError):
+                await self._listen(monitor)
+            await asyncio.sleep(_AFTER_OVERFLOW)
 
     async def _listen(self, monitor: Any) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
@@ -56,26 +72,9 @@ class KernelEvents:
             while True:
                 await readable.wait()
                 readable.clear()
-                if _drain(monitor):
-                    self._on_event()
+                devices = islice(iter(partial(monitor.poll, 0), None), _BATCH)
+                if paths := {device.device_path for device in devices if device.subsystem not in _NOISE}:
+                    self._on_devices(paths)
         finally:
             self.listening = False
             loop.remove_reader(monitor.fileno())
-
-
-def _drain(monitor: Any) -> bool:
-    """Whether anything happened that is worth a look."""
-    relevant = False
-    for _ in range(_BATCH):
-        try:
-            # Not poll(), which raises on an overflow without clearing it.
-            device = monitor._receive_device()
-        except OSError as error:
-            if error.errno != errno.ENOBUFS:
-                raise
-            relevant = True
-            continue
-        if device is None:
-            break
-        relevant |= device.subsystem not in _NOISE
-    return relevant

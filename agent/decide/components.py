@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from agent.config import Config
 from agent.decide.intents import RELOAD_STATUS
+from agent.decide.silence import NOT_ANSWERING, silent_card, silent_driver
 from agent.memory import Memory
 from agent.state import Component, DeviceState, GpuDirect, Sample, VendorState
 from modules.history import History
@@ -32,6 +33,7 @@ def judge_vendor(
     # While an installer works, loaded modules prove nothing: the libraries may be gone already.
     stack = (
         left_alone(vendor, policy)
+        or silent_driver(vendor)
         or (
             waiting("reloading", "its driver is being reloaded")
             if reloading and not (reload and reload.failure)
@@ -47,9 +49,12 @@ def judge_vendor(
     )
     devices = []
     for device in vendor.devices:
-        verdict = verify_device(vendor, device, firmware)
+        verdict = silent_card(facts, device, verify_device(vendor, device, firmware))
         devices.append(DeviceState(device, stack if stack and device.managed else verdict))
-    components: dict[Component, Verdict] = {"driver": stack or _all_devices(devices)}
+    # A card that stops answering costs a driver that was ready nothing, so no wait flag rises for it.
+    was_ready = (last := boot.reported.get(f"{vendor.name}.driver")) is not None and last.state == "ready"
+    answering = [each for each in devices if not (was_ready and each.verdict.reason == NOT_ANSWERING)]
+    components: dict[Component, Verdict] = {"driver": stack or _all_devices(answering)}
     has_accelerator = any(device.role == "accelerator" for device in vendor.devices)
     if has_accelerator:
         peermem = _peermem(facts, vendor, steps, policy)
@@ -122,6 +127,9 @@ def judge_metrics(state: VendorState, sample: Sample | None, config: Config, pol
         verdict = state.components["driver"]
     elif not state.readable:
         verdict = waiting("after-driver", "the driver has to be ready first")
+    elif sample and sample.silent and sample.verdict.done:
+        message = f"the readings of {', '.join(sample.silent)} are missing: a sysfs file does not answer"
+        verdict = failed("sysfs-hung", message, "Read dmesg. The other devices are still read.")
     else:
         verdict = sample.verdict if sample else waiting("starting", "taking the first readings")
     components = {**state.components, "metrics": verdict}

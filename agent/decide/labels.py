@@ -14,6 +14,7 @@ from modules.policy import Policy, installer_at_work
 from modules.verdict import Verdict
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.profile import LABELLED_TRAITS
+from probes.unknown import NotRead, Unreadable
 
 _OWN = "accelnode.io/"
 _NFD = "feature.node.kubernetes.io/"
@@ -39,7 +40,7 @@ def wanted_labels(
     own = {f"{_OWN}wait": _flag(drivers)}
     labels = {OWN_FAMILY: own}
     for vendor, state in zip(facts.vendors, vendors, strict=True):
-        own |= _own_labels(vendor, state, cards)
+        own |= _own_labels(vendor, state, cards) | _reload_pending(vendor, memory)
         if config.vendor(vendor.name).driver_image:
             runs = vendor.name in policy.containerised and not _is_being_replaced(vendor.name, memory.reload)
             runs &= not _awaits_rdma_container(facts, vendor, policy)
@@ -96,13 +97,22 @@ def _own_labels(vendor: VendorFacts, state: VendorState, cards: Mapping[str, Car
         "wait": _flag(state.components["driver"]),
         "peermem.wait": _flag(state.components["peermem"]) if "peermem" in state.components else None,
         "gpudirect": state.gpudirect,
-        "reload-pending": str(any(module.outdated for module in vendor.modules)).lower(),
     }
     if len(models) > 1:
         room = _MAX_LENGTH - len(f"{vendor.name}.count.")
         short = Counter(sanitise(model, room) for model in models.elements())
         values |= {f"count.{model}": str(count) for model, count in short.items()}
     return {f"{_OWN}{vendor.name}.{name}": value for name, value in values.items() if value}
+
+
+def _reload_pending(vendor: VendorFacts, memory: Memory) -> dict[str, str]:
+    """While a module's file is unread, the label stays as it is. One without a version shows no upgrade."""
+    key, published = f"{_OWN}{vendor.name}.reload-pending", memory.boot.labels.get(OWN_FAMILY, {})
+    if any(module.outdated for module in vendor.modules):
+        return {key: "true"}
+    if any(isinstance(module.needs_reload, (NotRead, Unreadable)) for module in vendor.modules):
+        return {key: published[key]} if key in published else {}
+    return {key: "false"}
 
 
 def _product(device: Device, cards: Mapping[str, Card]) -> str | None:
@@ -193,13 +203,23 @@ def _fill(templates: Mapping[str, str], variables: Mapping[str, str]) -> dict[st
     }
 
 
+def is_wait_flag(key: str) -> bool:
+    return key.endswith(("/wait", ".wait"))
+
+
+def describes(facts: HostFacts, vendor: str, family: str, key: str) -> bool:
+    """Whether a label is worked out from this vendor's cards."""
+    families = (family in each.profile.labels for each in facts.vendors if each.name == vendor)
+    return key.startswith(f"{_OWN}{vendor}.") or any(families)
+
+
 def setbacks(published: Labels, wanted: Labels) -> dict[str, tuple[str, str]]:
     """Changes that would evict the DaemonSet pods selecting on a label: key -> family, value to keep."""
     found = {}
     for family, keys in published.items():
         for key, value in keys.items():
             new = wanted.get(family, {}).get(key)
-            raised = key.endswith(("/wait", ".wait")) and (value, new) == ("false", "true")
+            raised = is_wait_flag(key) and (value, new) == ("false", "true")
             lost = key.startswith(_OWN) and key.endswith("gpudirect") and value not in (new, "none")
             if new is None or raised or lost:
                 found[key] = family, value

@@ -21,6 +21,7 @@ from agent.decide.intents import policy_of, shown_holds, take_requests
 from agent.decide.labels import wait_flags, wanted_labels
 from agent.decide.rivals import Rivals
 from agent.decide.serving import Serving
+from agent.decide.silence import is_current, judge_silence, silent_driver, unidentified_cards
 from agent.memory import Memory, Reload
 from agent.state import Change, KubeletFacts, LogNews, NodeState, Sample, ShownHold, VendorState
 from modules.history import note_modules
@@ -69,7 +70,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     memory = take_requests(facts, config, policy, memory)
 
     excused = {vendor.name for vendor in facts.vendors if keeps_off(vendor, policy)}
-    memory = memory.with_boot(modules=note_modules(memory.boot.modules, facts, excused, now))
+    current = replace(facts, vendors=tuple(vendor for vendor in facts.vendors if is_current(facts, vendor)))
+    memory = memory.with_boot(modules=note_modules(memory.boot.modules, current, excused, now))
     steps = plan(facts, policy, memory.boot.modules, now)
     verified = [_verify(situation, memory, policy, vendor, steps) for vendor in facts.vendors]
 
@@ -82,9 +84,9 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     )
     rivals = Rivals(config, now, dict(memory.rivals), situation.rivals_gone)
     serving = Serving(facts, config, policy, kubelet, topology, delivery, rivals, situation.dra)
-    vendors = []
+    vendors, unidentified = [], unidentified_cards(facts, memory)
     for vendor, each in zip(facts.vendors, verified, strict=True):
-        each = health.judge(memory, vendor, each)
+        each = judge_silence(health.judge(memory, vendor, each), unidentified.get(vendor.name, []))
         if situation.samples is not None:
             each = judge_metrics(each, situation.samples.get(vendor.name), config, policy)
         each = _with_toolkit(situation, memory, policy, vendor, each)
@@ -105,7 +107,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
             labels=state.labels, setbacks=grace.since, reported=reported
         ),
         actions={
-            v.name: possible_actions(v, _steps_of(v, steps), policy) for v in facts.vendors if facts.live
+            v.name: possible_actions(v, _steps_of(v, steps), policy) for v in current.vendors if facts.live
         },
         changes=changes(memory.boot.reported, reported),
         rivals_gone=rivals.gone,
@@ -153,15 +155,23 @@ def _node_state(
     vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]
     drivers = summarise(facts, {f"{v.name}.driver": v.components["driver"] for v in vendors})
     wanted = wanted_labels(facts, vendors, drivers, case.config, memory, case.policy)
-    labels = grace.labels(wanted, facts, vendors, _reload_flags(facts, memory.reload))
-    # An opt-out leaves a vendor's spec where it is.
-    specs = {v.name: v.cdi for v in vendors if v.components["driver"].state != "skipped"}
+    unidentified = unidentified_cards(facts, memory)
+    silent = {vendor.name for vendor in facts.vendors if silent_driver(vendor)}
+    labels = grace.labels(
+        wanted, facts, vendors, _reload_flags(facts, memory.reload), {*unidentified, *silent}
+    )
+    # An opt-out leaves a vendor's spec where it is, and so does a driver that has not been read.
+    specs = {
+        v.name: v.cdi for v in vendors if v.components["driver"].state != "skipped" and v.name not in silent
+    }
 
     # A vendor whose last card has gone has nothing left but that.
     for name in sorted(case.missing.keys() - {vendor.name for vendor in vendors}):
         vendors.append(
             VendorState(name, None, (), {"health": summary(list(case.missing[name].values()))}, None)
         )
+    for name in sorted(unidentified.keys() - {vendor.name for vendor in vendors}):
+        vendors.append(judge_silence(VendorState(name, None, (), {}, None), unidentified[name]))
     reported = grace.verdicts(
         {f"{v.name}.{name}": each for v in vendors for name, each in v.components.items()}
     )

@@ -1,4 +1,4 @@
-"""Atomic writes, and the lock that allows one agent on a host."""
+"""Atomic writes."""
 
 from __future__ import annotations
 
@@ -6,17 +6,13 @@ import fcntl
 import itertools
 import os
 import shutil
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-LOCK = "agent.lock"
+from agent.local.locks import LOCK, AgentRunningError, host_lock  # noqa: F401  released from here
+
 _DRAFT_STEM = 60  # characters of up to four bytes each, in a name of at most 255 bytes
-
-
-class AgentRunningError(Exception):
-    pass
 
 
 def write_atomically(
@@ -131,24 +127,3 @@ def write_if_changed(path: Path, data: bytes) -> None:
         if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
             return
     write_atomically(path, data)
-
-
-@contextmanager
-def host_lock(run_dir: Path, patience: float = 0.0) -> Iterator[None]:
-    run_dir.mkdir(parents=True, exist_ok=True)
-    path = run_dir / LOCK
-    # Root only: anyone who could open it could hold it.
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+") as file:
-        give_up = time.monotonic() + patience
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= give_up:
-                    raise AgentRunningError(f"another agent (process {file.read(20)}) holds {path}") from None
-                time.sleep(0.1)
-        file.truncate(0)
-        file.write(str(os.getpid()))
-        file.flush()
-        yield

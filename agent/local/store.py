@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,8 @@ import msgspec
 from agent.local.files import write_atomically
 from agent.memory import FORMAT_VERSION, Memory
 from agent.stored import read_stored, set_aside
+from probes.document import file_stamp
+from probes.unknown import Unreadable
 
 
 class Store:
@@ -16,13 +19,26 @@ class Store:
         self.path = state_dir / "state.json"
         self.set_aside: str | None = None  # what was wrong with the file, and where it went
         self._stored: Memory | None = None
+        self._stamp: object = None
+        self._unusable: ValueError | None = None  # and the file has yet to be set aside
 
-    def peek(self) -> Memory:
+    @property
+    def is_intact(self) -> bool:
+        """The file is still the one that was last read or written here."""
+        return file_stamp(self.path) == self._stamp
+
+    def recall(self) -> Memory | Unreadable:
         """For commands that change nothing."""
         try:
             return self._read()
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError):
             return Memory()
+        except (OSError, ValueError) as error:
+            return Unreadable(f"{self.path} cannot be used ({getattr(error, 'strerror', error)})")
+
+    def peek(self) -> Memory:
+        memory = self.recall()
+        return memory if isinstance(memory, Memory) else Memory()
 
     def load(self) -> Memory:
         try:
@@ -30,15 +46,24 @@ class Store:
         except FileNotFoundError:
             return Memory()
         except ValueError as error:
-            self.set_aside = set_aside(self.path, error)
+            self._unusable = error
+            with suppress(OSError):  # on a read-only disk; `save` tries again, and reports it
+                self._set_aside()
             return Memory()
 
     def save(self, memory: Memory) -> None:
-        if memory != self._stored:
+        self._set_aside()
+        if memory != self._stored or not self.is_intact:
             encoded = msgspec.json.format(msgspec.json.encode(memory, order="deterministic"))
             write_atomically(self.path, encoded + b"\n", durable=True)
-            self._stored = memory
+            self._stored, self._stamp = memory, file_stamp(self.path)
+
+    def _set_aside(self) -> None:
+        if self._unusable and self.path.exists():
+            self.set_aside = set_aside(self.path, self._unusable)
+        self._unusable = None
 
     def _read(self) -> Memory:
+        self._stamp = file_stamp(self.path)
         self._stored = read_stored(self.path, Memory, FORMAT_VERSION)
         return self._stored

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Mapping
-from concurrent.futures import Future
 from functools import partial
 
+from msgspec.structs import replace
+
+from agent.concurrency import in_thread
 from agent.state import Sample
 from agent.telemetry.library import LibraryWorker, SourceError
 from modules.command import run
@@ -15,7 +16,7 @@ from modules.verdict import Verdict, failed, ready, skipped
 from probes.facts import Device, VendorFacts
 from probes.readings import NOT_LISTED, Readings, mx_smi, sysfs
 from probes.root import HostRoot
-from probes.slow_reads import start_thread
+from probes.slow_reads import SlowReads
 
 _REMEDY = "Read dmesg. The devices stay allocatable, and the agent keeps trying."
 _LIST_AGAIN = 300.0
@@ -26,7 +27,7 @@ class Sampler:
         self._host = host
         self._deadline = 0.0
         self._worker: LibraryWorker | None = None
-        self._files: Future[dict[str, Readings]] | None = None
+        self._slow = SlowReads(remember=False)
         self._tool: tuple[str | None, bool] | None = None  # its stamp, and whether it is the vendor's
         self._fields = mx_smi.FIELDS
 
@@ -44,15 +45,9 @@ class Sampler:
             verdict = failed(error.reason, str(error), _REMEDY)
         except OSError as error:
             verdict = failed("library-failed", f"no worker could be started: {error}", _REMEDY)
-        # Never a second read while one is stuck.
-        if self._files is None or self._files.done():
-            self._files = start_thread(partial(self._from_sysfs, vendor, cards, devices))
-            await asyncio.wait([asyncio.wrap_future(self._files)], timeout=self._deadline)
-            if self._files.done():
-                return Sample(verdict, self._files.result())
-        return Sample(
-            failed("sysfs-hung", f"a sysfs file of {vendor.name} does not answer", _REMEDY), devices
-        )
+        from_sysfs = await in_thread(partial(self._from_sysfs, vendor, cards, devices))
+        silent = tuple(str(card.address) for card in cards if str(card.address) not in from_sysfs)
+        return Sample(verdict, devices | from_sysfs, silent)
 
     async def close(self) -> None:
         if self._worker:
@@ -110,18 +105,22 @@ class Sampler:
     def _from_sysfs(
         self, vendor: VendorFacts, cards: list[Device], known: Mapping[str, Readings]
     ) -> dict[str, Readings]:
-        devices = {}
-        for card in cards:
-            entry, before = self._host.at(card.function.path), known.get(str(card.address), Readings())
-            devices[str(card.address)] = readings = Readings(
-                dict(before.values), dict(before.traits), before.faults
-            )
+        """Of the cards that answer. An old reading is left out, as Prometheus would take it for a new one."""
+        host, source = replace(self._host, strict=True), vendor.profile.telemetry.source
+
+        def read(card: Device) -> Readings:
+            entry, before = host.inside(card.function.path), known.get(str(card.address), Readings())
+            readings = Readings(dict(before.values), dict(before.traits), before.faults)
             sysfs.add_aer(entry, readings)
-            if vendor.profile.telemetry.source == "hwmon":
+            if source == "hwmon":
                 sysfs.add_hwmon(entry, readings)
             if card.role == "nic":
                 sysfs.add_rdma_counters(entry.at("infiniband"), readings)
-        return devices
+            return readings
+
+        answers = self._slow.gather({str(card.address): partial(read, card) for card in cards})
+        self._slow.forget_unasked()
+        return {address: each for address, each in answers.items() if address not in self._slow.silences}
 
 
 def within_reach(vendor: VendorFacts) -> set[str]:

@@ -1,7 +1,6 @@
 """The running agent on a snapshot."""
 
 import asyncio
-import errno
 import json
 import os
 import socket
@@ -137,30 +136,38 @@ def test_systemd_hears_ready_and_the_watchdog_and_logs_are_json(healthy, agent, 
     assert any(entry.get("component") == "peermem" and entry["state"] == "ready" for entry in entries)
 
 
-def test_an_overflow_of_kernel_events_means_a_look_and_listening_goes_on():
+def test_kernel_events_name_their_devices_and_an_overflow_means_a_rescan_with_a_new_monitor():
     async def scenario(ours, kernel):
-        def receive():
-            try:
-                word = ours.recv(99).decode()
-            except BlockingIOError:
-                return None
-            if word == "overflow":
-                raise OSError(errno.ENOBUFS, "No buffer space available")
-            return SimpleNamespace(subsystem=word)
+        def open_monitor():
+            """As pyudev's, it raises for ever once the socket has overflowed."""
+            heard = []
 
-        looks = asyncio.Queue()
-        monitor = SimpleNamespace(fileno=ours.fileno, _receive_device=receive)
-        task = asyncio.create_task(KernelEvents(lambda: looks.put_nowait(True), lambda: monitor).run())
-        heard = [await asyncio.wait_for(looks.get(), 20)]
-        for word in (b"overflow", b"pci"):
-            kernel.send(word)
-            heard.append(await asyncio.wait_for(looks.get(), 20))
+            def poll(timeout):
+                if "overflow" not in heard:
+                    try:
+                        heard.append(ours.recv(99).decode())
+                    except BlockingIOError:
+                        return None
+                if "overflow" in heard:
+                    raise OSError("Error while polling fd")
+                return SimpleNamespace(subsystem=heard[-1], device_path=f"/devices/{heard[-1]}")
+
+            return SimpleNamespace(fileno=ours.fileno, poll=poll)
+
+        wakes = asyncio.Queue()
+        events = KernelEvents(lambda: wakes.put_nowait("rescan"), open_monitor, wakes.put_nowait)
+        task = asyncio.create_task(events.run())
+        told = [await asyncio.wait_for(wakes.get(), 20)]
+        for words in ([b"overflow"], [b"net", b"pci"]):
+            for word in words:
+                kernel.send(word)
+            told.append(await asyncio.wait_for(wakes.get(), 20))
         task.cancel()
-        return heard
+        return told
 
     ours, kernel = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
     with ours, kernel:
-        assert asyncio.run(scenario(ours, kernel)) == [True] * 3
+        assert asyncio.run(scenario(ours, kernel)) == ["rescan", "rescan", {"/devices/pci"}]
 
 
 def test_the_sample_host_runs_where_there_is_no_card(agent):

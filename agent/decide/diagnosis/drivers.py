@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from agent.decide import silence
 from agent.decide.diagnosis.case import Case
 from agent.state import Finding, Severity, VendorState
 from modules.explain import SIGN_IT
@@ -11,10 +12,12 @@ from modules.plan import Step, unusable_rule
 from modules.verdict import Verdict
 from probes.facts import ModuleFacts, VendorFacts
 from probes.pci import DEVICES
+from probes.unknown import Unreadable
 
 
 def findings(case: Case) -> Iterator[Finding]:
     yield from _bus(case)
+    yield from silence.findings(case.facts)
     for vendor, state in case.in_use():
         yield from _driver(case, vendor, state)
         yield from _modules(case, vendor)
@@ -71,6 +74,8 @@ def from_step(case: Case, step: Step, module: ModuleFacts | None, severity: Seve
 def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
     driver = state.components["driver"]
     pending = [s for s in case.steps if s.vendor == vendor.name and s.part == "driver" and not s.verdict.done]
+    if silence.silent_driver(vendor):
+        return
     blocked = any(step.blocked_by for step in pending)
     if blocked or driver.reason in ("installer-at-work", "reboot-required", "reloading"):
         yield from_verdict(driver, vendor.name)
@@ -82,7 +87,7 @@ def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Fin
     else:
         subjects: dict[Verdict, list[str]] = {}  # a shared node fails every card alike
         for each in state.devices:
-            if not each.verdict.done:
+            if not each.verdict.done and each.verdict.reason != silence.NOT_ANSWERING:
                 subjects.setdefault(each.verdict, []).append(str(each.device.address))
         for verdict, addresses in subjects.items():
             yield from_verdict(verdict, addresses[0] if len(addresses) == 1 else vendor.name)
@@ -93,6 +98,8 @@ def _modules(case: Case, vendor: VendorFacts) -> Iterator[Finding]:
         if step.vendor == vendor.name and step.part == "optional" and step.verdict.state == "failed":
             yield from_step(case, step, None, "warning")
     for module in vendor.all_modules:
+        if isinstance(module.file_unknown, Unreadable):
+            yield Finding("unknown", "info", module.name, module.file_unknown.why, "Check its file, as root.")
         if (rule := module.unclear_rule) and rule.why == "opaque":
             yield Finding(
                 "unclear-install-rule",
@@ -110,12 +117,12 @@ def _bus(case: Case) -> Iterator[Finding]:
     if not facts.bus_readable:
         yield Finding("unknown", "info", "PCI bus", f"{DEVICES} cannot be read", "Check --host-root.")
         return
-    if facts.unreadable:
+    if unreadable := [name for name in facts.unreadable if name not in facts.silent_cards]:
         yield Finding(
             "unreadable-function",
             "warning",
             "PCI bus",
-            f"no address, vendor or class could be read for {', '.join(facts.unreadable)}",
+            f"no address, vendor or class could be read for {', '.join(unreadable)}",
             f"Check these entries of {DEVICES}: a card among them is not seen.",
         )
     for address, verdict in (pair for cards in case.missing.values() for pair in cards.items()):

@@ -1,0 +1,71 @@
+"""A report comes from the running agent if one answers, and otherwise from the host. It says which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import click
+import msgspec
+from msgspec import Struct
+
+from agent.cli import render
+from agent.cli.control import NoAgentError, RefusedError, agent_run_dir, agent_status, ask
+from agent.config import Config
+from agent.daemon.once import look_once
+from agent.daemon.reports import OF_FACTS, OF_STATE, Report, inputs_of
+from agent.report import Json, status_json
+from agent.settings import Settings
+
+
+class Answer(Struct, frozen=True):
+    report: Report
+    source: str | None  # agent or host; None for a snapshot, which has no agent unless one is named
+    why_not_agent: str = ""
+
+    def show(self, output: str, draw: Callable[[Json], None], *, tagged: bool = True) -> None:
+        """The source goes into the JSON if that is `tagged`, and otherwise to standard error."""
+        body, tagged = self.report.body, tagged and output != "table"
+        for warning in self.report.warnings:
+            click.echo(f"warning: {warning}", err=True)
+        render.emit(body | {"source": self.source} if tagged and self.source else body, output, draw)
+        if self.source and not tagged:
+            click.echo(self.origin, err=True)
+
+    @property
+    def origin(self) -> str:
+        return (
+            f"Read from the host: {self.why_not_agent}." if self.why_not_agent else "From the running agent."
+        )
+
+
+def _first(settings: Settings, from_agent: Callable[[], Report], from_host: Callable[[], Report]) -> Answer:
+    try:
+        return Answer(from_agent(), "agent")
+    except (NoAgentError, RefusedError) as error:
+        return Answer(from_host(), "host" if agent_run_dir(settings) else None, str(error))
+
+
+def report(settings: Settings, name: str) -> Answer:
+    def from_agent() -> Report:
+        # The agent declines if it runs with other files than those that were named here.
+        inputs = inputs_of(settings)
+        if settings.config_optional or settings.config == Config():
+            inputs.pop("--config", None)
+        return msgspec.convert(ask(settings, "GET", "/report", name=name, **inputs), Report)
+
+    def from_host() -> Report:
+        if name in OF_FACTS:
+            return OF_FACTS[name](settings, settings.observer(hurried=True).observe())
+        return OF_STATE[name](settings, look_once(settings, ask_kubelet=name != "labels").state)
+
+    return _first(settings, from_agent, from_host)
+
+
+def status(settings: Settings) -> Answer:
+    return _first(settings, lambda: Report(agent_status(settings)), partial(_status_from_host, settings))
+
+
+def _status_from_host(settings: Settings) -> Report:
+    look = look_once(settings, ask_kubelet=True)
+    return Report(status_json(look.state, {}, look.samples))

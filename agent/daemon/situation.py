@@ -1,0 +1,80 @@
+"""The one way to put together what a decision is made from, for the daemon and the commands alike."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from agent.decide.node import Situation
+from agent.memory import Memory, uptime
+from agent.offer import DRA_DRIVER
+from agent.settings import Settings
+from agent.state import KubeletFacts, LogNews, Sample
+from modules.verdict import Verdict, failed, skipped, waiting
+from probes.cdi import DIRECTORIES
+from probes.facts import HostFacts
+
+
+class AgentFacts(Struct, frozen=True):
+    """How the agent's own work is going. The daemon knows; a command has to `recall` it."""
+
+    cdi_directory: str | None
+    toolkit: Verdict | None
+    dra: Verdict | None
+    rivals_gone: Mapping[str, float] = {}
+
+
+def situation_of(
+    settings: Settings,
+    facts: HostFacts,
+    agent: AgentFacts,
+    *,
+    kubelet: KubeletFacts | None = None,
+    samples: Mapping[str, Sample] | None = None,
+    log: LogNews | None = None,
+    as_recorded: bool = False,
+) -> Situation:
+    """A snapshot's own memory is judged `as_recorded`: at the moment when it was taken."""
+    return Situation(
+        facts=facts,
+        config=settings.config,
+        now=(facts.kernel.uptime if as_recorded else None) or uptime(),
+        wall=0.0 if as_recorded else time.time(),
+        kubelet=kubelet,
+        samples=samples,
+        log=log,
+        stated_places=settings.stated_places,
+        cdi_directory=agent.cdi_directory,
+        toolkit=agent.toolkit,
+        dra=agent.dra,
+        rivals_gone=agent.rivals_gone,
+    )
+
+
+def recall(settings: Settings, memory: Memory, kubelet: KubeletFacts | None) -> AgentFacts:
+    """From what the last agent reported, and from its sockets."""
+    dra = _reported(memory, "device-plugin", "dra-unsupported", "api-error", "no-cluster")
+    if kubelet and "dra" not in kubelet.own_sockets:
+        dra = dra or failed(
+            "not-registered", f"no agent listens for {DRA_DRIVER}", "Check that the agent runs."
+        )
+    directory = settings.host_cdi_dir or DIRECTORIES[-1]
+    return AgentFacts(directory, _toolkit(settings, memory), dra if settings.kubelet else None)
+
+
+def _toolkit(settings: Settings, memory: Memory) -> Verdict | None:
+    last = _reported(memory, "container-toolkit")
+    if not settings.config.container_toolkit.enabled:
+        return None if settings.config_path else last  # a snapshot does not keep that setting
+    if not settings.host.live:
+        return last or skipped("snapshot", "a snapshot's runtime is left alone")
+    return last or waiting("starting", "no agent has asked the container runtime yet")
+
+
+def _reported(memory: Memory, component: str, *reasons: str) -> Verdict | None:
+    """Of any vendor, preferring one for which the component is not skipped."""
+    verdicts = (each for name, each in memory.boot.reported.items() if name.endswith(f".{component}"))
+    wanted = [each for each in verdicts if not reasons or each.reason in reasons]
+    return min(wanted, key=lambda verdict: verdict.state == "skipped", default=None)

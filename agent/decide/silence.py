@@ -1,0 +1,85 @@
+"""What follows when a card, a driver or another part of a scan does not answer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from agent.memory import Memory
+from agent.state import Finding, Severity, VendorState
+from modules.verdict import Verdict, waiting
+from probes.facts import ESSENTIAL_PARTS, Device, HostFacts, VendorFacts
+from probes.slow_reads import Silence
+
+NOT_ANSWERING = "not-answering"
+# A probe or a busy lock passes within this time. A pod that starts after it would hang in the driver.
+_PATIENCE = 5.0
+_REMEDY = "It returns when it answers. A reset or an unbind may be under way: read dmesg for hung tasks."
+
+
+def _is_overdue(silence: Silence) -> bool:
+    return not silence.answered or silence.seconds >= _PATIENCE
+
+
+def _describe(subject: object, silence: Silence) -> str:
+    return f"{subject} does not answer" + (f": reading {silence.file} blocks" if silence.file else "")
+
+
+def silent_card(facts: HostFacts, device: Device, verdict: Verdict) -> Verdict:
+    """Old facts keep their bad news. Facts that were never read prove nothing, but for the binding."""
+    silence = facts.silent_cards.get(str(device.address))
+    if silence is None or not _is_overdue(silence) or not device.managed or not device.function.driver:
+        return verdict
+    if silence.answered and verdict.state != "ready":
+        return verdict
+    return waiting("not-answering", _describe(device.address, silence), _REMEDY)
+
+
+def silent_driver(vendor: VendorFacts) -> Verdict | None:
+    if vendor.silence is None or vendor.silence.answered:
+        return None
+    return waiting("not-answering", _describe(f"the {vendor.name} driver", vendor.silence), _REMEDY)
+
+
+def is_current(facts: HostFacts, vendor: VendorFacts) -> bool:
+    """Nothing is loaded, and no removal of a module counted, on old facts."""
+    return vendor.silence is None and facts.silent_parts.keys().isdisjoint(ESSENTIAL_PARTS)
+
+
+def unidentified_cards(facts: HostFacts, memory: Memory) -> dict[str, list[str]]:
+    """By vendor: cards of this boot that are still on the bus, and no longer say what they are."""
+    found: dict[str, list[str]] = {}
+    for address in sorted(memory.boot.seen.intersection(facts.unreadable, memory.cards)):
+        found.setdefault(memory.cards[address].vendor, []).append(address)
+    return found
+
+
+def judge_silence(state: VendorState, unidentified: list[str]) -> VendorState:
+    """A card that cannot be asked is not known to be healthy."""
+    silent = [each for each in state.devices if each.verdict.reason == NOT_ANSWERING]
+    messages = [each.verdict.message for each in silent] + [f"{a} cannot be read" for a in unidentified]
+    health = state.components.get("health")
+    if not messages or (state.devices and health is None):
+        return state
+    if health is None or health.done:
+        health = waiting("not-answering", "; ".join(dict.fromkeys(messages)), _REMEDY)
+    devices = (
+        replace(each, healthy=None) if each in silent and each.healthy else each for each in state.devices
+    )
+    return replace(state, devices=tuple(devices), components={**state.components, "health": health})
+
+
+def findings(facts: HostFacts) -> Iterator[Finding]:
+    for address, silence in facts.silent_cards.items():
+        severity: Severity = "error" if _is_overdue(silence) else "warning"
+        yield Finding("card-not-answering", severity, address, _describe(address, silence), _REMEDY)
+    drivers = {vendor.name: vendor.silence for vendor in facts.vendors if vendor.silence}
+    for name, silence in {**facts.silent_parts, **drivers}.items():
+        yield Finding(
+            "scan-not-answering",
+            "warning" if silence.answered else "error",
+            name,
+            _describe(name, silence) + ("; its last answer is in use" if silence.answered else ""),
+            "Read dmesg for hung tasks, and look for a network mount that has stopped answering.",
+        )
