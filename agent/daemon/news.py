@@ -35,9 +35,9 @@ def log_news(before: NodeState | None, state: NodeState, changes: Iterable[Chang
     for finding in state.findings:
         if finding not in known and finding.severity != "info" and finding.code not in told:
             log.warning(
-                "%s: %s. %s",
+                "%s: %s %s",
                 finding.subject,
-                finding.evidence,
+                finding.evidence if finding.evidence.endswith("?") else f"{finding.evidence}.",
                 finding.remedy,
                 extra={"reason": finding.code},
             )

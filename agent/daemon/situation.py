@@ -46,6 +46,7 @@ def situation_of(
         samples=samples,
         log=log,
         stated_places=settings.stated_places,
+        profiles=settings.profiles,
         cdi_directory=agent.cdi_directory,
         toolkit=agent.toolkit,
         dra=agent.dra,

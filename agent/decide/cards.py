@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from agent.config import Config
+from agent.decide.exclusions import excludes_by_uuid
 from agent.memory import Card, Memory
 from agent.state import Sample, VendorState
 from modules.verdict import skipped, waiting
@@ -32,6 +33,10 @@ def await_identity(
                 verdict = waiting("identifying", f"the driver does not know the UUID of {address} yet")
             elif card and config.vendor(vendor.name).excludes(address, card.uuid):
                 verdict = skipped("excluded", f"vendors.{vendor.name}.exclude lists {card.uuid}")
+        elif verdict.state == "ready" and sampling and not each.device.identity.uuid:
+            card = memory.cards.get(address)
+            if not (card and "uuid" in card.traits) and excludes_by_uuid(config, vendor.name):
+                verdict = waiting("identifying", f"{address} may be excluded; its library has yet to name it")
         devices.append(replace(each, verdict=verdict))
     return replace(state, devices=tuple(devices))
 

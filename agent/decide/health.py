@@ -186,7 +186,8 @@ def missing_cards(facts: HostFacts, config: Config, memory: Memory) -> dict[str,
     present = {*(str(device.address) for device in facts.devices), *facts.unreadable}
     for address, card in sorted(memory.cards.items()) if facts.bus_readable else ():
         wanted = config.vendor(card.vendor)
-        if address not in present and card.id and wanted.enabled and not wanted.excludes(address, card.uuid):
+        uuid = card.uuid or card.traits.get("uuid")
+        if address not in present and card.id and wanted.enabled and not wanted.excludes(address, uuid):
             when = "has left the bus" if address in memory.boot.seen else "did not come back after a reboot"
             remedy = (
                 f"Check its seating and power. If it was taken out, run `accelnode clear-fault {address}`."

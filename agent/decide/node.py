@@ -15,6 +15,7 @@ from agent.decide.components import judge_metrics, judge_reload, judge_vendor, n
 from agent.decide.delivery import Delivery, cdi_spec
 from agent.decide.diagnosis import diagnose
 from agent.decide.diagnosis.case import Case
+from agent.decide.exclusions import with_exclusions
 from agent.decide.grace import Grace, changes
 from agent.decide.health import Health, missing_cards, summary
 from agent.decide.intents import policy_of, shown_holds, take_requests
@@ -32,6 +33,7 @@ from modules.verify import verify_library
 from probes.facts import HostFacts, VendorFacts
 from probes.nccl_topology import StatedPlace
 from probes.pci import PciAddress
+from probes.profile import Profile
 from probes.topology import work_out
 
 _DISPENSABLE = (".peermem", ".metrics", ".container-toolkit", ".reload")  # a pod can run without them
@@ -52,6 +54,7 @@ class Situation(Struct, frozen=True):
     cdi_directory: str | None = None  # as the host names it; None while specs cannot be written
     toolkit: Verdict | None = None  # None: the runtime's configuration is not ours to edit
     dra: Verdict | None = None  # what is wrong with publishing slices or with serving claims
+    profiles: Sequence[Profile] = ()  # of absent vendors too
 
 
 class Decision(Struct, frozen=True):
@@ -66,6 +69,8 @@ class Decision(Struct, frozen=True):
 def decide(situation: Situation, memory: Memory) -> Decision:
     facts, config, now, kubelet = situation.facts, situation.config, situation.now, situation.kubelet
     memory = memory.in_boot(facts.kernel.boot_id)
+    facts = with_exclusions(facts, config, memory, situation.samples or {})
+    situation = replace(situation, facts=facts)
     policy = replace(policy_of(facts, config, memory, situation.wall), force_peermem=situation.force_peermem)
     memory = take_requests(facts, config, policy, memory)
 
@@ -94,7 +99,18 @@ def decide(situation: Situation, memory: Memory) -> Decision:
 
     missing = missing_cards(facts, config, memory)
     case = Case(
-        facts, config, policy, vendors, steps, topology, kubelet, memory, missing, situation.log, delivery
+        facts,
+        config,
+        policy,
+        vendors,
+        steps,
+        topology,
+        kubelet,
+        memory,
+        missing,
+        situation.log,
+        delivery,
+        situation.profiles,
     )
     grace = Grace(config.labels, memory.boot, now)
     state, reported = _node_state(case, grace, shown_holds(facts, policy, memory, situation.wall))

@@ -13,6 +13,7 @@ from agent.cluster.node import Node
 from agent.cluster.slices import delete_slices
 from agent.cluster.turns import Turns
 from agent.config import Config
+from agent.configuration.text import KEPT_COPIES
 from agent.decide.intents import RELOAD
 from agent.local.cdi import OWN_SPECS
 from agent.offer import OWN_SOCKETS
@@ -98,6 +99,7 @@ def clean_host(settings: Settings, *, dry_run: bool) -> Iterator[Path]:
         (settings.run_dir, "ready/*"),
         (settings.run_dir, "control.sock"),
         (settings.state_dir, "state.json*"),
+        (settings.state_dir, KEPT_COPIES),
     ]
     paths = [path for directory, pattern in places if directory for path in sorted(directory.glob(pattern))]
     for path in paths + [Path(name) for name in [feature_file] if name and Path(name).exists()]:

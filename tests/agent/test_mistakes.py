@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from agent.cli.config import check
 from agent.config import Config
 from agent.decide.exclusions import with_exclusions
+from agent.decide.intents import remember_node
 from agent.decide.mistakes.in_file import AER_CODES, CHECK_CODES, in_file
 from agent.memory import Memory
 from agent.state import Sample
 from modules.verdict import failed, ready, skipped
 from probes.readings import Readings
 from probes.slow_reads import Silence
+from tests.support.allocation import KUBELET, usable
 from tests.support.host import PROFILES, parse_config, uuid_of
 
 ROOT = Path(__file__).parents[2]
@@ -309,3 +311,31 @@ def test_what_we_ship_and_show_has_no_mistake():
     assert len(configs) > 10
     for config in configs:
         assert list(in_file(parse_config(yaml.safe_dump(config)), PROFILES)) == [], config
+
+
+def test_the_agent_reports_the_files_mistakes_but_not_those_of_absent_vendors(host):
+    host.add_mlu(MLU)
+    config = "vendors: {hygon: {peermem: false}, cambricon: {migStrategy: single, cdiHooks: true}}"
+    config += "\nhealth: {severities: {xid79: count, xid-79: count}}"
+    host.memory = remember_node(host.memory, PROFILES, {"accelnode.io/deploy.hygon": "no"}, {})
+    assert {
+        (each.code, each.subject) for each in host.decide(config).state.findings if "unused" in each.code
+    } == {
+        ("setting-unused", "vendors.cambricon.migStrategy"),
+        ("setting-unused", "health.severities.xid79"),
+        ("cdi-hooks-unused", "cambricon"),
+    }
+
+
+def test_a_card_that_its_library_names_as_excluded_is_never_offered(host):
+    host.add_mlu(MLU)
+    host.add_mlu("0000:50:00.0", 1)
+    config = vendor("cambricon", f"exclude: [{MLU_UUID}]")
+
+    def offered(**samples):
+        return usable(host.decide(config, kubelet=KUBELET, samples=samples).state)["cambricon.com/mlu"]
+
+    assert offered() == []
+    assert offered(cambricon=mlu_says(MLU_UUID)) == ["0000:50:00.0"]
+    host.boot("second")
+    assert offered(cambricon=Sample(failed("library-hung", "", ""), {})) == ["0000:50:00.0"]

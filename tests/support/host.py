@@ -155,6 +155,7 @@ class FakeHost(SnapshotWriter):
     def decide(self, config="", now=1000.0, *, live=True, facts=None, **situation):
         """One turn of the loop, remembering the last. `live` decides as if modules could be loaded here."""
         facts = replace(facts or self.observe(config), live=live)
+        situation = {"profiles": PROFILES, **situation}
         situation = Situation(facts, parse_config(config), now, rivals_gone=self.rivals_gone, **situation)
         decision = decide(situation, self.memory)
         self.memory, self.rivals_gone = decision.memory, decision.rivals_gone
