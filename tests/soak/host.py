@@ -77,7 +77,7 @@ class Host:
             for name, text in _attributes(card).items():
                 write(self._directory(card) / name, text)
             self.plug(card, True)
-        self.list_modules()
+        self._list_modules()
         self._mount_sysfs()
 
     def plug(self, card, plugged):
@@ -105,17 +105,14 @@ class Host:
         (self._loaded.add if loaded else self._loaded.discard)(vendor)
         for card in self._cards:
             self._follow_binding(card)
-        self.list_modules()
+        self._list_modules()
         for module in vendor.modules:
             announce("add" if loaded else "remove", f"/module/{module}", "module")
 
-    def list_modules(self, garbage=None):
-        names = [
-            name for vendor in vendors_of(self._cards) if vendor in self._loaded for name in vendor.modules
-        ]
-        names += [name for vendor, name in _PEER_MODULES.items() if {vendor, MELLANOX} <= self._loaded]
-        lines = "\n".join(f"{name} 16384 0 - Live 0x0000000000000000" for name in names)
-        write(self.root / "proc/modules", lines if garbage is None else garbage)
+    def garble_modules(self, garbage):
+        """None puts the right list back."""
+        self._list_modules(garbage)
+        announce("change", "/module/nvidia", "module")
 
     def garble(self, card, name, garbage):
         """None puts the right content back."""
@@ -147,6 +144,14 @@ class Host:
 
     def _directory(self, card):
         return self._sys / (_device_path(card) if card in self._plugged else f"unplugged/{card.address}")
+
+    def _list_modules(self, garbage=None):
+        names = [
+            name for vendor in vendors_of(self._cards) if vendor in self._loaded for name in vendor.modules
+        ]
+        names += [name for vendor, name in _PEER_MODULES.items() if {vendor, MELLANOX} <= self._loaded]
+        lines = "\n".join(f"{name} 16384 0 - Live 0x0000000000000000" for name in names)
+        write(self.root / "proc/modules", lines if garbage is None else garbage)
 
     def _follow_binding(self, card):
         self._set_binding(card, card in self._plugged - self._kept_unbound and card.vendor in self._loaded)

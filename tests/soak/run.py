@@ -72,12 +72,12 @@ class Run:
                 raise SoakError(*objections)
 
     def _check(self, *, at_rest):
-        command = next(self._commands)
+        command, began = next(self._commands), time.monotonic()
         if last := wait_until(lambda: list(self._look(at_rest)) or self._ask(command)):
-            self._note(f"  waited longest because {last[0]}")
+            self._note(f"  for {time.monotonic() - began:.0f} s, {last[0]}")
         if at_rest:
             wait_until(self._growth.objections)
-            self._note(f"  in use: {self._growth.last}")
+            self._note(f"  usage: {self._growth.last}")
         self._watch()
         self._model.checked()
         self._checks += 1

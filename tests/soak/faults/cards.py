@@ -114,7 +114,7 @@ class GarbleModules(Fault):
         return cls(random.choice(_GARBAGE))
 
     def begin(self, rig):
-        rig.host.list_modules(self.garbage)
+        rig.host.garble_modules(self.garbage)
 
     def end(self, rig):
-        rig.host.list_modules()
+        rig.host.garble_modules(None)
