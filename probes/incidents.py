@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -18,6 +19,7 @@ _EVERY_VENDOR = (
     LogEvent("aer-nonfatal", _AER + r"Uncorrect\w+ \(Non-Fatal\)"),
     LogEvent("aer-fatal", _AER + r"Uncorrect\w+ \(Fatal\)"),
 )
+_parse_address = lru_cache(maxsize=256)(PciAddress.parse)  # a storm names the same few
 
 
 class Incident(Struct, frozen=True):
@@ -37,7 +39,7 @@ class IncidentMatcher:
         for code, pattern in self._patterns:
             # From the start only: the kernel also logs text that any process chooses, such as its own name.
             found = pattern.match(record.text)
-            if found and (address := PciAddress.parse(found["address"] or "")):
+            if found and (address := _parse_address(found["address"] or "")):
                 number = found.groupdict().get("number")
                 return Incident(address, f"{code}-{number}" if number else code, record.at, record.text[:300])
         return None

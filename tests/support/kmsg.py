@@ -2,14 +2,18 @@
 
 import fcntl
 import os
+from collections import deque
 
 from agent.memory import uptime
+
+_PIPE_BYTES = 1 << 20  # the most that needs no privilege; a record takes a page
 
 
 class Kmsg:
     """A FIFO in packet mode: a read gives one record, and a full buffer drops the oldest.
 
-    Unlike the real one it cannot seek, and a record goes to one reader only.
+    Unlike the real one it cannot seek, and a record goes to one reader only. Records that the FIFO has no
+    room for wait here until the next call of `log`.
     """
 
     def __init__(self, root, records=256, sequence=0):
@@ -22,14 +26,21 @@ class Kmsg:
         self.overwritten = 0
         self.descriptor = os.open(path, os.O_RDWR)
         fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_NONBLOCK | os.O_DIRECT)
-        fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, records * os.sysconf("SC_PAGE_SIZE"))
+        page = os.sysconf("SC_PAGE_SIZE")
+        size = fcntl.fcntl(self.descriptor, fcntl.F_SETPIPE_SZ, min(records * page, _PIPE_BYTES))
+        self._waiting, self._most_waiting = deque(), max(records - size // page, 0)
 
     def log(self, *lines):
         for line in lines:
-            record = f"4,{self.sequence},{uptime() * 1e6:.0f},-;{line}\n".encode()
+            self._waiting.append(f"4,{self.sequence},{uptime() * 1e6:.0f},-;{line}\n".encode())
             self.sequence += 1
-            while not self._write(record):
+        while self._waiting:
+            if self._write(self._waiting[0]):
+                self._waiting.popleft()
+            elif len(self._waiting) > self._most_waiting:
                 self._drop_oldest()
+            else:
+                return
 
     def close(self):
         os.close(self.descriptor)
