@@ -17,11 +17,17 @@ class ConfigFile:
 
     def __init__(self, directory):
         self.path = directory / "config.yaml"
-        self.last_good = directory / "last-good.yaml"
+        self._defaults = directory / "defaults.yaml"
         self._revision = 0
         self._edits = []
         self._spoilt = False
+        write(self._defaults, "{}")
         self._write()
+
+    @property
+    def for_commands(self):
+        """A command refuses a broken file before it asks the agent."""
+        return self._defaults if self._spoilt else self.path
 
     @property
     def feature_file(self):
@@ -52,5 +58,4 @@ class ConfigFile:
         for edit in self._edits:
             edit.change(vendors.setdefault(edit.vendor.name, {}))
         labels = {"graceSeconds": 1, "featureFile": str(self.feature_file)}
-        for path in (self.last_good, self.path):
-            write(path, yaml.safe_dump({**_ALWAYS, "labels": labels, "vendors": vendors}))
+        write(self.path, yaml.safe_dump({**_ALWAYS, "labels": labels, "vendors": vendors}))

@@ -49,7 +49,7 @@ class Rig:
         self.daemon = Daemon(
             log,
             common_options=(
-                *("--host-root", self.host.root, "--config", self.config.last_good),
+                *("--host-root", self.host.root),
                 *("--state-dir", directory / "state", "--run-dir", directory / "run"),
             ),
             run_options=(
@@ -58,6 +58,9 @@ class Rig:
                 *("--kubeconfig", directory / "kubeconfig", "--node-name", NODE),
             ),
         )
+
+    def command(self, *arguments):
+        return self.daemon.command(*arguments, "--config", self.config.for_commands)
 
     def start_agent(self):
         self.host.log.attach()

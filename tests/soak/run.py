@@ -95,7 +95,7 @@ class Run:
         yield from self._orphans()
 
     def _ask(self, command):
-        done = self._rig.daemon.command(command, "--output", "json")
+        done = self._rig.command(command, "--output", "json")
         if not done.stdout:
             return [f"`accelnode {command}` gives no report: {done.stderr}"]
         return checks.of_command(command, json.loads(done.stdout), self._status)
