@@ -22,8 +22,8 @@ _BLOCK_BYTES = 128 << 10
 _RECORD_BYTES = 8192  # the kernel formats none that is longer
 _RECORD = re.compile(r"(?m)^[0-9]+,([0-9]{1,20}),([0-9]{1,20}),[^;\n]*;(.*)")
 
-# /dev/kmsg gives one record to a read, and os.read releases the GIL for each. Beside a busy thread it takes
-# 5 ms to get back, which is 200 records a second. A call through PyDLL keeps the GIL, and ours never block.
+# /dev/kmsg gives one record to a read, and os.read releases the GIL for each. A busy thread that takes it
+# keeps it for 5 ms, while the ring buffer fills. A call through PyDLL keeps the GIL, and ours never block.
 _read = ctypes.PyDLL(None, use_errno=True).read
 _read.argtypes, _read.restype = (ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t), ctypes.c_ssize_t
 
