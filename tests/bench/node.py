@@ -118,7 +118,7 @@ class Bench:
                 assert each["state"] in ("ready", "skipped"), each
             assert status["outputs"]["monitors"]["state"] == "ready", status["outputs"]
             assert "accelnode_device_power_watts" in fetch(f"http://127.0.0.1:{AGENT_PORT}/metrics")[1]
-            return len(family(self.agent.pid)) == 2
+            return len(family(self.agent.pid)) == 3  # the agent, its reader of kernel files, the worker
 
         eventually(check, 60, 0.2)
 
@@ -176,7 +176,7 @@ class Bench:
             self._change(True, 1)
             self._settle()
         figure = f"{ms(median(times))}, slowest {ms(max(times))}"
-        yield Result("Kernel event to kubelet told", figure, "", None, "under 100 ms", median(times) < 0.1)
+        yield Result("Kernel event to kubelet told", figure, "", None, "at most 10 ms", median(times) <= 0.01)
 
     def memory(self):
         def keeps_its_worker():
@@ -196,7 +196,7 @@ class Bench:
         before, later, floor = after(EVENTS // 5), after(EVENTS), pss(self.floor.pid)
         figure, comparison = f"{later:.1f} MiB", f"floor: {floor:.1f} MiB"
         yield Result(
-            "Memory, agent and worker", figure, comparison, later / floor, "at most 90 MiB", later <= 90
+            "Memory, all three processes", figure, comparison, later / floor, "at most 90 MiB", later <= 90
         )
         yield Result(
             f"Memory over {EVENTS:,} events",

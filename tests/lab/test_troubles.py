@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lab.machine import turns
+from tests.lab.machine import ALLOCATABLE, soon, turns
 from tests.support.agent import accelnode, samples
 
 BUS = "python3 /opt/lab/bus.py"
@@ -104,6 +104,32 @@ def test_a_broken_host_has_exactly_its_own_finding(node, code, subject, status, 
         node.sh(repair or "true")
 
 
+def test_a_nic_in_reset_stops_no_other_card_no_command_and_no_restart(node):
+    """Its readers wait for the device's lock in a sleep that no signal ends."""
+    nic, stuck = "0001:04:00.0", "grep -l '^State:.D' /proc/[0-9]*/task/*/status 2>/dev/null | wc -l"
+    node.sh(f"systemd-run --unit reset sh -c 'echo {nic} > /sys/module/mlx5_core/parameters/reset'")
+    try:
+        soon(lambda: troubles(doctor(node)[1]) == [("card-not-answering", nic)])
+        node.sh(f"{REBIND}/nvidia/unbind")
+        turns(lambda: node.allocatable()["nvidia.com/gpu"], "1")
+        turns(lambda: node.sh(stuck), "1")
+
+        node.sh("systemctl stop accelnode")
+        assert node.sh("systemctl show --value -p Result accelnode") == "success"
+        devices = json.loads(node.sh("accelnode probe -o json | cat"))["devices"]
+        assert [each["address"] for each in devices if each["old"]] == [nic]
+        node.sh(f"systemctl start accelnode; {REBIND}/nvidia/bind")
+        killed = node.agent_pid()
+        node.sh(f"kill -9 {killed}")
+        soon(lambda: node.agent_pid() not in ("0", killed) and node.status())
+        turns(lambda: node.allocatable(), ALLOCATABLE)
+        assert node.status()["labels"]["accelnode.io/mellanox.wait"] == "false"
+    finally:
+        node.sh(f"systemctl stop reset; {REBIND}/nvidia/bind || true")
+    soon(node.is_healthy)
+    turns(lambda: node.sh(stuck), "0")
+
+
 def test_all_in_use_and_a_stopped_agent_are_told_apart(node):
     def step():
         return next(each["step"] for each in doctor(node)[1]["resources"] if each["name"] == "nvidia.com/gpu")
@@ -125,7 +151,8 @@ def test_every_report_gives_the_same_answer_on_a_snapshot(node, monkeypatch):
         for command in ("probe", "topo", "labels", "load --dry-run", "doctor"):
             status, live, _ = node.attempt(f"accelnode {command} -o json")
             replay = accelnode(*command.split(), "-o", "json", "--host-root", node.share / "host.tar.gz")
-            assert (replay.returncode, json.loads(replay.stdout)) == (status, json.loads(live)), command
+            answer = {key: value for key, value in json.loads(live).items() if key != "source"}
+            assert (replay.returncode, json.loads(replay.stdout)) == (status, answer), command
         codes = {code for code, _ in troubles(json.loads(live))}
         assert codes == {"acs-redirect", "rdma-stack-mismatch", "reload-pending", "all-in-use"}
     finally:
