@@ -4,6 +4,8 @@ import os
 import shutil
 import stat
 import subprocess
+from collections import deque
+from itertools import count
 from pathlib import Path
 
 from tests.soak.hardware import CAMBRICON, HYGON, MELLANOX, NVIDIA, vendors_of
@@ -71,7 +73,7 @@ class Host:
         self._plugged, self._bound, self._kept_unbound = set(), set(), set()
         self._loaded = set(vendors_of(cards))
         self._garbage = {}  # by card and file name
-        self._blocked = {}
+        self._blocked, self._released, self._serials = {}, deque(maxlen=8), count()
         self._install()
         for card in cards:
             for name, text in _attributes(card).items():
@@ -124,15 +126,19 @@ class Host:
         self.announce(card)
 
     def block(self, card, name):
-        self._blocked[card, name] = BlockedFile(self._directory(card), name)
+        fifo = self._sys / f"fifo-{next(self._serials)}"
+        self._blocked[card, name] = BlockedFile(self._directory(card) / name, fifo)
         self.announce(card)  # or the agent would come to it only at its next full scan
 
     def unblock(self, card, name):
-        self._blocked.pop((card, name)).release()
+        write(self._directory(card) / name, _attributes(card)[name])
+        self._released.append(self._blocked.pop((card, name)))
+        self.wake_readers()
 
-    def keep_blocking(self):
-        for file in self._blocked.values():
-            file.renew()
+    def wake_readers(self):
+        """Call it often: a reader can have found the FIFO, and not yet begun to wait."""
+        for file in self._released:
+            file.wake_readers()
 
     def trouble_library(self, vendor, word):
         """See tests/support/libraries/trouble.h."""

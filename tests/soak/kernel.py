@@ -7,13 +7,13 @@ import socket
 import struct
 import time
 from collections import deque
+from contextlib import suppress
 
 from tests.soak.waiting import wait_until
 
 _NETLINK_KOBJECT_UEVENT = 15
 _PIPE_BYTES = 1 << 20  # room for 256 packets
 _RING_RECORDS = 200
-_LEASE_RENEWAL = 30  # the kernel breaks a lease 45 s after someone began to wait for it
 
 
 def announce(action, path, subsystem, **more):
@@ -68,27 +68,15 @@ class KernelLog:
 
 
 class BlockedFile:
-    """Opening it blocks until `release`, because we hold a write lease on it."""
+    """A FIFO without a writer in the file's place. A lease would do too, but the kernel breaks it in 45 s."""
 
-    def __init__(self, directory, name):
-        self._directory = os.open(directory, os.O_DIRECTORY)  # it moves when its card leaves the bus
-        self._name = name
-        self._content = (directory / name).read_bytes()
-        self._leases = []
-        self._renew_at = 0
-        self.renew()
+    def __init__(self, path, fifo):
+        self._fifo = fifo  # its second name, which stays when the file is put back
+        os.mkfifo(fifo)
+        os.link(fifo, draft := path.with_name("blocked"))
+        draft.replace(path)
 
-    def renew(self):
-        if time.monotonic() >= self._renew_at:
-            # A lease is refused on a file that someone has open, so it is taken on a copy.
-            copy = os.open("leased", os.O_WRONLY | os.O_CREAT, 0o644, dir_fd=self._directory)
-            os.write(copy, self._content)
-            fcntl.fcntl(copy, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-            fcntl.fcntl(copy, fcntl.F_SETOWN, 0)  # no SIGIO when a reader comes
-            os.rename("leased", self._name, src_dir_fd=self._directory, dst_dir_fd=self._directory)
-            self._leases.append(copy)
-            self._renew_at = time.monotonic() + _LEASE_RENEWAL
-
-    def release(self):
-        for descriptor in (*self._leases, self._directory):
-            os.close(descriptor)
+    def wake_readers(self):
+        """They read nothing."""
+        with suppress(OSError):  # there is none
+            os.close(os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK))

@@ -57,7 +57,7 @@ class HostProcess:
 
 
 def soak(options, shares):
-    """Whether it passed. `shares` are the faults of each host. It stops at the first failure."""
+    """Whether it passed. `shares` are the faults of each host. A host stops at its first failure."""
     print(f"seed {options.seed}")
     began = reported = time.monotonic()
     with ExitStack() as stack:
@@ -65,15 +65,20 @@ def soak(options, shares):
         for number, faults in shares.items():
             hosts.append(HostProcess(options, number, faults, scratch))
             stack.callback(hosts[-1].end)
-        while None in (statuses := [host.process.poll() for host in hosts]) and not any(statuses):
+        running = list(hosts)
+        while running:
             time.sleep(0.5)
+            for host in [host for host in running if host.process.poll() is not None]:
+                running.remove(host)
+                if host.process.returncode:
+                    host.describe_failure()
             if time.monotonic() > reported + _PROGRESS_SECONDS:
                 reported = time.monotonic()
                 print(f"so far: {_totals(hosts, began)}")
-    failed = [host for host, status in zip(hosts, statuses, strict=True) if status]
-    for host in failed:
-        host.describe_failure()
-    print(f"{'FAILED' if failed else 'passed'}: seed {options.seed}, {_totals(hosts, began)}")
+    failed = sum(host.process.returncode != 0 for host in hosts)
+    print(
+        f"{'FAILED' if failed else 'passed'}: seed {options.seed}, {_totals(hosts, began)}, failures {failed}"
+    )
     return not failed
 
 

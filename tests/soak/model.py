@@ -3,7 +3,8 @@
 from collections import Counter
 
 from tests.soak.faults.base import among
-from tests.soak.faults.cards import Block, BlockCounter, GarbleIdentity, Unbind, Unload, Unplug
+from tests.soak.faults.cards import Block, BlockCounter, GarbleIdentity, GarbleModules, Unbind, Unload, Unplug
+from tests.soak.faults.disks import FullDisk
 from tests.soak.faults.edits import Edit, Exclude, Rename, Replicate, SpoilConfig
 from tests.soak.faults.kills import LibraryFault
 from tests.soak.faults.log_lines import FatalLine, Line, TransientLine
@@ -23,6 +24,7 @@ class Model:
         self._ended = []  # since the last check
         self._confirmed = []  # a check has shown that the agent knows of them
         self._recovering = set()  # cards, from a transient fault
+        self._disturbed = set()  # vendors whose wait flag may be up
 
     def begin(self, fault):
         if fault.end:
@@ -31,6 +33,7 @@ class Model:
             self.lines[fault.card, fault.code] += 1
         if isinstance(fault, TransientLine):
             self._recovering.add(fault.card)
+        self._disturbed |= self._disturbs(fault)
         self._follow_config()
 
     def end(self, fault):
@@ -47,6 +50,8 @@ class Model:
             if fault.subject not in went and not self._hides(fault)
         ]
         self._recovering -= set(filter(self.is_sound, self.cards))
+        self._disturbed &= {fault.vendor for fault in self.has(Block)}
+        self._disturbed.update(*map(self._disturbs, self._active))
         self._ended = []
 
     def has(self, kinds, **attributes):
@@ -77,17 +82,34 @@ class Model:
 
     def labels(self):
         """Those of the agent's own that the faults decide. None is a label that must be absent."""
-        labels = {}
-        for vendor in () if self.has(GarbleIdentity) else self.vendors:
-            present = [c for c in self.cards if c.vendor is vendor and not self.has(Unplug, card=c)]
-            excluded = [edit for edit in self.has(Exclude) if edit.card in present]
-            counted = [card for card in present if not self.has(Exclude, card=card)]
-            unbound = self.has(Unload, vendor=vendor) or any(self.has(Unbind, card=card) for card in counted)
-            values = {"present": "true", "count": str(len(counted)), "wait": "true" if unbound else "false"}
-            if any(map(self._hides, excluded)) or not counted:
-                del values["count"], values["wait"]
-            labels |= {f"accelnode.io/{vendor}.{key}": v if present else None for key, v in values.items()}
+        if self.has(GarbleIdentity):  # labels stay as they are while a card cannot be told
+            return {}
+        return {
+            f"accelnode.io/{vendor}.{key}": value
+            for vendor in self.vendors
+            for key, value in self._labels_of(vendor).items()
+        }
+
+    def _labels_of(self, vendor):
+        present = [card for card in self.cards if card.vendor is vendor and not self.has(Unplug, card=card)]
+        counted = [card for card in present if not self.has(Exclude, card=card)]
+        if not present:
+            return dict.fromkeys(("present", "count", "wait"))
+        labels = {"present": "true"}
+        if not counted or any(self._hides(edit) for edit in self.has(Exclude) if edit.card in present):
+            return labels
+        labels["count"] = str(len(counted))
+        if self.has(Unload, vendor=vendor) or any(self.has(Unbind, card=card) for card in counted):
+            labels["wait"] = "true"
+        # A card that does not answer raises no flag, but one that is up stays up for it.
+        elif not (vendor in self._disturbed and self.has(Block, vendor=vendor)):
+            labels["wait"] = "false"
         return labels
+
+    def _disturbs(self, fault):
+        if isinstance(fault, (GarbleModules, FullDisk)):  # a full disk can lose the news that it came down
+            return set(self.vendors)
+        return {fault.vendor} if isinstance(fault, (Unplug, Unbind, Unload, GarbleIdentity)) else set()
 
     def _hides(self, fault):
         """Whether another fault keeps this one from showing in the agent's status."""

@@ -66,7 +66,7 @@ class Run:
     def _watch(self):
         """Between any two steps, and at each poll."""
         self._rig.daemon.check_alive()
-        self._rig.host.keep_blocking()
+        self._rig.host.wake_readers()
         while self._rig.kubelet.lists:
             if objections := list(checks.of_every_list(self._model, *self._rig.kubelet.lists.popleft())):
                 raise SoakError(*objections)
