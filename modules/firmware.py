@@ -21,7 +21,7 @@ async def check_firmware(host: HostRoot, vendor: VendorFacts) -> dict[str, Firmw
     answers = {}
     for index, device in enumerate(bound):
         arguments = [word.format(index=index, address=device.address) for word in check.arguments]
-        completed = await run(host, [check.program, *arguments], _DEADLINE)
+        completed = await run(host, [check.program, *arguments], _DEADLINE, dies_with_us=True)
         if completed.timed_out:
             break  # the next call would hang as well; the other cards keep their last answer
         # 126 and 127 are chroot's words for a program that cannot be executed.

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from probes.slow_reads import Silence, SlowReads
 
 T = TypeVar("T")
@@ -24,6 +26,7 @@ class CardReads:
         self.slow = slow
         self.only = only
         self._stuck: set[str] = set()
+        self._incomplete: set[str] = set()  # stuck, and with a part that has no answer
 
     def gather(
         self,
@@ -48,10 +51,15 @@ class CardReads:
         answers = self.slow.gather({keys[name]: read for name, read in reads.items()}, final, skip=skip)
         silences = self.slow.silences
         self._stuck.update(name for name, key in keys.items() if key in silences)
+        self._incomplete.update(name for name in self._stuck & keys.keys() if keys[name] not in answers)
         return {name: answers[key] for name, key in keys.items() if key in answers}
 
     @property
     def silences(self) -> dict[str, Silence]:
         """Each function's longest."""
         found = sorted(self.slow.silences.items(), key=lambda pair: pair[1].seconds)
-        return {key.function: silence for key, silence in found if isinstance(key, _Key)}
+        return {
+            key.function: replace(silence, answered=key.function not in self._incomplete)
+            for key, silence in found
+            if isinstance(key, _Key)
+        }

@@ -19,7 +19,7 @@ class NotRead(Unknown, frozen=True):
 
 
 class Unreadable(Unknown, frozen=True):
-    """It is there, and reading it failed. That is worth reporting."""
+    """It is there, and reading it failed."""
 
 
 class Unsupported(Unknown, frozen=True):

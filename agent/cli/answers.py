@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -11,11 +12,13 @@ from msgspec import Struct
 
 from agent.cli import render
 from agent.cli.control import NoAgentError, RefusedError, agent_run_dir, agent_status, ask
+from agent.cli.options import Options, with_settings
 from agent.config import Config
 from agent.daemon.once import look_once
 from agent.daemon.reports import OF_FACTS, OF_STATE, Report, inputs_of
 from agent.report import Json, status_json
-from agent.settings import Settings
+from agent.settings import Settings, resolve
+from probes.document import DocumentError
 
 
 class Answer(Struct, frozen=True):
@@ -37,6 +40,23 @@ class Answer(Struct, frozen=True):
         return (
             f"Read from the host: {self.why_not_agent}." if self.why_not_agent else "From the running agent."
         )
+
+
+def _resolve_or_rely_on_agent(options: Options) -> Settings:
+    """A running agent has its last good configuration, so a broken file need not keep us from asking it."""
+    try:
+        return resolve(options)
+    except DocumentError as error:
+        try:
+            settings = resolve({**options, "config": os.devnull})
+            agent_status(settings)
+        except (DocumentError, NoAgentError):
+            raise error from None
+        click.echo(f"warning: {error}", err=True)
+        return settings
+
+
+asks_agent = partial(with_settings, resolver=_resolve_or_rely_on_agent)
 
 
 def _first(settings: Settings, from_agent: Callable[[], Report], from_host: Callable[[], Report]) -> Answer:

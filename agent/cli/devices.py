@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from agent.cli import answers, render
 from agent.cli.control import NoAgentError, amend_memory, ask
-from agent.cli.options import option, output_option, with_settings
+from agent.cli.options import option, output_option
 from agent.daemon.once import look_once
 from agent.daemon.reports import Report
 from agent.decide.health import clear_faults
@@ -65,7 +65,7 @@ def _rows(report: Json) -> Iterator[list[object]]:
 @option("--interval", type=click.FloatRange(min=0.1), default=2.0, metavar="SECONDS", show_default=True)
 @option("--once", is_flag=True, help="Print one table, as it does into a pipe.")
 @output_option
-@with_settings
+@answers.asks_agent
 def top(settings: Settings, interval: float, once: bool, output: str) -> int:
     """Show each device's health, usage and pods, live."""
     if once or output != "table" or not sys.stdout.isatty():
@@ -86,7 +86,7 @@ def top(settings: Settings, interval: float, once: bool, output: str) -> int:
 @click.command("clear-fault")
 @click.argument("names", nargs=-1, metavar="DEVICE...")
 @option("--all", "everything", is_flag=True, help="Every device.")
-@with_settings
+@answers.asks_agent
 def clear_fault(settings: Settings, names: tuple[str, ...], everything: bool) -> int:
     """Return devices to service, by PCI address or UUID. A card that is missing is forgotten."""
     if bool(names) == everything:

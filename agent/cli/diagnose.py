@@ -21,7 +21,7 @@ from probes.recording import Recording
 
 @click.command()
 @output_option
-@with_settings
+@answers.asks_agent
 def topo(settings: Settings, output: str) -> int:
     """Show the PCIe tree, distances and accelerator-NIC pairs."""
     answers.report(settings, "topo").show(output, render_topology.draw)
@@ -31,7 +31,7 @@ def topo(settings: Settings, output: str) -> int:
 @click.command()
 @kubelet_options
 @output_option
-@with_settings
+@answers.asks_agent
 def doctor(settings: Settings, output: str) -> int:
     """Say why a pod cannot get its device or GPUDirect RDMA. Exits 1 on an error."""
     answer = answers.report(settings, "doctor")

@@ -8,9 +8,9 @@ from functools import partial
 import click
 import msgspec
 
-from agent.cli import render
+from agent.cli import answers, render
 from agent.cli.control import NoAgentError, amend_memory, ask
-from agent.cli.options import check_vendors, duration, option, with_settings
+from agent.cli.options import check_vendors, duration, option
 from agent.daemon.once import remembered
 from agent.decide.intents import EVERY_VENDOR, asked_holds, with_hold
 from agent.memory import Hold
@@ -40,7 +40,7 @@ def _set_hold(settings: Settings, name: str, hold: Hold | None) -> tuple[str, li
 @option(
     "--for", "seconds", type=duration, metavar="TIME", help="Such as 30m or 2h.  [default: until released]"
 )
-@with_settings
+@answers.asks_agent
 def hold(settings: Settings, name: str, reason: str, seconds: float | None) -> int:
     """Keep the agent off a driver, or off all: nothing is loaded, and its own handles are closed."""
     until = None if seconds is None else time.time() + seconds
@@ -52,7 +52,7 @@ def hold(settings: Settings, name: str, reason: str, seconds: float | None) -> i
 
 @click.command()
 @click.argument("name", default=EVERY_VENDOR, metavar="[VENDOR]")
-@with_settings
+@answers.asks_agent
 def release(settings: Settings, name: str) -> int:
     """End a hold, or all holds. Exits 1 if another still applies."""
     vendor, holds = _set_hold(settings, name, None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
 import click
@@ -22,6 +22,7 @@ from agent.settings import (
 from probes.document import suggest
 
 Command = Callable[..., int]
+Options = Mapping[str, str | None]
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _TIME_PART = r"([0-9]{1,6}(?:\.[0-9]+)?) ?([smhd]) ?"
@@ -86,13 +87,13 @@ def cluster_options(command: Command) -> Command:
     return name(access(command))
 
 
-def with_settings(command: Command) -> Command:
+def with_settings(command: Command, *, resolver: Callable[[Options], Settings] = resolve) -> Command:
     """Adds the common options, and hands the command their sum as its first argument."""
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> int:
         shared = {name: given.pop(name) for name in ("config", *Config.__struct_fields__) if name in given}
-        settings = resolve(shared)
+        settings = resolver(shared)
         logs.configure(settings.log_format, settings.log_level)
         return command(settings, **given)
 

@@ -30,7 +30,7 @@ def warn_of_blind_spots(settings: Settings, facts: HostFacts) -> None:
 
 @click.command()
 @output_option
-@with_settings
+@answers.asks_agent
 def probe(settings: Settings, output: str) -> int:
     """List the supported hardware. Needs no root."""
     answers.report(settings, "probe").show(output, render.draw_devices)
@@ -39,7 +39,7 @@ def probe(settings: Settings, output: str) -> int:
 
 @click.command()
 @output_option
-@with_settings
+@answers.asks_agent
 def labels(settings: Settings, output: str) -> int:
     """Print the labels that the agent publishes, or would publish."""
     answers.report(settings, "labels").show(output, render.draw_labels, tagged=False)
@@ -48,7 +48,7 @@ def labels(settings: Settings, output: str) -> int:
 
 @click.command()
 @output_option
-@with_settings
+@answers.asks_agent
 def status(settings: Settings, output: str) -> int:
     """Ask the agent how each component is doing. Exits 1 unless all are ready or skipped."""
     answer = answers.status(settings)

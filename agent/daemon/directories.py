@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +18,7 @@ from probes.document import file_stamp
 log = logging.getLogger(__name__)
 
 _LOCK_PATIENCE = 3.0
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class Directories:
@@ -30,8 +32,15 @@ class Directories:
         self._socket: object = None
 
     def take(self) -> None:
-        for lock in self._locks:
-            lock.take_if_room(_LOCK_PATIENCE)
+        """A full or read-only disk must not keep drivers from loading. `restore` tries again."""
+        state_lock, run_lock = self._locks
+        with suppress(OSError):
+            state_lock.take(_LOCK_PATIENCE)
+        try:
+            run_lock.take(_LOCK_PATIENCE)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
 
     def release(self) -> None:
         for lock in self._locks:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from agent.config import LabelsConfig
-from agent.decide.labels import describes, is_wait_flag, setbacks
+from agent.decide.labels import setbacks
 from agent.memory import BootMemory
 from agent.state import Change, Labels, VendorState
 from modules.verdict import Verdict, skipped
@@ -32,26 +32,17 @@ class Grace:
         facts: HostFacts,
         vendors: Sequence[VendorState],
         reloading: Container[str] | None = None,
-        unread: Collection[str] = (),
     ) -> Labels:
-        """A reload raises its flags, `reloading`, at once. Every other label stays until it is over.
-
-        The `unread` vendors have a card whose facts are missing. Not read is not gone, so their labels stay.
-        """
+        """A reload raises its flags, `reloading`, at once. Every other label stays until it is over."""
         published = self._boot.labels
         unknown = any(vendor.components["driver"].reason == "unknown" for vendor in vendors)
         if published and (unknown or not facts.bus_readable):
             return published
         off = {family for family, mode in self._config.families.items() if mode == "off"}
-        for family, keys in published.items() if unread else ():
-            for key, value in keys.items() if family not in off else ():
-                theirs = not is_wait_flag(key) and any(describes(facts, each, family, key) for each in unread)
-                if theirs or key not in wanted.get(family, ()):
-                    wanted.setdefault(family, {})[key] = value
         for key, (family, value) in setbacks(published, wanted).items():
             if family not in off and (self._holds(key) if reloading is None else key not in reloading):
                 wanted.setdefault(family, {})[key] = value
-        return wanted
+        return {family: keys for family, keys in wanted.items() if family not in off}
 
     def verdicts(self, current: Mapping[str, Verdict]) -> dict[str, Verdict]:
         """As the condition and Events are to have them."""

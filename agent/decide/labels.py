@@ -13,7 +13,7 @@ from agent.state import OWN_FAMILY, GpuDirect, Labels, VendorState
 from modules.policy import Policy, installer_at_work
 from modules.verdict import Verdict
 from probes.facts import Device, HostFacts, VendorFacts
-from probes.profile import LABELLED_TRAITS
+from probes.profile import LABELLED_TRAITS, Profile
 from probes.unknown import NotRead, Unreadable
 
 _OWN = "accelnode.io/"
@@ -207,10 +207,12 @@ def is_wait_flag(key: str) -> bool:
     return key.endswith(("/wait", ".wait"))
 
 
-def describes(facts: HostFacts, vendor: str, family: str, key: str) -> bool:
-    """Whether a label is worked out from this vendor's cards."""
-    families = (family in each.profile.labels for each in facts.vendors if each.name == vendor)
-    return key.startswith(f"{_OWN}{vendor}.") or any(families)
+def vendor_of(family: str, key: str, profiles: Iterable[Profile]) -> str | None:
+    """Whose cards a label is worked out from. None for a label of the whole host."""
+    for each in profiles:
+        if key.startswith(f"{_OWN}{each.name}.") or key in each.labels.get(family, ()):
+            return each.name
+    return None
 
 
 def setbacks(published: Labels, wanted: Labels) -> dict[str, tuple[str, str]]:

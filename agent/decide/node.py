@@ -22,7 +22,13 @@ from agent.decide.intents import policy_of, shown_holds, take_requests
 from agent.decide.labels import wait_flags, wanted_labels
 from agent.decide.rivals import Rivals
 from agent.decide.serving import Serving
-from agent.decide.silence import is_current, judge_silence, silent_driver, unidentified_cards
+from agent.decide.silence import (
+    is_current,
+    judge_silence,
+    silent_driver,
+    unidentified_cards,
+    with_unread_labels,
+)
 from agent.memory import Memory, Reload
 from agent.state import Change, KubeletFacts, LogNews, NodeState, Sample, ShownHold, VendorState
 from modules.history import note_modules
@@ -91,7 +97,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     serving = Serving(facts, config, policy, kubelet, topology, delivery, rivals, situation.dra)
     vendors, unidentified = [], unidentified_cards(facts, memory)
     for vendor, each in zip(facts.vendors, verified, strict=True):
-        each = judge_silence(health.judge(memory, vendor, each), unidentified.get(vendor.name, []))
+        each = judge_silence(facts, health.judge(memory, vendor, each), unidentified.get(vendor.name, []))
         if situation.samples is not None:
             each = judge_metrics(each, situation.samples.get(vendor.name), config, policy)
         each = _with_toolkit(situation, memory, policy, vendor, each)
@@ -173,9 +179,9 @@ def _node_state(
     wanted = wanted_labels(facts, vendors, drivers, case.config, memory, case.policy)
     unidentified = unidentified_cards(facts, memory)
     silent = {vendor.name for vendor in facts.vendors if silent_driver(vendor)}
-    labels = grace.labels(
-        wanted, facts, vendors, _reload_flags(facts, memory.reload), {*unidentified, *silent}
-    )
+    profiles = case.profiles or [vendor.profile for vendor in facts.vendors]
+    wanted = with_unread_labels(wanted, facts, memory, profiles)
+    labels = grace.labels(wanted, facts, vendors, _reload_flags(facts, memory.reload))
     # An opt-out leaves a vendor's spec where it is, and so does a driver that has not been read.
     specs = {
         v.name: v.cdi for v in vendors if v.components["driver"].state != "skipped" and v.name not in silent
@@ -187,7 +193,7 @@ def _node_state(
             VendorState(name, None, (), {"health": summary(list(case.missing[name].values()))}, None)
         )
     for name in sorted(unidentified.keys() - {vendor.name for vendor in vendors}):
-        vendors.append(judge_silence(VendorState(name, None, (), {}, None), unidentified[name]))
+        vendors.append(judge_silence(facts, VendorState(name, None, (), {}, None), unidentified[name]))
     reported = grace.verdicts(
         {f"{v.name}.{name}": each for v in vendors for name, each in v.components.items()}
     )

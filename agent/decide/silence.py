@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
+from agent.decide.labels import is_wait_flag, vendor_of
 from agent.memory import Memory
-from agent.state import Finding, Severity, VendorState
+from agent.state import Finding, Labels, Severity, VendorState
 from modules.verdict import Verdict, waiting
 from probes.facts import ESSENTIAL_PARTS, Device, HostFacts, VendorFacts
+from probes.profile import Profile
 from probes.slow_reads import Silence
 
 NOT_ANSWERING = "not-answering"
@@ -55,10 +57,33 @@ def unidentified_cards(facts: HostFacts, memory: Memory) -> dict[str, list[str]]
     return found
 
 
-def judge_silence(state: VendorState, unidentified: list[str]) -> VendorState:
-    """A card that cannot be asked is not known to be healthy."""
+def with_unread_labels(
+    wanted: Labels, facts: HostFacts, memory: Memory, profiles: Sequence[Profile]
+) -> dict[str, dict[str, str]]:
+    """Not read is not gone. A vendor whose facts are missing keeps its labels, and the host loses none."""
+    labels = {family: dict(keys) for family, keys in wanted.items()}
+    vendors = {*unidentified_cards(facts, memory), *(v.name for v in facts.vendors if silent_driver(v))}
+    silences = *facts.silent_cards.values(), *facts.silent_parts.values()
+    if not vendors and all(silence.answered for silence in silences):
+        return labels
+    for family, keys in memory.boot.labels.items():
+        for key, value in keys.items():
+            vendor, lost = vendor_of(family, key, profiles), key not in wanted.get(family, ())
+            if (vendor in vendors and not is_wait_flag(key)) or (lost and vendor in (None, *vendors)):
+                labels.setdefault(family, {})[key] = value
+    return labels
+
+
+def judge_silence(facts: HostFacts, state: VendorState, unidentified: Sequence[str]) -> VendorState:
+    """A card that cannot be asked is not known to be healthy, nor is one whose driver cannot."""
     silent = [each for each in state.devices if each.verdict.reason == NOT_ANSWERING]
-    messages = [each.verdict.message for each in silent] + [f"{a} cannot be read" for a in unidentified]
+    parts = {name: facts.silent_parts.get(name) for name in ESSENTIAL_PARTS}
+    parts |= {f"the {v.name} driver": v.silence for v in facts.vendors if v.name == state.name}
+    messages = [
+        *(each.verdict.message for each in silent),
+        *(f"{address} cannot be read" for address in unidentified),
+        *(_describe(name, silence) for name, silence in parts.items() if silence and _is_overdue(silence)),
+    ]
     health = state.components.get("health")
     if not messages or (state.devices and health is None):
         return state

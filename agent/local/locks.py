@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import fcntl
 import os
 import time
@@ -12,7 +11,6 @@ from pathlib import Path
 
 LOCK = "agent.lock"
 STATE_LOCK = "state.lock"
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class AgentRunningError(Exception):
@@ -55,14 +53,6 @@ class FileLock:
                 with suppress(OSError):  # a full disk costs only the name in that message
                     os.ftruncate(descriptor, 0)
                     os.write(descriptor, str(os.getpid()).encode())
-
-    def take_if_room(self, patience: float = 0.0) -> None:
-        """A full or read-only disk must not keep drivers from loading. Nobody else can write there either."""
-        try:
-            self.take(patience)
-        except OSError as error:
-            if error.errno not in _NO_ROOM:
-                raise
 
     def release(self) -> None:
         if self._descriptor is not None:

@@ -95,7 +95,7 @@ class Sampler:
         raise SourceError("library-failed", f"{program} listed no device: {output[:200]}")
 
     async def _output(self, *command: str, check: bool = True) -> str:
-        completed = await run(self._host, command, self._deadline)
+        completed = await run(self._host, command, self._deadline, dies_with_us=True)
         if completed.timed_out:
             raise SourceError("library-hung", f"{command[0]} did not answer in {self._deadline:g} s")
         if check and completed.status != 0:

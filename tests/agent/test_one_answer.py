@@ -48,7 +48,10 @@ def test_reports_ask_the_agent_first_and_say_where_their_answer_is_from(host, ag
     assert asked.stderr == "Read from the host: the agent runs with another --config.\n"
 
     from_agent = report("doctor", *agent.common)
+    other.write_text("vendors: [")
+    assert report("doctor", *bare, "--config", other) == from_agent
     agent.stop()
+    assert accelnode("doctor", *bare, "--config", other).returncode == 2
     assert report("doctor", *agent.common) == from_agent | {"source": "host"}
 
 

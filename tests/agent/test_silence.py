@@ -76,12 +76,22 @@ def test_a_card_that_cannot_be_read_freezes_only_its_own_vendors_labels(host, gp
     assert (offered(state), state.components["nvidia.health"].reason) == ([False, True], "not-answering")
 
 
+def test_a_card_that_has_never_answered_keeps_no_label_of_another_vendor(host, gpus):
+    host.add_mlu()
+    assert "accelnode.io/cambricon.present" in labels_json(decide(host).state)
+    host.remove("/sys/bus/pci/devices/0000:4f:00.0")
+    for now in (1000.0, 2000.0):
+        state = decide(host, now, silent_cards={FIRST: Silence(None, 3.0, False)}).state
+    assert not [key for key in labels_json(state) if "cambricon" in key]
+
+
 def test_nothing_is_loaded_and_no_removal_counted_on_an_old_module_list(host, gpus):
     decide(host)
     host.unload("nvidia_uvm")
     decision = decide(host, silent_parts={"kernel": Silence("/proc/modules", 9.0, True)})
     assert (decision.actions, decision.memory.boot.modules["nvidia_uvm"].removals) == ({}, ())
     assert findings(decision.state) == {("scan-not-answering", "warning", "kernel")}
+    assert decision.state.components["nvidia.health"].reason == "not-answering"
     decide(host)
     assert decide(host, 2000.0).actions["nvidia"][0].module == "nvidia_uvm"
 

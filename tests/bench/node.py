@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from statistics import median
 
 from agent.kubelet.wire import device_plugin as wire
+from tests.bench import flood
 from tests.bench.cluster import Cluster
 from tests.bench.host import CARDS, DRIVER_VERSION, Server, announce
 from tests.bench.kubelet import TimedKubelet
@@ -116,7 +117,7 @@ class Bench:
             components = [each for vendor in status["vendors"] for each in vendor["components"].values()]
             for each in (*components, *status["outputs"].values()):
                 assert each["state"] in ("ready", "skipped"), each
-            assert status["outputs"]["monitors"]["state"] == "ready", status["outputs"]
+            assert status["outputs"].get("monitors", {}).get("state") == "ready", status["outputs"]
             assert "accelnode_device_power_watts" in fetch(f"http://127.0.0.1:{AGENT_PORT}/metrics")[1]
             return len(family(self.agent.pid)) == 3  # the agent, its reader of kernel files, the worker
 
@@ -207,6 +208,9 @@ class Bench:
             later - before <= 1,
         )
 
+    def flood(self):
+        return flood.measure(self)
+
     def files(self):
         """With Debian's whole driver, by mounts: the longest answer that Allocate gives."""
         self.agent.stop()
@@ -235,7 +239,7 @@ class Bench:
 
 
 # Memory comes when the parts before it have left their mark. The last one changes the host.
-PARTS = "restart", "idle", "calls", "scrape", "event", "memory", "files"
+PARTS = "restart", "idle", "calls", "scrape", "event", "memory", "flood", "files"
 
 
 def measure(directory, parts):

@@ -64,6 +64,15 @@ def test_stuck_cards_keep_their_last_answers_at_one_thread_each_and_the_rest_is_
     becomes(lambda: observer.observe().silent_cards, {})
 
 
+def test_a_card_that_is_bound_while_it_is_stuck_has_no_answer_to_keep(host):
+    gpu, observer = host.add_gpu(GPU, ready=False), observer_of(host)
+    observer.observe()
+    with blocked(host, f"{gpu}/driver_override"):
+        assert observer.observe().silent_cards[GPU].answered
+        host.add_gpu(GPU)
+        assert not observer.observe().silent_cards[GPU].answered
+
+
 def test_a_card_that_does_not_even_say_what_it_is_is_unreadable_and_hides_no_other(host):
     host.add_gpu(GPU)
     with blocked(host, f"{host.add_nic(NIC)}/vendor"):

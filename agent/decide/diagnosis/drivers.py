@@ -12,7 +12,6 @@ from modules.plan import Step, unusable_rule
 from modules.verdict import Verdict
 from probes.facts import ModuleFacts, VendorFacts
 from probes.pci import DEVICES
-from probes.unknown import Unreadable
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -98,8 +97,6 @@ def _modules(case: Case, vendor: VendorFacts) -> Iterator[Finding]:
         if step.vendor == vendor.name and step.part == "optional" and step.verdict.state == "failed":
             yield from_step(case, step, None, "warning")
     for module in vendor.all_modules:
-        if isinstance(module.file_unknown, Unreadable):
-            yield Finding("unknown", "info", module.name, module.file_unknown.why, "Check its file, as root.")
         if (rule := module.unclear_rule) and rule.why == "opaque":
             yield Finding(
                 "unclear-install-rule",
