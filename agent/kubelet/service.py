@@ -95,7 +95,7 @@ class KubeletService:
             socket = self._paths.device_plugins / f"{OWN_PREFIX}{name}.sock"
             endpoint = Endpoint(socket, offers[name], self._changes, self._meter, self._assign)
             self._plugins[name] = Registration(
-                endpoint, self._kubelet, self._known, self._changes, self._on_change, self.look_soon
+                endpoint, self._kubelet, self._known, self._changes, self._report, self.look_soon
             )
             self._spawn(self._serve(name))
         for name, plugin in self._plugins.items():
@@ -132,9 +132,13 @@ class KubeletService:
             await self._changes.until(lambda: not self._registering(), _HEAD_START)
             self._known.urgent = frozenset()
             self._changes.notify()
-        if not self._registering():
-            self._on_change()
+        self._report()
         self.look_soon()
+
+    def _report(self) -> None:
+        """A decision would delay the lists that a new kubelet awaits. The look after them brings one."""
+        if time.monotonic() >= self._starting_until or not self._registering():
+            self._on_change()
 
     def _registering(self) -> bool:
         return any(plugin.under_way for plugin in self._plugins.values())
