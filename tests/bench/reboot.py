@@ -49,8 +49,10 @@ def measure(directory):
     rows = []
     with healthy_node(directory) as node:
         for number in range(1, BOOTS + 1):
-            progress(f"reboot {number} of {BOOTS}")
             rows.append((number, reboot(node) or "admitted", f"{seconds_to_register(node):.2f} s"))
+            progress(
+                f"reboot {number} of {BOOTS}: {rows[-1][1]}, {rows[-1][2]}, load {os.getloadavg()[0]:.1f}"
+            )
     print_table(("Boot", "The pod", "Kubelet's socket to our registration"), rows)
     admitted = sum(row[1] == "admitted" for row in rows)
     print(f"\nA pod with a GPU was admitted again after {admitted} of {BOOTS} reboots, in the lab")
