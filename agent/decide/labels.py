@@ -207,10 +207,10 @@ def is_wait_flag(key: str) -> bool:
     return key.endswith(("/wait", ".wait"))
 
 
-def vendor_of(family: str, key: str, profiles: Iterable[Profile]) -> str | None:
+def vendor_of(key: str, profiles: Iterable[Profile]) -> str | None:
     """Whose cards a label is worked out from. None for a label of the whole host."""
     for each in profiles:
-        if key.startswith(f"{_OWN}{each.name}.") or key in each.labels.get(family, ()):
+        if key.startswith(f"{_OWN}{each.name}.") or any(key in keys for keys in each.labels.values()):
             return each.name
     return None
 

@@ -68,7 +68,7 @@ def with_unread_labels(
         return labels
     for family, keys in memory.boot.labels.items():
         for key, value in keys.items():
-            vendor, lost = vendor_of(family, key, profiles), key not in wanted.get(family, ())
+            vendor, lost = vendor_of(key, profiles), key not in wanted.get(family, ())
             if (vendor in vendors and not is_wait_flag(key)) or (lost and vendor in (None, *vendors)):
                 labels.setdefault(family, {})[key] = value
     return labels
