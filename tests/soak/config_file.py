@@ -17,17 +17,10 @@ class ConfigFile:
 
     def __init__(self, directory):
         self.path = directory / "config.yaml"
-        self._defaults = directory / "defaults.yaml"
         self._revision = 0
         self._edits = []
         self._spoilt = False
-        write(self._defaults, "{}")
         self._write()
-
-    @property
-    def for_commands(self):
-        """A command refuses a broken file before it asks the agent."""
-        return self._defaults if self._spoilt else self.path
 
     @property
     def feature_file(self):

@@ -49,18 +49,15 @@ class Rig:
         self.daemon = Daemon(
             log,
             common_options=(
-                *("--host-root", self.host.root),
+                *("--host-root", self.host.root, "--config", self.config.path),
                 *("--state-dir", directory / "state", "--run-dir", directory / "run"),
             ),
             run_options=(
-                *("--config", self.config.path, "--require-live", "--cdi-dir", directory / "cdi"),
+                *("--require-live", "--cdi-dir", directory / "cdi"),
                 *("--kubelet-dir", self.kubelet.root, "--device-plugin-dir", self.kubelet.directory),
                 *("--kubeconfig", directory / "kubeconfig", "--node-name", NODE),
             ),
         )
-
-    def command(self, *arguments):
-        return self.daemon.command(*arguments, "--config", self.config.for_commands)
 
     def start_agent(self):
         self.host.log.attach()

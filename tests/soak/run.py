@@ -95,10 +95,14 @@ class Run:
         yield from self._orphans()
 
     def _ask(self, command):
-        done = self._rig.command(command, "--output", "json")
+        done = self._rig.daemon.command(command, "--output", "json")
         if not done.stdout:
             return [f"`accelnode {command}` gives no report: {done.stderr}"]
-        return checks.of_command(command, json.loads(done.stdout), self._status)
+        # The status can move on while the command starts, as when a label's grace ends.
+        statuses = self._status, json.loads(self._rig.daemon.get("/status") or "null") or self._status
+        return min(
+            (list(checks.of_command(command, json.loads(done.stdout), each)) for each in statuses), key=len
+        )
 
     def _orphans(self):
         return [f"`{each.command}` outlives its agent" for each in processes.orphans(self._rig.daemon.pid)]

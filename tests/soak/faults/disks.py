@@ -37,7 +37,7 @@ class HoldOnFullDisk(Fault):
 
     def begin(self, rig):
         rig.daemon.await_ready()
-        done = rig.command("hold", _ABSENT_VENDOR, "--reason", self.reason)
+        done = rig.daemon.command("hold", _ABSENT_VENDOR, "--reason", self.reason)
         # A write that was under way as the disk filled can have left room.
         stored = done.returncode == 0 and self.reason in rig.state_file.read_text()
         if not stored and not (done.returncode == 1 and done.stderr):

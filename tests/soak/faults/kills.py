@@ -59,7 +59,7 @@ class KillAgent(Fault):
     """Other faults come while it is away, and while its successor starts."""
 
     def may_begin(self, active):
-        return not among(active, SpoilConfig)  # a new agent has no last good configuration
+        return not among(active, SpoilConfig)  # a new agent may have no last good configuration
 
     def begin(self, rig):
         rig.kill_agent()

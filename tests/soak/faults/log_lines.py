@@ -46,7 +46,7 @@ class FatalLine(Line):
         )
 
     def end(self, rig):
-        done = rig.command("clear-fault", self.card.address)
+        done = rig.daemon.command("clear-fault", self.card.address)
         if done.returncode:
             raise SoakError(f"`accelnode clear-fault {self.card.address}` failed: {done.stderr}")
 
