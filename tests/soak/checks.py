@@ -139,7 +139,7 @@ def _files(model, view):
     if view.features is None:
         yield "the last good configuration is not in force"
     spoilt, verdict = model.has(SpoilConfig), view.status["outputs"]["config"]
-    if bool(spoilt) == (verdict["reason"] == "written"):
+    if bool(spoilt) != (verdict["state"] == "failed"):
         yield f"during {_names(spoilt) or 'no fault of the file'} the status says: {verdict['message']}"
     if not model.has(FullDisk, disk="state"):
         lacking = [card for card in model.cards if model.is_sound(card) and card.id not in view.stored]

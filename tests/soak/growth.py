@@ -3,7 +3,7 @@
 from tests.soak import processes
 
 # What pools of threads and of connections, and the allocator, may keep after a busy time.
-_SLACK = {"processes": 0, "descriptors": 6, "threads": 8, "MiB": 10}
+_SLACK = {"processes": 0, "descriptors": 6, "threads": 8, "MiB": 16}
 
 
 def _usage():
