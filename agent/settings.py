@@ -87,6 +87,7 @@ class Settings(Struct, frozen=True):
     config_kept: bool = False  # the file is empty, and the text is the last good one that an agent kept
     borrowed_config: bool = False  # the host is a snapshot, and the file was not written for it
     dropped_paths: tuple[str, ...] = ()  # the keys of such a file that are not used
+    config_copy: Path | None = None  # where to keep the last good text; None: nowhere
 
     @property
     def config_files(self) -> list[Path]:
@@ -142,18 +143,25 @@ def resolve(options: Mapping[str, str | None]) -> Settings:
     """`options` holds what flags and variables gave, under the names of `Config`'s fields."""
     config_path = Path(options.get("config") or DEFAULT_CONFIG)
     text, document = read_at_start(config_path, optional=not options.get("config"))
-    kept = kept_copy(Path(options.get("state_dir") or DEFAULT_STATE_DIR), config_path)
-    if not text.data and os.path.isfile(kept):
-        try:
-            settings = _resolve(options, config_path, *read_text(kept))
-            return replace(settings, config_kept=settings.config_path is not None)
-        except DocumentError as error:
-            log.warning("%s is empty, and its last good text cannot be used: %s", config_path, error)
-    return _resolve(options, config_path, text, document)
+    # Never in the file's own stateDir, which an empty file no longer names.
+    copy = kept_copy(Path(options.get("state_dir") or DEFAULT_STATE_DIR).absolute(), config_path)
+    if text.data or not os.path.isfile(copy):
+        return _resolve(options, config_path, copy, text, document)
+    if not os.access(copy, os.R_OK):
+        log.warning("%s is empty, and only root can read %s: going by the defaults", config_path, copy)
+        return _resolve(options, config_path, copy, text, document)
+    try:
+        settings = _resolve(options, config_path, copy, *read_text(copy))
+    except DocumentError as error:
+        raise DocumentError(
+            f"{config_path} is empty, and its last good text in {copy} cannot be used: {error}. "
+            f"Correct that, restore {config_path}, or write {{}} to it for the defaults."
+        ) from None
+    return replace(settings, config_kept=settings.config_path is not None)
 
 
 def _resolve(
-    options: Mapping[str, str | None], config_path: Path, text: ConfigText, document: Document
+    options: Mapping[str, str | None], config_path: Path, copy: Path, text: ConfigText, document: Document
 ) -> Settings:
     optional = not options.get("config")
     config = document.decode(Config)
@@ -200,6 +208,7 @@ def _resolve(
         config_text=text,
         borrowed_config=borrowed,
         dropped_paths=dropped,
+        config_copy=copy if not stored and (options.get("state_dir") or owns_host) else None,
     )
 
 

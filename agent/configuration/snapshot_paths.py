@@ -16,19 +16,26 @@ _OPTIONS = {
     "cdi_dir": "cdiDir",
     "kubelet_dir": "kubeletDir",
     "device_plugin_dir": "devicePluginDir",
-    "kubeconfig": "kubeconfig",
 }
 
 
 def without_host_paths(config: Config, file: Path) -> tuple[Config, tuple[str, ...]]:
-    """Also returns the keys that it dropped. A path below the file's directory or the temporary one stays."""
-    scratch = {os.path.realpath(file.absolute().parent), os.path.realpath(tempfile.gettempdir())} - {"/"}
+    """Also returns the keys that it dropped.
+
+    A path below the file's directory or the temporary one stays, unless that is in /etc. A kubeconfig never
+    does: wherever it lies, it leads to a cluster.
+    """
+    directories = file.absolute().parent, tempfile.gettempdir()
+    scratch = {os.path.realpath(each) for each in directories if not _in_etc(each)} - {"/"}
 
     def foreign(path: str | None) -> bool:
         return bool(path) and not any(map(Path(os.path.realpath(path or "")).is_relative_to, scratch))
 
     options = [name for name in _OPTIONS if foreign(getattr(config, name))]
     config, dropped = replace(config, **dict.fromkeys(options)), [_OPTIONS[name] for name in options]
+    if config.kubeconfig:
+        config = replace(config, kubeconfig=None)
+        dropped.append("kubeconfig")
     if foreign(config.labels.feature_file):
         config = replace(config, labels=replace(config.labels, feature_file=None))
         dropped.append("labels.featureFile")
@@ -36,3 +43,10 @@ def without_host_paths(config: Config, file: Path) -> tuple[Config, tuple[str, .
         config = replace(config, monitors=replace(config.monitors, directory=DEFAULT_USAGE_DIR))
         dropped.append("monitors.directory")
     return config, tuple(dropped)
+
+
+def _in_etc(path: Path | str) -> bool:
+    """As it is spelt, or as its symlinks lead."""
+    return any(
+        Path(spell(str(path))).is_relative_to(spell("/etc")) for spell in (os.path.abspath, os.path.realpath)
+    )

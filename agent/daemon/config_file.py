@@ -8,8 +8,7 @@ from functools import partial
 
 from agent.concurrency import in_thread
 from agent.config import Config
-from agent.configuration.text import kept_copy
-from agent.local.files import write_if_changed
+from agent.local.files import write_atomically
 from agent.settings import Settings
 from modules.verdict import Verdict, failed, ready
 from probes.document import DocumentError, file_stamp
@@ -68,14 +67,12 @@ class ConfigFile:
 
     def _keep_copy(self, data: bytes | None) -> None:
         """Leaves the text for an agent that starts while the file is still empty. None removes it."""
-        state_dir, path = self.settings.state_dir, self.settings.config_path
-        if state_dir is None or path is None:
+        if (copy := self.settings.config_copy) is None:
             return
-        copy = kept_copy(state_dir, path)
         try:
-            if data:
-                write_if_changed(copy, data)
-            elif copy.exists():
+            if data and not (copy.is_file() and copy.read_bytes() == data):
+                write_atomically(copy, data, durable=True, mode=0o600)
+            elif not data and copy.exists():
                 copy.unlink()
         except OSError as error:
             if self.verdict.done:  # once, as an empty file is read again every few seconds

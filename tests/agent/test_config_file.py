@@ -3,14 +3,18 @@
 import asyncio
 import os
 import time
+from pathlib import Path
 
 import pytest
 
 from agent.config import Config
 from agent.configuration import text as config_text
+from agent.configuration.snapshot_paths import without_host_paths
 from agent.daemon import config_file
 from agent.daemon.config_file import ConfigFile
 from agent.settings import Settings, resolve
+from probes.document import DocumentError
+from probes.root import HostRoot
 
 
 @pytest.fixture
@@ -132,11 +136,50 @@ def test_a_restart_on_the_emptied_file_keeps_the_last_good_one_too(start, file, 
     assert (start().verdict.reason, replicas(start())) == ("written", None)
 
 
-def test_a_damaged_copy_does_not_keep_the_agent_from_starting(start, file, path, caplog):
+@pytest.mark.parametrize("spoilt", ["copy", "shared"])
+def test_a_copy_that_cannot_be_used_keeps_the_agent_from_starting(start, path, spoilt):
+    shared = path.with_name("config.json")
+    shared.write_text('{"configList": [{"resourceName": "a", "rdmaHcaMax": 5, "devices": ["ib0"]}]}')
+    path.write_text(f"rdma: {{sharedConfig: {shared}}}")
+    file = start()
     path.write_text("")
     refresh(file)
-    config_text.kept_copy(file.settings.state_dir, path).write_text("vendors: {nvida: {}}")
-    assert (replicas(start()), "cannot be used" in caplog.text) == (None, True)
+    copy = file.settings.config_copy
+    copy.write_text("vendors: {nvida: {}}") if spoilt == "copy" else shared.write_text("")
+    with pytest.raises(DocumentError) as refusal:
+        start()
+    assert f"{copy} cannot be used" in str(refusal.value)
+    assert "write {} to it" in str(refusal.value)
+    path.write_text("{}")
+    assert start().settings.config == Config()
+
+
+def test_the_copy_is_found_though_the_file_named_the_state_directory(start, path, monkeypatch):
+    default = path.with_name("default")
+    monkeypatch.setattr("agent.settings.DEFAULT_STATE_DIR", default)
+    path.write_text(f"stateDir: {path.parent}/own\n{path.read_text()}")
+    assert start(state_dir=None).settings.config_copy is None  # a snapshot stays out of the default
+
+    monkeypatch.setattr(HostRoot, "live", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(os, "geteuid", lambda: 0)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    file = start(state_dir=None)
+    path.write_text("")
+    refresh(file)
+    second = start(state_dir=None)
+    assert (replicas(second), second.settings.state_dir.name) == (2, "own")
+    path.write_text("{}")
+    refresh(second)
+    assert list(default.iterdir()) == []
+
+
+def test_the_copy_is_private_and_another_user_does_without(start, file, path, monkeypatch, caplog):
+    path.write_text("")
+    refresh(file)
+    copy = file.settings.config_copy
+    assert copy.stat().st_mode & 0o777 == 0o600
+    monkeypatch.setattr(os, "access", lambda name, _: name != copy)  # root could read any mode
+    assert (replicas(start()), f"only root can read {copy}" in caplog.text) == (None, True)
 
 
 def test_a_start_waits_for_the_generator_that_has_the_empty_file_open(start, path, monkeypatch):
@@ -185,7 +228,8 @@ def test_a_fleets_file_gives_a_snapshot_no_place_to_write_to(start, path, caplog
 
 def test_a_file_that_was_written_for_a_snapshot_does(start, host, path):
     path.write_text(places(path.parent))
-    assert written(start(state_dir=None).settings) == [True] * 7
+    beside = start(state_dir=None).settings
+    assert (written(beside).count(True), beside.cluster, beside.dropped_paths) == (6, None, ("kubeconfig",))
     path.write_text(f"hostRoot: {host.root}\n" + places("/srv/trial"))
     assert written(start(state_dir=None, host_root=None).settings) == [True] * 7
     assert written(start(state_dir=None, host_root=str(path.parent)).settings) == [False] * 7
@@ -196,3 +240,9 @@ def test_a_snapshots_own_settings_give_no_place_to_write_to(start, host, path, m
     host.write("/accelnode/config.yaml", places(path.parent) + "vendors: {nvidia: {replicas: 5}}")
     file = start(config=None, state_dir=None)
     assert (written(file.settings), replicas(file)) == ([False] * 7, 5)
+
+
+@pytest.mark.parametrize("directory", ["/etc", "/etc/accelnode", "/srv/../etc/accelnode"])
+def test_etc_is_no_scratch_directory(directory):
+    config = Config(cdi_dir=f"{directory}/cdi", kubeconfig=f"{directory}/kubeconfig")
+    assert without_host_paths(config, Path(directory, "config.yaml")) == (Config(), ("cdiDir", "kubeconfig"))
