@@ -20,6 +20,10 @@ log = logging.getLogger(__name__)
 
 MAX_IGNORED_KEYS = 1000
 _KEYS_NAMED = 5
+# A surrogate pair, a lone surrogate, or an escaped backslash, which starts neither.
+_SURROGATES = re.compile(
+    r"\\u((?i:d[89ab][0-9a-f]{2}))\\u((?i:d[c-f][0-9a-f]{2}))|\\u(?i:d[89a-f][0-9a-f]{2})|\\\\"
+)
 
 Seats = Annotated[int, Meta(ge=0, le=10_000)]
 
@@ -112,6 +116,12 @@ def read_shared_config(path: Path) -> tuple[SharedPool, ...]:
     return parse_shared_config(str(path), read_bounded(path, MAX_BYTES))
 
 
+def _yaml_escape(found: re.Match[str]) -> str:
+    if found[1]:
+        return f"\\U{ord(bytes.fromhex(found[1] + found[2]).decode('utf-16-be')):08x}"
+    return found[0] if found[0] == "\\\\" else "\\ufffd"
+
+
 class _SharedDocument(Document):
     """JSON is a subset of YAML, and YAML's parser gives each error a line."""
 
@@ -122,6 +132,10 @@ class _SharedDocument(Document):
         super().__init__(source, data)
         self.ignored: list[str] = []
 
+    def _as_yaml(self, text: str) -> str:
+        """JSON escapes a character past U+FFFF as two surrogates, which libyaml refuses."""
+        return _SURROGATES.sub(_yaml_escape, text)
+
     def _slip(self, lines: list[str], row: int) -> tuple[int, str] | None:
         rows = (number for number, line in enumerate(lines[: row + 1]) if line.lstrip().startswith("//"))
         return next(((number, "a // comment") for number in rows), None)
@@ -130,6 +144,8 @@ class _SharedDocument(Document):
         """Ignored, as by the plugin, unless a pool would silently lose a key that it was meant to have."""
         in_pool = place.startswith("configList[")
         absent = [key for key in known if key.lower() not in given]
+        if "selectors" in given:  # they take the place of `devices`
+            absent = [key for key in absent if key != "devices"]
         if in_pool and (meant := closest(word, absent, cutoff=0.8)):
             raise self.error(place, f"unknown key; did you mean {meant!r}?")
         self.ignored.append(place)

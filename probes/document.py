@@ -1,7 +1,7 @@
 """Read a YAML file that a person typed into a typed structure, or say where and why not.
 
 The wanted type decides what a scalar means, so `mode: off` stays a word and `class: 0300` keeps its
-zero. Keys and choices match in any letter case.
+zero. Keys and choices match in any letter case. A no-break space is a space, except in quoted free text.
 """
 
 from __future__ import annotations
@@ -152,7 +152,7 @@ class Document:
         check_size(self.source, data)
         text = text_of(self.source, data)
         try:
-            nodes = compose(text, self._SPACES, MAX_DEPTH)
+            nodes = compose(self._as_yaml(text), self._SPACES, MAX_DEPTH)
         except TooDeepError as error:
             cause = f"nested deeper than the limit of {MAX_DEPTH}"
             raise DocumentError(f"{self.source}:{error.line}: {cause}") from None
@@ -165,6 +165,10 @@ class Document:
         if len(nodes) > 1:
             raise self._syntax_error(nodes[1].start_mark.line, "a second document follows `---`")
         return nodes[0] if nodes else None
+
+    def _as_yaml(self, text: str) -> str:
+        """For a subclass whose syntax differs. Every line must keep its number."""
+        return text
 
     def _slip(self, lines: list[str], row: int) -> tuple[int, str] | None:
         """The row and the plain cause of a common mistake, given the row at which the parser failed."""
@@ -279,7 +283,7 @@ class Document:
         for key, value, mapping in self._pairs(node, place):
             written = f"{place}.{key.value}"
             self._lines.setdefault(written, key.start_mark.line + 1)
-            name = self._scalar(key.value.strip(), kind.key_type, written)
+            name = self._scalar(key.value.strip().replace("\xa0", " "), kind.key_type, written)
             here = f"{place}.{name}"
             if self._is_first(seen, name, mapping, here, key) and not is_null(value):
                 values[name] = self._decode(value, kind.value_type, here, values.get(name))
@@ -288,7 +292,9 @@ class Document:
     def _scalar(self, text: str, kind: inspect.Type, place: str) -> Any:
         if isinstance(kind, inspect.Metadata):
             extra = kind.extra or {}
-            value = (text.lower() if extra["lower"] else text).removeprefix(extra["prefix"])
+            value = (
+                (text.lower() if extra["lower"] else text).removeprefix(extra["prefix"]).replace("\xa0", " ")
+            )
             if not extra["shape"].fullmatch(value):
                 description = (kind.extra_json_schema or {})["description"]
                 raise self.error(place, f"{shortened(text)!r} is not {description}")

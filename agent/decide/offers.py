@@ -125,7 +125,8 @@ def model_of(card: Card | None, device: Device | None) -> str:
 @lru_cache(maxsize=1024)
 def is_model(model: str, pattern: str) -> bool:
     """A pattern may spell the model as `accelnode probe` does, or as its label does."""
-    return any(fnmatchcase(spelling.lower(), pattern.lower()) for spelling in (model, sanitise(model)))
+    spellings = model.replace("\xa0", " "), sanitise(model)
+    return any(fnmatchcase(spelling.lower(), pattern.lower()) for spelling in spellings)
 
 
 def _partition_resource(resource: str, shape: str) -> str:

@@ -26,6 +26,7 @@ resources:
     memory: 128Mi
 
 # The agent's configuration file: see docs/configuration.md. Permissions follow what it switches on.
+# In rdma.pools and rdma.sriov, quote an id that starts with 0x, as in vendors: ["0x15b3"]: Helm reads it as a number.
 config: {}
 # A ConfigMap whose config.yaml the agent reads instead.
 existingConfigMap: ""

@@ -339,3 +339,23 @@ def test_a_card_that_its_library_names_as_excluded_is_never_offered(host):
     assert offered(cambricon=mlu_says(MLU_UUID)) == ["0000:50:00.0"]
     host.boot("second")
     assert offered(cambricon=Sample(failed("library-hung", "", ""), {})) == ["0000:50:00.0"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "reported"),
+    [
+        *((each, False) for each in ("*RTX*4090*", "*B100*", "NVIDIA A800-SXM4-40GB", "*A100X*")),
+        *((each, True) for each in ("*A1OO*", "A100", "NVIDA A100*", "*A100_SXM4*")),
+    ],
+)
+def test_a_fleets_file_may_name_any_other_model_but_no_near_miss(host, pattern, reported):
+    host.add_gpu(GPU)
+    keys = f"resourceByModel: {{'{pattern}': x.io/r, '*A100*': x.io/a, '*': nvidia.com/gpu}}"
+    assert len(unused(host, vendor("nvidia", keys))) == reported
+
+
+def test_a_no_break_space_in_a_quoted_selector_or_glob_is_a_space(host):
+    host.add_gpu(GPU)
+    text = vendor("nvidia", 'resourceByModel: {"NVIDIA\xa0A100*": x.io/a}')
+    text += '\nmaintenance: {podSelector: "app=a,\xa0tier=b"}'
+    assert (parse_config(text).maintenance.pod_selector, unused(host, text)) == ("app=a, tier=b", {})

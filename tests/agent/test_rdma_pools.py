@@ -278,3 +278,16 @@ def test_each_examples_pod_asks_for_what_its_configuration_serves(nics, name):
     assert json.loads(network["spec"]["config"])["type"] == name
     named = network["metadata"].get("annotations", {}).get("k8s.v1.cni.cncf.io/resourceName")
     assert named == (resource if name == "sriov" else None)
+
+
+def test_a_pool_with_selectors_does_not_miss_devices():
+    entry = {"resourceName": "a", "rdmaHcaMax": 1, "selectors": {"ifNames": ["ib0"]}, "services": "x"}
+    assert parse(entry) == parse(ENTRY)
+
+
+@pytest.mark.parametrize(
+    ("written", "read"), [("a😀", "a😀"), ("a\ud83d", "a\ufffd"), ("\\ud83d", "\\ud83d"), ("\\😀", "\\😀")]
+)
+def test_escaped_surrogates_are_valid_json(written, read):
+    [pool] = parse(ENTRY | {"devices": [written], "comment": written})
+    assert pool.selectors.if_names == (read,)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
@@ -14,6 +15,7 @@ from agent.decide.offers import is_model, model_of
 from agent.memory import Card
 from agent.state import VendorState
 from modules.verdict import Verdict
+from probes.document import closest
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.kernel import module_name
 from probes.pci import PciAddress
@@ -126,7 +128,7 @@ class _Check(Struct, frozen=True):
             seen.add(address)
 
     def models(self) -> Iterator[Mistake]:
-        """A fleet's file may list a known model that is elsewhere, as long as the key sorts a card here."""
+        """A fleet's file may list a model that is elsewhere, as long as the key sorts a card here."""
         patterns, vendor = self.wanted.resource_by_model, self.vendor
         if not patterns or self.unanswered:
             return
@@ -141,9 +143,11 @@ class _Check(Struct, frozen=True):
         }
         here, listed = tuple(sorted(models)), tuple(vendor.profile.models.values())
         unused = [pattern for pattern in patterns if not _any_model(here, pattern)]
+        names_a_card = any(pattern.strip("*") for pattern in patterns.keys() - unused)
         for pattern in unused:
             known = _any_model(listed, pattern)
-            if not known or len(unused) == len(patterns):
+            elsewhere = known or (names_a_card and not _near_miss(here, pattern))
+            if not elsewhere or len(unused) == len(patterns):
                 cause = f"it matches no card of {vendor.name} on this host; {suggestion(pattern, here)}"
                 remedy = "Correct it, or name the resource of this host's cards too." if known else _CORRECT
                 yield Mistake(self._key(f"resourceByModel.{pattern}"), cause, remedy)
@@ -171,6 +175,21 @@ class _Check(Struct, frozen=True):
 @lru_cache(maxsize=256)
 def _any_model(models: tuple[str, ...], pattern: str) -> bool:
     return any(is_model(model, pattern) for model in models)
+
+
+@lru_cache(maxsize=256)
+def _near_miss(models: tuple[str, ...], pattern: str) -> bool:
+    """One model has every word of the pattern. Only those without digits may be misspelt: A800 is no A100."""
+    return any(
+        all(word in words or (word.isalpha() and closest(word, words, 0.75)) for word in _words(pattern))
+        for words in map(_words, models)
+    )
+
+
+def _words(text: str) -> list[str]:
+    """Beside a digit, the letter O is taken for a zero."""
+    words = re.findall(r"[a-z0-9]+", text.lower())
+    return [word if word.isalpha() else word.replace("o", "0") for word in words]
 
 
 def _uuid(card: Card) -> str:
