@@ -27,6 +27,11 @@ _SECRETS = tuple(
         rf"((?:{_SECRET_WORD}|(?:api|access|licen[cs]e)[-_ ]?key)[\"']?(?:\s*=\s*|:\s+)){_VALUE}",
         rf"((?:key|pass|pwd?|auth|cookie|licen[cs]e)=){_VALUE}",
         rf"((?<!\S)(?:--)?(?:{_SECRET_WORD})(?::|\s+(?:is\s+)?)){_VALUE}",
+        # The name of a variable or a flag, then a space.
+        rf"((?:(?:_|(?<!\S)--[\w-]{{1,64}})(?:{_SECRET_WORD})|(?-i:{_SECRET_WORD.upper()}|_KEY)"
+        rf"|(?:api|access|secret|private|licen[cs]e)[-_]?key)\s+(?:is\s+)?){_VALUE}",
+        r"""((?<!\S)(?:-[a-z]{0,8}u\s*|--(?:proxy-)?user[=\s]\s*))"""  # curl's user:password
+        r"""(?:"[^":]*:[^"]*"|'[^':]*:[^']*'|[^\s:]+:\S+)""",
         r"(?<![\w-])()(?-i:eyJ[\w-]{8,}\.[\w.-]+)",  # a JSON web token
         r"(install command ').*?(?=' for module|$)",  # kmod quotes a rule that failed
         r"(: `).{0,1024}(?=' (?:invalid|too large) for parameter)",  # and the kernel a value that it refused
