@@ -49,7 +49,7 @@ class Api:
         *,
         urgent: bool = False,
     ) -> Json:
-        """An `urgent` request is one that the kubelet waits for. It is sent even during a pause."""
+        """An `urgent` request is sent even during a pause: the kubelet or a Lease depends on it."""
         if not urgent:
             self._sit_out_pause()
         with self._response(method, path, query or {}, body, content_type, _DEADLINE) as response:

@@ -1,7 +1,7 @@
 """When each kind of request may next go to the API server.
 
 A task, such as one watch or one kind of write, backs off by its own failures, so that a refused Event does
-not delay a label. A `Retry-After` pauses them all.
+not delay a label. A `Retry-After` pauses them all, except for urgent requests.
 """
 
 from __future__ import annotations

@@ -58,8 +58,13 @@ class Turns(Struct, frozen=True):
         return "other nodes have their turn"
 
     def renew(self, failure: str | None = None) -> None:
+        """A `Retry-After` may outlast the Lease, so none delays the next renewal."""
         with self._attempt("renewing the Lease"):
-            self._keep(self._leases(), failure)
+            try:
+                self._keep(self._leases(urgent=True), failure, urgent=True)
+            except ApiError as error:
+                error.retry_after = min(error.retry_after, self.config.lease_seconds / 4)
+                raise
 
     def give_up(self, *, even_if_failed: bool = True, dry_run: bool = False) -> list[str]:
         with self._attempt("deleting the Lease"):
@@ -74,17 +79,17 @@ class Turns(Struct, frozen=True):
         """The back-off stays below the time between two renewals."""
         return self.api.backoff.attempt(task, min(LONGEST_BACKOFF, self.config.lease_seconds / 4))
 
-    def _keep(self, leases: dict[str, Json], failure: str | None) -> bool:
+    def _keep(self, leases: dict[str, Json], failure: str | None, *, urgent: bool = False) -> bool:
         own = self._own(leases)
         for name, lease in own.items():
             # The mark of a failure stays through a retry. Only a success takes it away, with the Lease.
             notes = {"annotations": {_FAILED: cut_to_bytes(failure, _FAILURE_BYTES)}} if failure else {}
             body = {"metadata": lease["metadata"] | notes, "spec": self._spec()}
-            self.api.request("PUT", f"{self._path}/{name}", None, body)
+            self.api.request("PUT", f"{self._path}/{name}", None, body, urgent=urgent)
         return bool(own)
 
-    def _leases(self) -> dict[str, Json]:
-        items = self.api.request("GET", self._path, {"labelSelector": _LABEL})["items"]
+    def _leases(self, *, urgent: bool = False) -> dict[str, Json]:
+        items = self.api.request("GET", self._path, {"labelSelector": _LABEL}, urgent=urgent)["items"]
         return {lease["metadata"]["name"]: lease for lease in items or ()}
 
     def _own(self, leases: dict[str, Json]) -> dict[str, Json]:

@@ -279,9 +279,9 @@ def test_one_retry_after_pauses_all_background_work(cluster, recording, server, 
     with pytest.raises(ApiError, match="429"):
         list(cluster.api.watch("/api/v1/nodes", {}, 30))
     server.fault = lambda _: None
-    for call in POLLS.values():
+    for name in POLLS.keys() - {"renewal"}:
         with suppress(PausedError):
-            call(cluster.api)
+            POLLS[name](cluster.api)
     cluster._relisted(NODE)
     cluster.publish(host.decide().state, [])
     sleepers = []
@@ -300,6 +300,19 @@ def test_the_kubelet_does_not_wait_for_a_pause(cluster, server):
     with pytest.raises(AssignmentError, match="no pod on this node awaits"):
         asyncio.run(HamiAllocator(cluster.api, "node", list, list).assign(Offer("a/b", {}), 1))
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("seconds", [30, 300])
+def test_a_pause_does_not_let_a_held_lease_lapse(cluster, server, clock, seconds):
+    turns = Turns(cluster.api, "node", MaintenanceConfig(lease_seconds=seconds))
+    server.items["leases"] = [{"metadata": {"name": "turn"}, "spec": {"holderIdentity": "node"}}]
+    server.fault = lambda _: refusal(429, "300")
+    with pytest.raises(ApiError, match="429"):
+        turns.renew()
+    server.fault, clock.now = lambda _: None, seconds / 3
+    turns.renew()
+    assert server.requests[-1].body["spec"]["leaseDurationSeconds"] == seconds
+    assert cluster.api.backoff.paused()
 
 
 def test_a_short_pause_is_waited_out(cluster, server, clock, monkeypatch):
