@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
@@ -36,17 +36,21 @@ class CardReads:
         final: Callable[[T], bool] = lambda _: False,
         versions: Mapping[str, Hashable] | None = None,
         takes_lock: bool = True,
+        current: Container[str] = (),
     ) -> dict[str, T]:
-        """An answer is void once its function's version has changed.
+        """An answer is void once its function's version has changed. The `current` ones need no new answer.
 
         A part that takes the driver's lock is not tried on a function that is stuck already, so a card in
         reset costs one thread and one deadline.
         """
         keys = {name: _Key(name, part, versions[name] if versions else None) for name in reads}
+        unnamed = keys.keys() - self.only if self.only is not None else set()
         skip = {
             key
             for name, key in keys.items()
-            if (self.only is not None and name not in self.only) or (takes_lock and name in self._stuck)
+            if name in unnamed
+            or (takes_lock and name in self._stuck)
+            or (name in current and self.slow.has_answer(key))
         }
         answers = self.slow.gather({keys[name]: read for name, read in reads.items()}, final, skip=skip)
         silences = self.slow.silences

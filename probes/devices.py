@@ -25,6 +25,7 @@ from probes.vendors.reader import Identity
 _ADDRESS = r"([0-9a-f]{1,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
 _UUID = r"([a-z]+-)?[0-9a-f]{8}(-[0-9a-z]{4}){3}-[0-9a-z]{12}"
 _VPD_BYTES = 4096
+_VPD_DEADLINE = 15.0  # a sound card can take seconds. The scan goes on meanwhile.
 
 AddressText = Annotated[str, shaped(_ADDRESS, "a PCI address, such as 0000:3b:00.0", lower=True)]
 CardName = Annotated[str, shaped(f"{_ADDRESS}|{_UUID}", "a PCI address or a UUID", lower=True)]
@@ -76,6 +77,7 @@ def read_devices(
         {name: partial(reader.identity, host, function.address) for name, function in driven.items()},
         final=lambda identity: identity.final,
         versions={name: function.binding for name, function in driven.items()},
+        takes_lock=False,  # not the device's, and without it the card's nodes are unknown
     )
     ports = reads.gather(
         "ports", {name: partial(_ports, host, f) for name, f in ours.items() if roles[f] == "nic"}
@@ -146,7 +148,10 @@ def _roles(
 
     marks = reads.gather(
         "vpd",
-        {name: partial(host.excerpt, f"{f.path}/vpd", mark, _VPD_BYTES) for name, f in askable.items()},
+        {
+            name: partial(host.excerpt, f"{f.path}/vpd", mark, _VPD_BYTES, _VPD_DEADLINE)
+            for name, f in askable.items()
+        },
         final=lambda _: True,
     )
     # Only some functions of a management slot carry the mark.

@@ -15,19 +15,18 @@ from probes.facts import Device, HostFacts, VendorFacts
 from probes.kernel import Kernel, read_kernel
 from probes.modprobe_config import ModprobeConfig, read_modprobe_config
 from probes.module_tree import ModuleTrees
-from probes.pci import BusScanner, PciAddress, PciFunction
-from probes.pcie import Port, Route, bare_route, read_route
+from probes.pci import BusScanner
 from probes.platform import Platform, read_platform
 from probes.profile import Profile
 from probes.rdma import PEER_CLIENTS, namespaces_exclusive
 from probes.recent import Recent
 from probes.root import HostRoot
+from probes.route_scan import RouteScanner
 from probes.slow_reads import SlowReads
 from probes.vendor_scan import VendorScanner
 
 PEER_API_SYMBOL = "ib_register_peer_memory_client"
 _PLATFORM_LIFETIME = 25.0
-_ROUTES_LIFETIME = 55.0  # the dearest: each bridge is asked for its whole configuration space
 
 _NO_KERNEL = Kernel(None, None, None, {}, None, None)
 _NO_RULES = ModprobeConfig({}, {}, frozenset())
@@ -57,6 +56,7 @@ class Observer:
             for each in profiles
         ]
         self._bus = BusScanner(host, vendor_ids)
+        self._routes = RouteScanner(host)
         self._slow = SlowReads(remember=host.live)
         self._recent = Recent()
         self._cdi = cdi.CdiSpecs([*map(host.at, cdi.DIRECTORIES), *cdi_directories])
@@ -65,6 +65,7 @@ class Observer:
 
     def expire(self) -> None:
         """The next scan also reads what is otherwise read only every minute or so."""
+        self._routes.expire()
         for recent in (self._recent, *(vendor.recent for vendor in self._vendors)):
             recent.clear()
 
@@ -90,7 +91,7 @@ class Observer:
         )
         modprobe = slow.one("modprobe.d", partial(read_modprobe_config, host), _NO_RULES, skip=skip)
         vendors = self._scan_vendors(kernel, modprobe, devices, skip=skip)
-        routes = self._routes(cards, [card.function for vendor in vendors for card in vendor.cards])
+        routes = self._routes.scan(cards, [card.function for vendor in vendors for card in vendor.cards])
         reads: dict[str, Callable[[], Any]] = {
             "kernel symbols": partial(self._has_peer_api, kernel, vendors),
             "CDI specs": self._cdi.pinned_majors if vendors else tuple,
@@ -140,17 +141,6 @@ class Observer:
             facts = answers.get(scanner) or scanner.not_read()
             vendors.append(replace(facts, devices=found, silence=silences.get(scanner, facts.silence)))
         return vendors
-
-    def _routes(self, cards: CardReads, functions: Sequence[PciFunction]) -> dict[PciAddress, Route]:
-        bridges: dict[str, Port] = {}  # that this scan has read
-        lifetime = _ROUTES_LIFETIME if self._host.live else 0.0
-
-        def read(function: PciFunction) -> Route:
-            fresh = partial(read_route, self._host, function, bridges)
-            return self._recent.get(f"route to {function.address}", function, fresh, lifetime)
-
-        routes = cards.gather("route", {str(each.address): partial(read, each) for each in functions})
-        return {each.address: routes.get(str(each.address)) or bare_route(each) for each in functions}
 
     def _platform(self) -> Platform:
         lifetime = _PLATFORM_LIFETIME if self._host.live else 0.0

@@ -83,7 +83,15 @@ class BusScanner:
     def named_by(self, paths: Iterable[str]) -> set[str] | None:
         """The functions that these sysfs paths are, or are below. None unless all of them are known."""
         names = {next(filter(PciAddress.parse, reversed(path.split("/"))), "") for path in paths}
-        return names if names <= self._seen.keys() else None
+        if not names <= self._seen.keys():
+            return None
+        for name in names:
+            entry = self._host.stat(f"{DEVICES}/{name}", follow=False)
+            if entry is None:
+                del self._seen[name]
+            elif entry.st_ino != self._seen[name]:  # another function has come in its place
+                return None
+        return names
 
     def scan(self, reads: CardReads | None = None) -> PciBus | None:
         """None if the bus itself cannot be listed."""

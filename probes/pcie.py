@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -51,37 +52,44 @@ class Route(Struct, frozen=True):
 
 
 def read_routes(host: HostRoot, functions: list[PciFunction]) -> dict[PciAddress, Route]:
-    bridges: dict[str, Port] = {}
-    return {function.address: read_route(host, function, bridges) for function in functions}
+    paths = {each: bridge_paths(each.path) for each in functions}
+    bridges = {path: read_bridge(host, path) for path in set().union(*paths.values())}
+    return {
+        each.address: route_of(each, paths[each], bridges, read_endpoint(host, each)) for each in functions
+    }
 
 
-def read_route(host: HostRoot, function: PciFunction, bridges: dict[str, Port]) -> Route:
-    """`bridges` holds those that have been read for other cards, by path."""
-    paths = _bridge_paths(function)
-    for path in paths:
-        if path not in bridges:
-            entry = host.inside(path)
-            bridges[path] = _port(entry, redirects(entry.read("config", CONFIG_BYTES)))
+def read_bridge(host: HostRoot, path: str) -> Port:
+    entry = host.inside(path)
+    return _port(entry, redirects(entry.read("config", CONFIG_BYTES)))
+
+
+def read_endpoint(host: HostRoot, function: PciFunction) -> tuple[Port, Iommu | None]:
     entry = host.inside(function.path)
-    return Route(_root(function), tuple(bridges[path] for path in paths), _port(entry, None), _iommu(entry))
+    return _port(entry, None), _iommu(entry)
 
 
-def bare_route(function: PciFunction) -> Route:
-    """As much as its path tells, for a card that does not answer."""
-    *bridges, card = (
-        Port(os.path.basename(path), None, None) for path in (*_bridge_paths(function), function.path)
-    )
-    return Route(_root(function), tuple(bridges), card, None)
+def route_of(
+    function: PciFunction,
+    paths: Sequence[str],
+    bridges: Mapping[str, Port],
+    endpoint: tuple[Port, Iommu | None] | None,
+) -> Route:
+    """A bridge or a card that has not answered is there all the same, with nothing known of it."""
+    ports = tuple(bridges.get(path) or Port(os.path.basename(path), None, None) for path in paths)
+    card, iommu = endpoint or (Port(os.path.basename(function.path), None, None), None)
+    return Route(_root(function.path, function.address), ports, card, iommu)
 
 
-def _bridge_paths(function: PciFunction) -> list[str]:
-    parts = function.path.split("/")
-    return ["/".join(parts[: index + 1]) for index, part in enumerate(parts[:-1]) if PciAddress.parse(part)]
+@lru_cache(maxsize=1024)
+def bridge_paths(path: str) -> tuple[str, ...]:
+    parts = path.split("/")
+    return tuple("/".join(parts[: n + 1]) for n, part in enumerate(parts[:-1]) if PciAddress.parse(part))
 
 
-def _root(function: PciFunction) -> str:
-    roots = (part for part in function.path.split("/") if re.fullmatch(r"pci[0-9a-f]+:[0-9a-f]{2}", part))
-    return next(roots, f"pci{function.address.domain:04x}:{function.address.bus:02x}")
+def _root(path: str, address: PciAddress) -> str:
+    found = re.search(r"/(pci[0-9a-f]+:[0-9a-f]{2})/", path)
+    return found[1] if found else f"pci{address.domain:04x}:{address.bus:02x}"
 
 
 def _port(entry: HostRoot, redirecting: bool | None) -> Port:

@@ -20,7 +20,7 @@ from typing import BinaryIO
 from msgspec import Struct
 from msgspec.structs import replace
 
-from probes.kernel_files import NoAnswerError, read_files
+from probes.kernel_files import DEADLINE, NoAnswerError, read_files
 from probes.recording import Recording
 from probes.text import real_name, safe_name, safe_text
 
@@ -131,7 +131,11 @@ class HostRoot(Struct, frozen=True):
         return paths
 
     def excerpt(
-        self, path: str, reduce: Callable[[BinaryIO], bytes], limit: int | None = None
+        self,
+        path: str,
+        reduce: Callable[[BinaryIO], bytes],
+        limit: int | None = None,
+        deadline: float = DEADLINE,
     ) -> bytes | None:
         """What matters in a file. A recording keeps only that, so `reduce` must not change its own result.
 
@@ -144,7 +148,7 @@ class HostRoot(Struct, frozen=True):
         data = None
         # Opening a device node can have effects and a FIFO never ends, so look first.
         if stat.S_ISREG(found.st_mode) and limit is not None and self._is_kernel_file(local):
-            (content,) = self._read_kernel_files([local], limit)
+            (content,) = self._read_kernel_files([local], limit, deadline)
             data = None if content is None else reduce(io.BytesIO(content))
         elif stat.S_ISREG(found.st_mode):
             with suppress(OSError), open(local, "rb", buffering=0) as file:
@@ -209,9 +213,11 @@ class HostRoot(Struct, frozen=True):
     def _is_kernel_file(self, local: str) -> bool:
         return local[len(self.directory.rstrip("/")) + 1 :].partition("/")[0] in _KERNEL_TREES
 
-    def _read_kernel_files(self, files: list[str], limit: int) -> list[bytes | None]:
+    def _read_kernel_files(
+        self, files: list[str], limit: int, deadline: float = DEADLINE
+    ) -> list[bytes | None]:
         try:
-            return [None if isinstance(each, int) else each for each in read_files(files, limit)]
+            return [None if isinstance(each, int) else each for each in read_files(files, limit, deadline)]
         except NoAnswerError as error:
             if self.strict:
                 raise NoAnswerError(safe_name(error.path.removeprefix(self.directory.rstrip("/")))) from None

@@ -18,6 +18,7 @@ from probes.kernel_files import NoAnswerError
 # Of a thread that does not run. Longer than a kernel file's own, which can name the file.
 DEADLINE = 3.0
 _TICK = 0.05
+_thread = threading.local()
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -82,6 +83,10 @@ class SlowReads:
     def one(self, key: Hashable, read: Callable[[], T], otherwise: T, *, skip: bool = False) -> T:
         return self.gather({key: read}, skip=[key] * skip).get(key, otherwise)
 
+    def has_answer(self, key: Hashable) -> bool:
+        """From its last attempt."""
+        return key in self._last and key not in self._overdue
+
     @property
     def silences(self) -> dict[Any, Silence]:
         now = time.monotonic()
@@ -103,9 +108,12 @@ def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Fut
     """
     futures: dict[K, Future[T]] = {key: Future() for key in reads}
     queue, clocks = deque(reads), list[int]()
+    watchers = [*getattr(_thread, "watchers", ()), clocks]  # a part that waits for others moves while they do
 
     def take_turns() -> None:
-        clocks.append(_user_time_clock())
+        _thread.watchers = watchers
+        for each in watchers:
+            each.append(_user_time_clock())
         with suppress(IndexError):
             while True:
                 key = queue.popleft()

@@ -7,6 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from probes import kernel_files
 from probes.cdi_hooks import HookProgram, read_hook_program
 from probes.chain import Configs, chain_of, read_module
 from probes.devices import SiteFacts
@@ -42,7 +43,7 @@ class VendorScanner:
         self.recent = Recent()
         self._host = host
         self._trees = trees
-        self._file_deadline = 0.0 if hurried and host.live else None
+        self._file_deadline = 0.0 if hurried and host.live else kernel_files.DEADLINE
         self._slow = SlowReads(remember=host.live)
 
     def not_read(self) -> VendorFacts:

@@ -49,9 +49,11 @@ def _resolve_or_rely_on_agent(options: Options) -> Settings:
     except DocumentError as error:
         try:
             settings = resolve({**options, "config": os.devnull})
-            agent_status(settings)
+            broken_there_too = agent_status(settings)["outputs"]["config"]["state"] == "failed"
         except (DocumentError, NoAgentError):
-            raise error from None
+            broken_there_too = False
+        if not broken_there_too:
+            raise
         click.echo(f"warning: {error}", err=True)
         return settings
 
@@ -72,6 +74,8 @@ def report(settings: Settings, name: str) -> Answer:
         inputs = inputs_of(settings)
         if settings.config_optional or settings.config == Config():
             inputs.pop("--config", None)
+        if not settings.profile_files:
+            del inputs["--vendors-dir"]
         return msgspec.convert(ask(settings, "GET", "/report", name=name, **inputs), Report)
 
     def from_host() -> Report:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,6 +31,7 @@ from probes.root import HostRoot
 @with_settings
 def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
     """Run the agent: load, verify, label and serve until stopped."""
+    signal.signal(signal.SIGHUP, lambda *_: None)  # until the daemon is up, which then reads the file again
     kernel_files.start(wait=False)  # it starts while the rest is imported
     with importing():
         from agent.daemon.process import run_daemon

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 
+import msgspec
 from msgspec import Struct
 
 from agent.report import Json, diagnosis_json, labels_json, probe_json, topology_json
@@ -69,4 +71,5 @@ def inputs_of(settings: Settings) -> dict[str, list[str]]:
         "--kubelet-dir": kubelet.root if kubelet and kubelet.root_given else None,
     }
     named = {option: [str(path)] for option, path in paths.items() if path}
-    return named | {"--vendors-dir": [path.name for path in settings.profile_files]}
+    profiles = (msgspec.json.encode(each, order="deterministic") for each in settings.profiles)
+    return named | {"--vendors-dir": [f"{zlib.crc32(each):x}" for each in profiles]}

@@ -66,6 +66,9 @@ def judge_vendor(
     ]
     if fabric := verify_fabric(vendor, facts.kernel, boot.modules, pending):
         components["fabric"] = left_alone(vendor, policy) or fabric
+    if stack and stack.reason == NOT_ANSWERING:
+        # Its last answer is in what was reported, so that a restart moves no wait flag.
+        components = {name: boot.reported.get(f"{vendor.name}.{name}", stack) for name in components}
     gpudirect = _gpudirect(facts, vendor, components) if has_accelerator else None
     return VendorState(
         vendor.name, vendor.driver.version, tuple(devices), components, gpudirect, readable=stack is None

@@ -24,8 +24,8 @@ from agent.decide.rivals import Rivals
 from agent.decide.serving import Serving
 from agent.decide.silence import (
     is_current,
+    is_unread,
     judge_silence,
-    silent_driver,
     unidentified_cards,
     with_unread_labels,
 )
@@ -178,7 +178,7 @@ def _node_state(
     drivers = summarise(facts, {f"{v.name}.driver": v.components["driver"] for v in vendors})
     wanted = wanted_labels(facts, vendors, drivers, case.config, memory, case.policy)
     unidentified = unidentified_cards(facts, memory)
-    silent = {vendor.name for vendor in facts.vendors if silent_driver(vendor)}
+    silent = {vendor.name for vendor in facts.vendors if is_unread(facts, vendor)}
     profiles = case.profiles or [vendor.profile for vendor in facts.vendors]
     wanted = with_unread_labels(wanted, facts, memory, profiles)
     labels = grace.labels(wanted, facts, vendors, _reload_flags(facts, memory.reload))

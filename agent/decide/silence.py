@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from agent.decide.labels import is_wait_flag, vendor_of
 from agent.memory import Memory
-from agent.state import Finding, Labels, Severity, VendorState
+from agent.state import OWN_FAMILY, Finding, Labels, Severity, VendorState
 from modules.verdict import Verdict, waiting
 from probes.facts import ESSENTIAL_PARTS, Device, HostFacts, VendorFacts
 from probes.profile import Profile
@@ -45,8 +45,19 @@ def silent_driver(vendor: VendorFacts) -> Verdict | None:
 
 
 def is_current(facts: HostFacts, vendor: VendorFacts) -> bool:
-    """Nothing is loaded, and no removal of a module counted, on old facts."""
-    return vendor.silence is None and facts.silent_parts.keys().isdisjoint(ESSENTIAL_PARTS)
+    """Nothing is loaded, and no removal of a module counted, on old or missing facts."""
+    if vendor.silence or not facts.silent_parts.keys().isdisjoint(ESSENTIAL_PARTS):
+        return False
+    # A card without a driver may be reserved for a virtual machine by the very file that does not answer.
+    unread = {address for address, silence in facts.silent_cards.items() if not silence.answered}
+    doubtful = [not card.function.driver and str(card.address) in unread for card in vendor.cards]
+    return not doubtful or not all(doubtful)
+
+
+def is_unread(facts: HostFacts, vendor: VendorFacts) -> bool:
+    """Nothing is known of its driver, so what was published of it stays."""
+    silences = vendor.silence, *map(facts.silent_parts.get, ESSENTIAL_PARTS)
+    return any(silence and not silence.answered for silence in silences)
 
 
 def unidentified_cards(facts: HostFacts, memory: Memory) -> dict[str, list[str]]:
@@ -62,14 +73,15 @@ def with_unread_labels(
 ) -> dict[str, dict[str, str]]:
     """Not read is not gone. A vendor whose facts are missing keeps its labels, and the host loses none."""
     labels = {family: dict(keys) for family, keys in wanted.items()}
-    vendors = {*unidentified_cards(facts, memory), *(v.name for v in facts.vendors if silent_driver(v))}
+    vendors = {*unidentified_cards(facts, memory), *(v.name for v in facts.vendors if is_unread(facts, v))}
     silences = *facts.silent_cards.values(), *facts.silent_parts.values()
     if not vendors and all(silence.answered for silence in silences):
         return labels
     for family, keys in memory.boot.labels.items():
         for key, value in keys.items():
             vendor, lost = vendor_of(key, profiles), key not in wanted.get(family, ())
-            if (vendor in vendors and not is_wait_flag(key)) or (lost and vendor in (None, *vendors)):
+            theirs = vendor in vendors or (vendors and vendor is None and family == OWN_FAMILY)
+            if (theirs and not is_wait_flag(key)) or (lost and vendor in (None, *vendors)):
                 labels.setdefault(family, {})[key] = value
     return labels
 
@@ -103,7 +115,7 @@ def findings(facts: HostFacts) -> Iterator[Finding]:
     for name, silence in {**facts.silent_parts, **drivers}.items():
         yield Finding(
             "scan-not-answering",
-            "warning" if silence.answered else "error",
+            "error" if not silence.answered and name in (*ESSENTIAL_PARTS, *drivers) else "warning",
             name,
             _describe(name, silence) + ("; its last answer is in use" if silence.answered else ""),
             "Read dmesg for hung tasks, and look for a network mount that has stopped answering.",

@@ -38,11 +38,12 @@ class _Connection:
     def __init__(self, control: socket.socket) -> None:
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
-        self._socket.settimeout(DEADLINE)
         with theirs:
             socket.send_fds(control, [b"."], [theirs.fileno()])
 
-    def ask(self, request: bytes) -> list[Content] | str:
+    def ask(self, request: bytes, deadline: float) -> list[Content] | str:
+        if self._socket.gettimeout() != deadline:
+            self._socket.settimeout(deadline)
         self._socket.sendall(request)
         reply: list[Content] | str = marshal.load(self._replies)
         return reply
@@ -76,13 +77,13 @@ class _Helper:
             if not started:
                 self._control.recv(1)
 
-    def ask(self, request: bytes) -> list[Content] | str:
+    def ask(self, request: bytes, deadline: float) -> list[Content] | str:
         """The files' contents, or the path at which an earlier request for them is still waiting."""
         self.wait()
         with self._lock:
             connection = self._idle.pop() if self._idle else _Connection(self._control)
         try:
-            reply = connection.ask(request)
+            reply = connection.ask(request, deadline)
         except BaseException:
             connection.close()
             raise
@@ -114,21 +115,21 @@ def start(*, wait: bool) -> None:
             helper.wait()
 
 
-def read_files(paths: Sequence[str], limit: int) -> list[Content]:
+def read_files(paths: Sequence[str], limit: int, deadline: float = DEADLINE) -> list[Content]:
     """At most `limit` bytes of each. Raises NoAnswerError, at once if the same read is still stuck."""
     batches = (tuple(paths[start : start + _BATCH]) for start in range(0, len(paths), _BATCH))
-    return [content for batch in batches for content in _read_batch(batch, limit)]
+    return [content for batch in batches for content in _read_batch(batch, limit, deadline)]
 
 
-def _read_batch(paths: tuple[str, ...], limit: int) -> list[Content]:
+def _read_batch(paths: tuple[str, ...], limit: int, deadline: float) -> list[Content]:
     request, broken = marshal.dumps((paths, limit)), None
     for _ in range(2):  # if the helper has been killed or frozen, once more with another
         with suppress(OSError, EOFError):
             helper = broken = _current(instead_of=broken)
             try:
-                reply = helper.ask(request)
+                reply = helper.ask(request, deadline)
             except TimeoutError:
-                reply = helper.ask(request)  # now it says where the first one is stuck
+                reply = helper.ask(request, DEADLINE)  # now it says where the first one is stuck
             if isinstance(reply, str):
                 raise NoAnswerError(reply)
             return reply

@@ -12,12 +12,10 @@ import sys
 import time
 
 _PIECE_BYTES = 16 << 10  # /proc/sys allocates the size that is asked for, and fails on a large one
-_LATE_SECONDS = 30.0  # how long an answer that missed its deadline is worth giving
 
 Request = tuple[tuple[str, ...], int]  # paths, and the most bytes of each
 
 _reading: dict[Request, tuple[float, str]] = {}  # since when, and at which path
-_late: dict[Request, tuple[float, list[bytes | int]]] = {}  # until when, and the answer
 
 
 def _read(path: str, limit: int) -> bytes | int:
@@ -39,10 +37,7 @@ def _answer(request: Request, stuck_after: float) -> list[bytes | int] | str:
     since, path = _reading.get(request, (now, ""))
     if now - since > stuck_after:  # a stuck read costs one thread, however often it is asked for
         return path
-    until, contents = _late.pop(request, (now, []))
-    if now < until:
-        return contents
-    contents = []
+    contents: list[bytes | int] = []
     for path in paths:
         _reading[request] = since, path
         contents.append(_read(path, limit))
@@ -54,15 +49,8 @@ def _serve(descriptor: int, stuck_after: float) -> None:
     # An exception ends the thread and closes the connection, which is all that the agent needs to know.
     with open(descriptor, "rb") as requests, open(descriptor, "wb", closefd=False) as replies:
         while requests.peek(1):
-            request = marshal.load(requests)
-            reply = _answer(request, stuck_after)
-            try:
-                replies.write(marshal.dumps(reply))
-                replies.flush()
-            except BrokenPipeError:
-                if isinstance(reply, list):  # or a file that is always slow would never be read
-                    _late[request] = time.monotonic() + _LATE_SECONDS, reply
-                raise
+            replies.write(marshal.dumps(_answer(marshal.load(requests), stuck_after)))
+            replies.flush()
 
 
 def main(stuck_after: float) -> None:

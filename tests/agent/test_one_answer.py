@@ -49,9 +49,14 @@ def test_reports_ask_the_agent_first_and_say_where_their_answer_is_from(host, ag
 
     from_agent = report("doctor", *agent.common)
     other.write_text("vendors: [")
-    assert report("doctor", *bare, "--config", other) == from_agent
-    agent.stop()
     assert accelnode("doctor", *bare, "--config", other).returncode == 2
+    good = agent.config.read_text()
+    agent.config.write_text("vendors: [")
+    agent.process.send_signal(signal.SIGHUP)
+    becomes(lambda: agent.status()["outputs"]["config"]["reason"], "bad-config")
+    assert report("doctor", *agent.common) == from_agent
+    agent.stop()
+    agent.config.write_text(good)
     assert report("doctor", *agent.common) == from_agent | {"source": "host"}
 
 

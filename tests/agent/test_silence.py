@@ -96,17 +96,26 @@ def test_nothing_is_loaded_and_no_removal_counted_on_an_old_module_list(host, gp
     assert decide(host, 2000.0).actions["nvidia"][0].module == "nvidia_uvm"
 
 
-def test_a_driver_that_has_never_answered_keeps_its_labels_and_its_spec(host, gpus):
+@pytest.mark.parametrize("file", ["/sys/module/nvidia/version", "/proc/modules"])
+def test_after_a_restart_a_driver_that_does_not_answer_keeps_its_labels_and_its_spec(host, gpus, file):
+    host.add_nic()
     before = decide(host).state
-    with blocked(host, "/sys/module/nvidia/version"):
+    with blocked(host, file):
         facts = host.observe()
-    decision = host.decide(facts=facts, kubelet=KUBELET)
+    for now in (1000.0, 2000.0):
+        decision = host.decide(now=now, facts=facts, kubelet=KUBELET)
     state = decision.state
-    assert (offered(state), state.labels, decision.actions) == ([False, False], before.labels, {})
-    assert "nvidia" not in state.specs
-    assert [(each.code, each.severity) for each in state.findings if each.severity != "info"] == [
-        ("scan-not-answering", "error")
-    ]
+    assert (offered(state), state.labels) == ([False, False], before.labels)
+    assert "nvidia" not in {**state.specs, **decision.actions}
+    assert [each[:2] for each in findings(state)] == [("scan-not-answering", "error")]
+
+
+def test_no_driver_is_loaded_for_a_card_that_may_be_reserved(host):
+    host.add_gpu(FIRST, ready=False)
+    silent = {FIRST: Silence("driver_override", 2.0, False)}
+    assert decide(host, silent_cards=silent).actions == {}
+    host.add_gpu(SECOND, ready=False)
+    assert decide(host, silent_cards=silent).actions["nvidia"][0].module == "nvidia"
 
 
 @pytest.mark.parametrize("unknown", [NotRead(), Unreadable("it cannot be read")])

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -64,13 +65,34 @@ def test_stuck_cards_keep_their_last_answers_at_one_thread_each_and_the_rest_is_
     becomes(lambda: observer.observe().silent_cards, {})
 
 
-def test_a_card_that_is_bound_while_it_is_stuck_has_no_answer_to_keep(host):
-    gpu, observer = host.add_gpu(GPU, ready=False), observer_of(host)
-    observer.observe()
-    with blocked(host, f"{gpu}/driver_override"):
-        assert observer.observe().silent_cards[GPU].answered
-        host.add_gpu(GPU)
+def test_an_answer_that_comes_too_late_is_not_taken_for_a_later_binding(host):
+    gpu, observer = host.add_gpu(GPU, minor=0), observer_of(host, live=True)
+    with blocked(host, f"/proc/driver/nvidia/gpus/{GPU}/information"):
         assert not observer.observe().silent_cards[GPU].answered
+    (host.root / gpu[1:] / "driver").rename(host.root / "kept, so that the inode is not used again")
+    host.add_gpu(GPU, minor=3)
+    assert eventually(lambda: observer.observe().devices[0].identity.minor is not None)
+    assert observer.observe().devices[0].identity.minor == 3
+
+
+def test_a_bridge_that_blocks_is_not_held_against_the_cards_below_it(host):
+    bridge = host.function("0000:0e:00.0", "1000:c030", "060400")
+    host.add_gpu(GPU, above=["0000:0e:00.0"])
+    with blocked(host, f"{bridge}/config"):
+        facts = observer_of(host).observe()
+    assert (facts.silent_cards, list(facts.silent_parts)) == ({}, ["bridge 0000:0e:00.0"])
+    assert [port.address for route in facts.routes.values() for port in route.bridges] == ["0000:0e:00.0"]
+
+
+def test_a_part_that_waits_for_a_busy_one_is_not_stuck():
+    def busy():
+        until = time.thread_time() + 0.8
+        while time.thread_time() < until:
+            sum(range(10_000))
+        return "done"
+
+    inner, outer = slow_reads.SlowReads(remember=False), slow_reads.SlowReads(remember=False)
+    assert outer.gather({"outer": lambda: inner.one("inner", busy, None)}, deadline=0.5) == {"outer": "done"}
 
 
 def test_a_card_that_does_not_even_say_what_it_is_is_unreadable_and_hides_no_other(host):
@@ -134,13 +156,19 @@ def test_an_event_has_only_its_own_card_read_again(host):
     assert observer.observe([nic[4:]]).unreadable == ()
 
 
-@pytest.mark.parametrize("cause", ["a new card", "a module's event", "a module gone meanwhile"])
+@pytest.mark.parametrize(
+    "cause", ["a new card", "a card in another's place", "a module's event", "a module gone meanwhile"]
+)
 def test_any_other_event_has_the_whole_host_read(host, cause):
     gpu, nic = host.add_gpu(GPU), host.add_nic(NIC)
+    host.function("0000:11:00.0", "1af4:1041", "020000")
     observer = observer_of(host, live=True)
     observer.observe()
     host.remove(f"{nic}/driver")
-    if cause == "a new card":
+    if cause == "a card in another's place":
+        (host.root / "sys/bus/pci/devices/0000:11:00.0").rename(host.root / "removed")
+        path = host.add_gpu("0000:11:00.0", 1)
+    elif cause == "a new card":
         path = host.add_gpu("0000:10:00.0", 1)
     elif cause == "a module's event":
         path = "/sys/module/nvidia"
