@@ -99,7 +99,7 @@ def clean_host(settings: Settings, *, dry_run: bool) -> Iterator[Path]:
         (settings.run_dir, "ready/*"),
         (settings.run_dir, "control.sock"),
         (settings.state_dir, "state.json*"),
-        (settings.state_dir, KEPT_COPIES),
+        (settings.config_copy.parent if settings.config_copy else None, KEPT_COPIES),
     ]
     paths = [path for directory, pattern in places if directory for path in sorted(directory.glob(pattern))]
     for path in paths + [Path(name) for name in [feature_file] if name and Path(name).exists()]:
