@@ -7,7 +7,7 @@ import socket
 import struct
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +75,7 @@ class _Files(Struct, frozen=True):
         return (self.checkpoint and self.checkpoint.pod_device_entries) or []
 
 
-def lister_socket(paths: KubeletPaths) -> Path:
+def _lister(paths: KubeletPaths) -> Path:
     return paths.root / "pod-resources" / KUBELET_SOCKET
 
 
@@ -84,7 +84,7 @@ def locate(paths: KubeletPaths, host: HostRoot) -> KubeletPaths:
 
     def search() -> KubeletPaths:
         runs = listener(paths.device_plugins / KUBELET_SOCKET) is not None
-        return paths.following(host) if runs and listener(lister_socket(paths)) is None else paths
+        return paths.following(host) if runs and listener(_lister(paths)) is None else paths
 
     return in_time(("kubelet's root", paths.device_plugins), search) or paths
 
@@ -102,17 +102,20 @@ async def ask_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
     if files and files.present:
         allocatable, pods = await asyncio.gather(_allocatable(paths, _DEADLINE), _pods(paths, _DEADLINE))
     seen = _facts(paths, began, files, allocatable, pods)
-    return replace(seen, missing_socket=None if pods else str(lister_socket(paths)))
+    return replace(seen, missing_socket=None if pods else str(_lister(paths)))
 
 
-async def ask_new_kubelet(paths: KubeletPaths, host: HostRoot) -> tuple[KubeletFacts, frozenset[str]]:
+async def ask_new_kubelet(
+    paths: KubeletPaths, host: HostRoot, held: Collection[Holding]
+) -> tuple[KubeletFacts, frozenset[str]]:
     """No more than a first device list depends on, and the resources that the kubelet has given to pods.
 
     A kubelet starts with the allocations of its checkpoint and with no healthy device, so pod-resources,
-    which may not be up yet, is asked only where the files leave doubt.
+    which may not be up yet, is asked only where the files leave doubt. Nor are the cgroups read if the
+    checkpoint has no more than `held`, which the offers allow for already.
     """
     began = time.monotonic()
-    files = await in_thread(lambda: _read_files(paths, host))
+    files = await in_thread(lambda: _read_files(paths, host, held))
     if files is None:
         return _facts(paths, began, None, None, None), frozenset()
     pods = await _pods(paths, _BRIEF_DEADLINE) if files.checkpoint is None else None
@@ -172,7 +175,7 @@ async def _pods(paths: KubeletPaths, deadline: float) -> Any:
 async def _ask(paths: KubeletPaths, method: str, reply: Any, deadline: float) -> Any:
     route = f"/v1.PodResourcesLister/{method}"
     try:
-        return await call(lister_socket(paths), route, pod_resources.Empty(), reply, deadline)
+        return await call(_lister(paths), route, pod_resources.Empty(), reply, deadline)
     except grpc.RpcError:
         return None
 
@@ -199,7 +202,7 @@ def _holdings(files: _Files, listed: _Ids | None) -> tuple[Holding, ...]:
     return tuple(holdings)
 
 
-def _read_files(paths: KubeletPaths, host: HostRoot) -> _Files | None:
+def _read_files(paths: KubeletPaths, host: HostRoot, held: Collection[Holding] = ()) -> _Files | None:
     """None if the directories do not answer. Without the cgroups, every pod on record counts as running."""
     files = in_time(paths.device_plugins, lambda: _read_directories(paths))
     if files is None:
@@ -210,7 +213,8 @@ def _read_files(paths: KubeletPaths, host: HostRoot) -> _Files | None:
         return {path: str(process) for path, pid in others if (process := read_process(host, pid))}
 
     listeners = in_time(("plugins' processes", host.directory), describe) if others else None
-    cgroups = in_time(("cgroups", host.directory), lambda: pod_cgroups(host)) if files.entries else None
+    in_doubt = any(entry.holding() not in held for entry in files.entries)
+    cgroups = in_time(("cgroups", host.directory), lambda: pod_cgroups(host)) if in_doubt else None
     running = None if cgroups is None else frozenset(cgroups)
     return replace(files, running_pods=running, listeners=listeners or {})
 

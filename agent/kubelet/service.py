@@ -14,7 +14,7 @@ from agent.concurrency import Broadcast, in_thread, wait_for_event
 from agent.kubelet.arrival import Arrivals
 from agent.kubelet.cri import ask_runtime
 from agent.kubelet.endpoint import Assign, Endpoint, RpcMeter, identity_of
-from agent.kubelet.neighbours import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, lister_socket, locate
+from agent.kubelet.neighbours import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, locate
 from agent.kubelet.registration import AFTERGLOW, Knowledge, Registration
 from agent.kubelet.warm_up import warm_up
 from agent.offer import OWN_PREFIX, Offer
@@ -126,7 +126,8 @@ class KubeletService:
     async def _meet(self) -> None:
         """A new kubelet gets its device lists first. The full look and the decision come after them."""
         self._starting_until = time.monotonic() + _KUBELET_START
-        seen, self._known.urgent = await ask_new_kubelet(self._paths, self._host)
+        held = frozenset(self._known.basis.holdings)
+        seen, self._known.urgent = await ask_new_kubelet(self._paths, self._host, held)
         self._learn(seen)
         if self._known.urgent:  # the pods that have these are about to be admitted
             await self._changes.until(lambda: not self._registering(), _HEAD_START)
@@ -191,15 +192,14 @@ class KubeletService:
             await wait_for_event(self._look_again, _POLL_AT_REST if at_rest else _POLL)
 
     def _directories(self) -> object:
-        paths = self._paths
-        watched = paths.device_plugins, self.root / "plugins_registry", self._kubelet.socket
-        return [identity_of(path) for path in (*watched, lister_socket(paths))]
+        watched = self._paths.device_plugins, self.root / "plugins_registry", self._kubelet.socket
+        return [identity_of(path) for path in watched]
 
     def _last_loss(self) -> float:
         return max((plugin.lost_at for plugin in self._plugins.values()), default=0.0)
 
     def _next_look(self) -> float:
-        """Nothing on disk changes when a pod ends or another plugin dies."""
+        """Nothing on disk changes when a pod ends, another plugin dies or pod-resources comes up."""
         seen, offers = self._known.latest, [plugin.endpoint.offer for plugin in self._plugins.values()]
         contested = any(offer.yielded or offer.healthy < len(offer.devices) for offer in offers)
         # With no offer at all, a change of mode may be waiting for pods to end.
