@@ -40,7 +40,8 @@ class Server:
     @property
     def reachable(self) -> bool:
         """False once someone has unlinked the socket, as the kubelet does whenever it starts."""
-        return self._server is not None and identity_of(self.socket) == self._identity
+        serving = self._server is not None and self._identity is not None
+        return serving and identity_of(self.socket) == self._identity
 
     async def start(self, services: Mapping[str, dict[str, grpc.RpcMethodHandler[Any, Any]]]) -> None:
         await self.stop()

@@ -1,10 +1,12 @@
 """The running agent and a kubelet, over real sockets."""
 
 import asyncio
-import os
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from agent.kubelet.endpoint import Server
 from agent.kubelet.neighbours import locate
 from agent.kubelet.wire import device_plugin as wire
 from agent.kubelet.wire import grpc
@@ -12,6 +14,7 @@ from agent.settings import KubeletPaths
 from modules import command
 from probes.root import HostRoot
 from tests.support.agent import accelnode
+from tests.support.blocking import blocked
 from tests.support.host import uuid_of
 from tests.support.waiting import becomes, eventually
 
@@ -53,12 +56,33 @@ def test_a_preference_ignores_what_it_does_not_know(plugin):
     assert (plugin.options.preferred_allocation, set(answer.ids)) == (True, set(HEALTHY))
 
 
-def test_allocate_answers_while_the_loop_is_stuck(plugin, agent, host):
-    # Opening a FIFO to write blocks, as a dead disk would. The kubelet hears of the loss just before.
-    os.mkfifo(agent.state_dir / ".state.json.tmp")
-    host.remove("/dev/nvidia1")
-    eventually(lambda: plugin.lists[-1][1].health == "Unhealthy")
-    assert plugin.allocate(uuid_of(0)).devices[0].host_path == "/dev/nvidia0"
+def test_allocate_answers_while_the_loop_is_stuck(start, agent, host, kubelet):
+    start(config=f"labels: {{featureFile: {agent.directory}/features}}")
+    becomes(lambda: kubelet.health(GPU), HEALTHY)
+    # Each turn of the loop ends by comparing that file, which now blocks as on a dead disk.
+    with blocked(SimpleNamespace(root=agent.directory), "features"):
+        eventually(lambda: "BREAKING" in lease_on(agent.directory / "features"))
+        assert kubelet.plugins[GPU].allocate(uuid_of(0)).devices[0].host_path == "/dev/nvidia0"
+
+
+def lease_on(path):
+    locks = Path("/proc/locks").read_text().splitlines()
+    return " ".join(line for line in locks if f":{path.stat().st_ino} " in line)
+
+
+def test_a_socket_that_is_deleted_while_its_server_starts_is_not_taken_for_served(short_path):
+    async def scenario():
+        server = Server(short_path / "plugin.sock")
+        starting = asyncio.create_task(server.start({}))
+        await asyncio.sleep(0)  # it has bound its socket, and waits for gRPC
+        server.socket.unlink()
+        await starting
+        try:
+            return server.reachable
+        finally:
+            await server.stop()
+
+    assert asyncio.run(scenario()) is False
 
 
 def test_it_survives_repeated_kubelet_restarts(plugin, kubelet):
