@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -46,7 +47,11 @@ def main():
     if missing or os.geteuid() != 0:
         return f"The soak needs {', '.join(missing) or 'root'}. See CONTRIBUTING.md."
     sys.stdout.reconfigure(line_buffering=True)
-    return 0 if soak(options, shares) else 1
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the hosts end with us
+    try:
+        return 0 if soak(options, shares) else 1
+    except KeyboardInterrupt:
+        return "interrupted"
 
 
 sys.exit(main())

@@ -82,8 +82,6 @@ class Model:
 
     def labels(self):
         """Those of the agent's own that the faults decide. None is a label that must be absent."""
-        if self.has(GarbleIdentity):  # labels stay as they are while a card cannot be told
-            return {}
         return {
             f"accelnode.io/{vendor}.{key}": value
             for vendor in self.vendors
@@ -91,6 +89,8 @@ class Model:
         }
 
     def _labels_of(self, vendor):
+        if self.has(GarbleIdentity, vendor=vendor):  # they stay as they are while a card cannot be told
+            return {}
         present = [card for card in self.cards if card.vendor is vendor and not self.has(Unplug, card=card)]
         counted = [card for card in present if not self.has(Exclude, card=card)]
         if not present:
