@@ -9,6 +9,13 @@ from tests.lab.machine import life, soon
 BOOTS = int(os.environ.get("BOOTS", "6"))
 POD = "witness"
 TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"  # /run has only this boot's containers
+# The lab's boot.sh lets a process run for 50 ms undisturbed, and each message of a registration would wait
+# that long for the guest's one processor. From the kubelet's start on, the scheduler is as on a server.
+SCHEDULER = """\
+[Service]
+ExecStartPre=/bin/sh -ec 'cd /sys/kernel/debug/sched; echo 3000000 >base_slice_ns'
+ExecStartPre=/bin/sh -ec 'cd /sys/kernel/debug/sched; echo WAKEUP_PREEMPTION >features'
+"""
 
 
 def reboot(node):
@@ -48,6 +55,7 @@ def seconds_to_register(node):
 def measure(directory):
     rows = []
     with healthy_node(directory) as node:
+        node.write("/etc/systemd/system/kubelet.service.d/scheduler.conf", SCHEDULER)
         for number in range(1, BOOTS + 1):
             rows.append((number, reboot(node) or "admitted", f"{seconds_to_register(node):.2f} s"))
             progress(
