@@ -49,7 +49,9 @@ class Model:
             for fault in among(self._in_force, _FIRM)
             if fault.subject not in went and not self._hides(fault)
         ]
-        self._recovering -= set(filter(self.is_sound, self.cards))
+        # A recovery that could not be stored has to be made again after a restart.
+        if not among((*self._active, *self._ended), FullDisk, disk="state"):
+            self._recovering -= set(filter(self.is_sound, self.cards))
         self._disturbed &= {fault.vendor for fault in self.has(Block)}
         self._disturbed.update(*map(self._disturbs, self._active))
         self._ended = []

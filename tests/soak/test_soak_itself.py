@@ -9,6 +9,7 @@ from tests.soak import checks
 from tests.soak.daemon import REPOSITORY
 from tests.soak.faults import KINDS
 from tests.soak.faults.cards import Block, Unplug
+from tests.soak.faults.disks import FullDisk
 from tests.soak.faults.edits import EmptyConfig, Exclude, Replicate
 from tests.soak.faults.kills import HangWorker
 from tests.soak.faults.log_lines import FatalLine, TransientLine
@@ -118,6 +119,14 @@ def test_a_hung_library_may_keep_a_card_from_recovering():
     assert objections(model, offer(GPU))
     model.end(hang)
     assert objections(model, offer(OTHER))
+
+
+@pytest.mark.parametrize(("disk", "stored"), [("run", True), ("state", False)])
+def test_a_recovery_is_final_only_once_it_is_stored(disk, stored):
+    model = model_of(FullDisk(disk), TransientLine(GPU, "xid-8"))
+    model.checked()
+    model.begin(HangWorker(NVIDIA))
+    assert model.is_sound(GPU) == stored
 
 
 def test_once_a_fault_is_known_no_single_list_may_offer_its_card():
