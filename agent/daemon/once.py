@@ -120,7 +120,7 @@ def _kubelet(settings: Settings, facts: HostFacts) -> KubeletFacts | None:
 
 def _with_registrations(seen: KubeletFacts, state: NodeState, memory: Memory) -> KubeletFacts:
     """What the agent would know at first hand, from its sockets, its state file and the kubelet's count."""
-    engaged, registered, errors = set(), set(), {}
+    engaged, registered, errors = set(), set(), dict(seen.errors)
     for vendor, offer in ((each, offer) for each in state.vendors for offer in each.offers):
         resource, last = offer.resource, memory.boot.reported.get(f"{vendor.name}.device-plugin")
         if offer.name not in seen.own_sockets:

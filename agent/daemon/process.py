@@ -22,6 +22,7 @@ from agent.daemon.directories import Directories, owned_directories
 from agent.daemon.listeners import Query, Reply, Routes, listen_on_network
 from agent.daemon.loop import Daemon
 from agent.daemon.services import Job
+from agent.decide.boot import pods_await_devices
 from agent.local.locks import AgentRunningError
 from agent.metrics.page import CONTENT_TYPE
 from agent.report import Json
@@ -110,6 +111,12 @@ async def _supervise(daemon: Daemon, ending: asyncio.Task[Any], *more: Job) -> N
 async def _announce(daemon: Daemon, greet: Callable[[], Job] | None) -> None:
     # The kubelet's unit starts after ours, and a slow driver must not keep it from starting.
     await daemon.cycles.until(lambda: daemon.settled, _READY_DEADLINE)
+    if (kubelet := daemon.services.kubelet) and kubelet.facts.holdings and not kubelet.facts.present:
+        # Pods had devices before the reboot, and are lost unless the kubelet's first list has them.
+        await daemon.cycles.until(
+            lambda: daemon.settled and daemon.state and not pods_await_devices(daemon.state, kubelet.facts),
+            _READY_DEADLINE,
+        )
     systemd.notify("READY=1")
     if greet:
         await greet()

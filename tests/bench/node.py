@@ -16,6 +16,7 @@ from tests.bench.cluster import Cluster
 from tests.bench.host import CARDS, DRIVER_VERSION, Server, announce
 from tests.bench.kubelet import TimedKubelet
 from tests.bench.processes import cpu_seconds, family, pss
+from tests.bench.registration import registration
 from tests.bench.report import Result, against, ms, progress
 from tests.lab.control_plane import end
 from tests.lab.prepare import CURRENT
@@ -179,6 +180,10 @@ class Bench:
         figure = f"{ms(median(times))}, slowest {ms(max(times))}"
         yield Result("Kernel event to kubelet told", figure, "", None, "at most 10 ms", median(times) <= 0.01)
 
+    def registration(self):
+        yield from registration(self, f"http://127.0.0.1:{AGENT_PORT}")
+        self._settle()
+
     def memory(self):
         def keeps_its_worker():
             """One that has just been started would count for too little."""
@@ -239,7 +244,7 @@ class Bench:
 
 
 # Memory comes when the parts before it have left their mark. The last one changes the host.
-PARTS = "restart", "idle", "calls", "scrape", "event", "memory", "flood", "files"
+PARTS = "restart", "idle", "calls", "scrape", "event", "registration", "memory", "flood", "files"
 
 
 def measure(directory, parts):
