@@ -207,7 +207,7 @@ class Daemon:
         # A new id or spec is on disk before the kubelet hears of it. Bad news does not wait for a disk.
         write_files = partial(self._files.write, state, memory, settings.config.labels)
         old_specs = self.state.specs if self.state else {}
-        files_first = memory.cards != before.cards or any(
+        files_first = _ids(memory) != _ids(before) or any(
             spec and not old_specs.get(name) for name, spec in state.specs.items()
         )
         if files_first:
@@ -219,6 +219,7 @@ class Daemon:
         if not self._awaits_node(memory):
             self._act(actions, on_fresh_facts=changed is None)
         if not files_first:
+            await asyncio.sleep(0)  # the kubelet's streams go first: a thread would keep the GIL from them
             await in_thread(write_files)
         if self._files.works("cdi") != (situation.cdi_directory is not None) and settings.cdi_dir:
             self.wakeups.decide()
@@ -265,3 +266,7 @@ class Daemon:
             rest = RESCAN_WITHOUT_EVENTS
         due = math.inf if decision.wake_at is None else time.monotonic() + decision.wake_at - uptime()
         return min(self._last_scan + rest, due)
+
+
+def _ids(memory: Memory) -> dict[str, str | None]:
+    return {address: card.id for address, card in memory.cards.items()}
