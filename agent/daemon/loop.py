@@ -28,7 +28,6 @@ from agent.decide.node import Decision, decide
 from agent.local.store import Store
 from agent.maintenance.reload import Reloader
 from agent.memory import Memory, uptime
-from agent.metrics.page import node_page
 from agent.metrics.registry import Metrics
 from agent.report import Json, status_json
 from agent.settings import Settings
@@ -104,6 +103,8 @@ class Daemon:
         return status_json(self.state, self.outputs, self.services.telemetry.samples) if self.state else None
 
     def page(self) -> bytes:
+        from agent.metrics.page import node_page  # the Prometheus client is not needed for a start
+
         if self.state is None:
             return self.metrics.page()
         telemetry = self.services.telemetry

@@ -24,7 +24,7 @@ from agent.daemon.loop import Daemon
 from agent.daemon.services import Job
 from agent.decide.boot import pods_await_devices
 from agent.local.locks import AgentRunningError
-from agent.metrics.page import CONTENT_TYPE
+from agent.metrics import CONTENT_TYPE
 from agent.report import Json
 from agent.settings import Settings
 from agent.state import NodeState

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from agent.memory import Fault
-from agent.metrics.readings import Measured
 from probes.readings import MIB
+
+if TYPE_CHECKING:
+    from agent.metrics.readings import Measured
 
 
 class Field(Struct, frozen=True):

@@ -9,6 +9,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from agent.config import MetricsConfig
+from agent.metrics import CONTENT_TYPE
 from agent.metrics.compatible import compatible_families
 from agent.metrics.counters import Counter
 from agent.metrics.readings import health_metrics, measured, reading_metrics
@@ -16,7 +17,7 @@ from agent.metrics.state import state_metrics
 from agent.state import NodeState, Sample
 from modules.verdict import Verdict
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+__all__ = ["CONTENT_TYPE", "node_page"]
 
 
 class _Families(Collector):

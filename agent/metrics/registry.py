@@ -1,53 +1,69 @@
-"""What the agent counts about itself."""
+"""What the agent counts about itself. The Prometheus client is imported for the first scrape."""
 
 from __future__ import annotations
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    Info,
-    ProcessCollector,
-    disable_created_metrics,
-    generate_latest,
-)
+import threading
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from agent import __version__
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+_BUCKETS = (0.0001, 0.001, 0.01, 0.1, 1.0)
+_COUNTERS = {
+    "accelnode_module_loads": ("Runs of modprobe.", ("vendor", "module", "result")),
+    "accelnode_rpcs": ("Calls from the kubelet.", ("resource", "method", "code")),
+    "accelnode_api_requests": ("Requests to the API server.", ("method", "code")),
+}
 
 
 class Metrics:
     def __init__(self) -> None:
-        disable_created_metrics()
-        self._registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        Info("accelnode_build", "The agent's version.", registry=registry).info({"version": __version__})
-        self._loads = Counter(
-            "accelnode_module_loads", "Runs of modprobe.", ["vendor", "module", "result"], registry=registry
-        )
-        self._rpcs = Counter(
-            "accelnode_rpcs", "Calls from the kubelet.", ["resource", "method", "code"], registry=registry
-        )
-        self._rpc_seconds = Histogram(
-            "accelnode_rpc_duration_seconds",
-            "Time to answer the kubelet.",
-            ["method"],
-            buckets=(0.0001, 0.001, 0.01, 0.1, 1),
-            registry=registry,
-        )
-        self._requests = Counter(
-            "accelnode_api_requests", "Requests to the API server.", ["method", "code"], registry=registry
-        )
+        self._lock = threading.Lock()
+        self._counts: dict[str, Counter[tuple[str, ...]]] = {name: Counter() for name in _COUNTERS}
+        self._rpc_buckets: dict[str, list[int]] = defaultdict(lambda: [0] * (len(_BUCKETS) + 1))
+        self._rpc_seconds: dict[str, float] = defaultdict(float)
 
     def page(self) -> bytes:
-        return generate_latest(self._registry)
+        from prometheus_client import PROCESS_COLLECTOR, generate_latest
+
+        with self._lock:
+            own = generate_latest(self)
+        return generate_latest(PROCESS_COLLECTOR) + own
+
+    def collect(self) -> Iterator[Metric]:
+        from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, InfoMetricFamily
+
+        yield InfoMetricFamily("accelnode_build", "The agent's version.", {"version": __version__})
+        for name, (about, labels) in _COUNTERS.items():
+            counter = CounterMetricFamily(name, about, labels=labels)
+            for values, count in self._counts[name].items():
+                counter.add_metric(values, count)
+            yield counter
+        durations = HistogramMetricFamily(
+            "accelnode_rpc_duration_seconds", "Time to answer the kubelet.", labels=["method"]
+        )
+        for method, counts in self._rpc_buckets.items():
+            buckets = zip((*map(str, _BUCKETS), "+Inf"), accumulate(counts), strict=True)
+            durations.add_metric([method], list(buckets), self._rpc_seconds[method])
+        yield durations
 
     def count_load(self, vendor: str, module: str, result: str) -> None:
-        self._loads.labels(vendor, module, result).inc()
+        with self._lock:
+            self._counts["accelnode_module_loads"][vendor, module, result] += 1
 
     def count_rpc(self, resource: str, method: str, code: str, seconds: float | None) -> None:
-        self._rpcs.labels(resource, method, code).inc()
-        if seconds is not None:
-            self._rpc_seconds.labels(method).observe(seconds)
+        with self._lock:
+            self._counts["accelnode_rpcs"][resource, method, code] += 1
+            if seconds is not None:
+                self._rpc_buckets[method][bisect_left(_BUCKETS, seconds)] += 1
+                self._rpc_seconds[method] += seconds
 
     def count_request(self, method: str, code: str) -> None:
-        self._requests.labels(method, code).inc()
+        with self._lock:
+            self._counts["accelnode_api_requests"][method, code] += 1

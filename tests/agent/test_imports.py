@@ -17,7 +17,15 @@ def test_the_daemon_starts_without_the_heavy_libraries_and_the_other_commands():
     )
     modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "agent.cli.run" in modules
-    assert not modules & {"kubernetes", "grpc", "rich", "psutil", "pyroute2", "agent.cli.reload"}
+    assert not modules & {
+        "kubernetes",
+        "grpc",
+        "rich",
+        "prometheus_client",
+        "psutil",
+        "pyroute2",
+        "agent.cli.reload",
+    }
 
 
 def test_what_the_resting_daemon_asks_of_processes_needs_no_psutil():
