@@ -71,14 +71,15 @@ def read_module(
     if kernel.modules is None and not loaded:
         loaded = host.text(f"/sys/module/{name}/initstate") == "live" or None
     knowable = any(tree.dependencies is not None for tree in trees) and not found.unclear
+    version, source_version = host.at(f"/sys/module/{loaded_as}").texts(("version", "srcversion"))
     return ModuleFacts(
         name=name,
         loaded=loaded,
         changing=entry is not None and not entry.live,
         installed=file is not None if file or knowable else None,
         file=file,
-        version=host.text(f"/sys/module/{loaded_as}/version"),
-        source_version=host.text(f"/sys/module/{loaded_as}/srcversion"),
+        version=version,
+        source_version=source_version,
         other_names=found.names,
         unclear_rule=found.unclear,
     )

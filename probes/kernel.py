@@ -11,6 +11,7 @@ from msgspec import Struct
 from probes.root import HostRoot
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
 RDMA_MODULES = ("ib_", "rdma_", "mlx")
 
 
@@ -50,20 +51,25 @@ class Kernel(Struct, frozen=True):
 
 
 def read_kernel(host: HostRoot) -> Kernel:
-    modules = host.text("/proc/modules")
-    release = host.text("/proc/sys/kernel/osrelease")
+    modules, devices, release, boot_id, uptime = host.texts(
+        ("/proc/modules", "/proc/devices", "/proc/sys/kernel/osrelease", _BOOT_ID, "/proc/uptime")
+    )
     return Kernel(
         release=release if release and re.fullmatch(r"\w[-\w.+~]*", release) else None,
-        boot_id=read_boot_id(host),
+        boot_id=boot_id or None,
         modules=None if modules is None else _parse_unless_same(modules),
-        majors=parse_majors(host.text("/proc/devices") or ""),
+        majors=parse_majors(devices or ""),
         lockdown=_lockdown(host),
-        uptime=read_uptime(host),
+        uptime=_seconds(uptime),
     )
 
 
 def read_uptime(host: HostRoot) -> float | None:
-    seconds = re.match(r"[0-9]{1,12}(\.[0-9]+)?", host.text("/proc/uptime") or "")
+    return _seconds(host.text("/proc/uptime"))
+
+
+def _seconds(text: str | None) -> float | None:
+    seconds = re.match(r"[0-9]{1,12}(\.[0-9]+)?", text or "")
     return float(seconds[0]) if seconds else None
 
 
@@ -79,7 +85,7 @@ def _lockdown(host: HostRoot) -> str | None:
 
 
 def read_boot_id(host: HostRoot) -> str | None:
-    return host.text("/proc/sys/kernel/random/boot_id") or None
+    return host.text(_BOOT_ID) or None
 
 
 def parse_modules(text: str) -> dict[str, LoadedModule]:

@@ -11,9 +11,10 @@ from typing import Literal
 from msgspec import Struct
 
 from probes.pci import PciAddress, PciFunction
-from probes.root import HostRoot, parse_integer
+from probes.root import HostRoot, parse_integer, text_of
 
 CONFIG_BYTES = 4096
+_LINK = ("current_link_speed", "current_link_width", "max_link_speed", "max_link_width")
 _ACS = 0x000D
 _ACS_REDIRECT = 0b1100  # of requests and of completions
 
@@ -60,13 +61,13 @@ def read_routes(host: HostRoot, functions: list[PciFunction]) -> dict[PciAddress
 
 
 def read_bridge(host: HostRoot, path: str) -> Port:
-    entry = host.inside(path)
-    return _port(entry, redirects(entry.read("config", CONFIG_BYTES)))
+    config, *link = host.inside(path).read_all(("config", *_LINK), CONFIG_BYTES)
+    return _port(path, list(map(text_of, link)), redirects(config))
 
 
 def read_endpoint(host: HostRoot, function: PciFunction) -> tuple[Port, Iommu | None]:
     entry = host.inside(function.path)
-    return _port(entry, None), _iommu(entry)
+    return _port(function.path, entry.texts(_LINK), None), _iommu(entry)
 
 
 def route_of(
@@ -92,9 +93,8 @@ def _root(path: str, address: PciAddress) -> str:
     return found[1] if found else f"pci{address.domain:04x}:{address.bus:02x}"
 
 
-def _port(entry: HostRoot, redirecting: bool | None) -> Port:
-    link = entry.texts(("current_link_speed", "current_link_width", "max_link_speed", "max_link_width"))
-    return Port(os.path.basename(entry.path), _rate(*link[:2]), _rate(*link[2:]), redirecting)
+def _port(path: str, link: Sequence[str | None], redirecting: bool | None) -> Port:
+    return Port(os.path.basename(path), _rate(*link[:2]), _rate(*link[2:]), redirecting)
 
 
 def _rate(speed_text: str | None, width_text: str | None) -> Rate | None:

@@ -158,14 +158,22 @@ class HostRoot(Struct, frozen=True):
         return data
 
     def read(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
-        return self._read_all([path], limit)[0]
+        return self.read_all([path], limit)[0]
+
+    def read_all(self, paths: Sequence[str], limit: int = MAX_FILE_BYTES) -> list[bytes | None]:
+        """Kernel files are cheaper together than one at a time."""
+        files = [] if self.recording else [file for file in map(self._kernel_file, paths) if file]
+        if len(files) < len(paths):
+            return [self.excerpt(path, partial(read_up_to, limit=limit), limit) for path in paths]
+        missing = self._local(_NOWHERE)
+        contents = iter(self._read_kernel_files([file for file in files if file != missing], limit))
+        return [None if file == missing else next(contents) for file in files]
 
     def text(self, path: str) -> str | None:
         return self.texts([path])[0]
 
     def texts(self, paths: Sequence[str]) -> list[str | None]:
-        """Cheaper than one at a time, for files below a directory of sysfs or procfs."""
-        return [None if data is None else safe_text(data).strip() for data in self._read_all(paths)]
+        return list(map(text_of, self.read_all(paths)))
 
     def integer(self, path: str, base: int = 10) -> int | None:
         return parse_integer(self.text(path), base)
@@ -199,11 +207,15 @@ class HostRoot(Struct, frozen=True):
                 return self.text(f"/proc/{file}") is not None
         return False
 
-    def _read_all(self, paths: Sequence[str], limit: int = MAX_FILE_BYTES) -> list[bytes | None]:
-        if self.recording or not all(map(self._needs_no_walk, paths)):
-            return [self.excerpt(path, partial(read_up_to, limit=limit), limit) for path in paths]
-        here = self._local(self.cwd)
-        return self._read_kernel_files([f"{here}/{real_name(path)}" for path in paths], limit)
+    def _kernel_file(self, path: str) -> str | None:
+        """Where this process finds it, if it is a file of sysfs or procfs. A missing one counts."""
+        if self._needs_no_walk(path):
+            return self._local((*self.cwd, path))
+        try:
+            local, found = self._find(path)
+        except OSError:
+            return self._local(_NOWHERE)
+        return local if stat.S_ISREG(found.st_mode) and self._is_kernel_file(local) else None
 
     def _needs_no_walk(self, path: str) -> bool:
         """True of most reads: sysfs has no device node and no link that leads out, nor has a `comm` file."""
@@ -276,6 +288,10 @@ class HostRoot(Struct, frozen=True):
 
 def _names(path: str) -> list[str]:
     return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def text_of(data: bytes | None) -> str | None:
+    return None if data is None else safe_text(data).strip()
 
 
 def parse_integer(text: str | None, base: int = 10) -> int | None:

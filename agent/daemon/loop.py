@@ -62,6 +62,7 @@ class Daemon:
         self._observer = settings.observer(hurried=True)
         self.wakeups = Wakeups()
         self.more_outputs: dict[str, Verdict] = {}  # of the process around the loop
+        self.on_poll: Callable[[], None] = lambda: None  # saves that process a timer of its own
         self._poll_now, self._config_asked = asyncio.Event(), False
         self._started = self._last_cycle = self._last_scan = time.monotonic()
         store = Store(state_dir)
@@ -158,6 +159,7 @@ class Daemon:
             if await self._config_file.refresh(force=asked) or asked:
                 self.wakeups.rescan()
             await self.services.follow_counters()
+            self.on_poll()
             if self._files.state_file_lost:
                 self.wakeups.decide()
 

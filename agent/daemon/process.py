@@ -31,7 +31,6 @@ from agent.state import NodeState
 
 log = logging.getLogger(__name__)
 
-_DIRECTORY_POLL = 2.0
 _READY_DEADLINE = 30.0
 _GREETING_PATIENCE = 5.0
 _STOP_PATIENCE = 15.0
@@ -80,18 +79,18 @@ async def _serve(settings: Settings, greet: Greeting | None) -> None:
             )
             ending = asyncio.create_task(first_of(stop.wait(), retire.wait()))
             greeting = greet and partial(_greet, daemon, greet, url, directories.run)
-            await _supervise(daemon, ending, _announce(daemon, greeting), _keep(directories, daemon))
+            daemon.on_poll = partial(_keep, directories, daemon)
+            daemon.on_poll()
+            await _supervise(daemon, ending, _announce(daemon, greeting))
     if not stop.is_set():
         await _stay_retired(settings, stop)
     systemd.notify("STOPPING=1")
 
 
-async def _keep(directories: Directories, daemon: Daemon) -> None:
-    while True:
-        daemon.more_outputs = {"control": directories.trouble} if directories.trouble else {}
-        await asyncio.sleep(_DIRECTORY_POLL)
-        if directories.restore():
-            daemon.wakeups.decide()  # which writes the wait files again
+def _keep(directories: Directories, daemon: Daemon) -> None:
+    if directories.restore():
+        daemon.wakeups.decide()  # which writes the wait files again
+    daemon.more_outputs = {"control": directories.trouble} if directories.trouble else {}
 
 
 async def _supervise(daemon: Daemon, ending: asyncio.Task[Any], *more: Job) -> None:

@@ -120,7 +120,7 @@ class Sampler:
 
         answers = self._slow.gather({str(card.address): partial(read, card) for card in cards})
         self._slow.forget_unasked()
-        return {address: each for address, each in answers.items() if address not in self._slow.silences}
+        return {address: each for address, each in answers.items() if self._slow.has_answer(address)}
 
 
 def within_reach(vendor: VendorFacts) -> set[str]:
