@@ -14,8 +14,9 @@ IMAGE := dist/accelnode-$(VERSION)-image.tar
 run: $(VENV)/.ready
 	@$(BIN)/accelnode run --or-sample
 
+# Four at a time on any machine: many tests wait for a deadline or a poll.
 test: lint
-	$(BIN)/pytest --ignore tests/lab --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest --ignore tests/lab --numprocesses 4
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
