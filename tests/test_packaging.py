@@ -115,6 +115,6 @@ def test_the_unit_relies_on_nothing_that_systemd_219_lacks():
         *("StartLimitInterval", "RestartPreventExitStatus", "WatchdogSec", "KillMode", "OOMScoreAdjust"),
         *("NoNewPrivileges", "RestrictAddressFamilies", "WantedBy"),
     }
-    only_hardening = {"LockPersonality", "RestrictRealtime"}
+    dispensable = {"CPUWeight", "LockPersonality", "RestrictRealtime"}
     keys = set(re.findall(r"(?m)^(\w+)=", (ROOT / "systemd/accelnode.service").read_text()))
-    assert keys - known == only_hardening
+    assert keys - known == dispensable

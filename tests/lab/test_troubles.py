@@ -105,11 +105,11 @@ def test_a_broken_host_has_exactly_its_own_finding(node, code, subject, status, 
 
 
 def test_a_nic_in_reset_stops_no_other_card_no_command_and_no_restart(node):
-    """Its readers wait for the device's lock in a sleep that no signal ends."""
-    nic, stuck = "0001:04:00.0", "grep -l '^State:.D' /proc/[0-9]*/task/*/status 2>/dev/null | wc -l"
-    node.sh(f"systemd-run --unit reset sh -c 'echo {nic} > /sys/module/mlx5_core/parameters/reset'")
+    """Whoever reads its port's state waits in a sleep that no signal ends."""
+    nic, stuck = "0001:04:00.0", "grep -l query_port /proc/[0-9]*/task/*/stack 2>/dev/null | wc -l"
+    node.sh(f"systemd-run --unit reset sh -c 'echo {nic} > /sys/module/mlx5_ib/parameters/reset'")
     try:
-        soon(lambda: troubles(doctor(node)[1]) == [("card-not-answering", nic)])
+        turns(lambda: troubles(doctor(node)[1]), [("card-not-answering", nic)])
         node.sh(f"{REBIND}/nvidia/unbind")
         turns(lambda: node.allocatable()["nvidia.com/gpu"], "1")
         turns(lambda: node.sh(stuck), "1")

@@ -1,6 +1,5 @@
 // Shadows the kernel's own module. It gives each card an interface, and tells mlx5_ib of it.
 #include <linux/etherdevice.h>
-#include <linux/sched/signal.h>
 #include "standin.h"
 
 void *(*mlx5_added)(struct pci_dev *card);
@@ -34,22 +33,6 @@ static void remove(struct pci_dev *card)
 	if (mlx5_removed)
 		mlx5_removed(pci_get_drvdata(card));
 }
-
-// Writing a card's address holds its device lock, as a reset does, until the writer is killed.
-static int reset(const char *address, const struct kernel_param *unused)
-{
-	struct device *card = bus_find_device_by_name(&pci_bus_type, NULL, address);
-
-	if (!card)
-		return -ENODEV;
-	device_lock(card);
-	while (!signal_pending(current))
-		schedule_timeout_interruptible(HZ);
-	device_unlock(card);
-	put_device(card);
-	return 0;
-}
-module_param_call(reset, reset, NULL, NULL, 0200);
 
 static const struct pci_device_id ids[] = { { PCI_DEVICE(0x15b3, 0x1021) }, {} };
 MODULE_DEVICE_TABLE(pci, ids);

@@ -1,5 +1,6 @@
 // Registers a minimal device with the kernel's real RDMA core, which then creates its uverbs node.
 // Unless built as INBOX, it also stands in for OFED's peer-memory API.
+#include <linux/sched/signal.h>
 #include "standin.h"
 #include <rdma/ib_verbs.h>
 
@@ -28,10 +29,30 @@ static int query_device(struct ib_device *device, struct ib_device_attr *attr, s
 	return 0;
 }
 
+static DEFINE_MUTEX(firmware);
+static char resetting[16];
+
+// Writing a card's address keeps its firmware busy, as a reset does, until the writer is killed.
+static int reset(const char *address, const struct kernel_param *unused)
+{
+	mutex_lock(&firmware);
+	strscpy(resetting, address, sizeof(resetting));
+	while (!signal_pending(current))
+		schedule_timeout_interruptible(HZ);
+	resetting[0] = 0;
+	mutex_unlock(&firmware);
+	return 0;
+}
+module_param_call(reset, reset, NULL, NULL, 0200);
+
 static int query_port(struct ib_device *device, u32 port, struct ib_port_attr *attr)
 {
 	bool up = !sysfs_streq(port_down, dev_name(device->dev.parent));
 
+	if (sysfs_streq(resetting, dev_name(device->dev.parent))) {
+		mutex_lock(&firmware); // no signal ends this wait
+		mutex_unlock(&firmware);
+	}
 	attr->state = up ? IB_PORT_ACTIVE : IB_PORT_DOWN;
 	attr->phys_state = up ? IB_PORT_PHYS_STATE_LINK_UP : IB_PORT_PHYS_STATE_POLLING;
 	attr->active_width = IB_WIDTH_4X;
