@@ -14,7 +14,7 @@ from probes.profile import Profile, matches
 from probes.root import HostRoot
 
 Configs = Mapping[str, ModprobeConfig]  # by driver root: each has a modprobe.d of its own
-_NO_RULES = ModprobeConfig({}, {}, frozenset())
+NO_RULES = ModprobeConfig({}, {}, frozenset())
 
 
 def chain_of(
@@ -32,7 +32,7 @@ def chain_of(
                 name
                 for tree in trees
                 for name in drivers_for(
-                    function.modalias or "", tree, configs[tree.root] if configs else _NO_RULES
+                    function.modalias or "", tree, configs[tree.root] if configs else NO_RULES
                 )
             ]
             if managed and function.driver_module:

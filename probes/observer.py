@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from probes import cdi, kernel_files
 from probes.card_reads import CardReads
+from probes.chain import NO_RULES
 from probes.devices import SiteFacts, read_devices
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.kernel import Kernel, read_kernel
@@ -29,7 +30,6 @@ PEER_API_SYMBOL = "ib_register_peer_memory_client"
 _PLATFORM_LIFETIME = 25.0
 
 _NO_KERNEL = Kernel(None, None, None, {}, None, None)
-_NO_RULES = ModprobeConfig({}, {}, frozenset())
 _NO_PLATFORM = Platform(None, {}, False, None)
 
 
@@ -89,7 +89,7 @@ class Observer:
         skip = cards.only is not None and not any(
             each.driver and str(each.address) in cards.only for each in (bus.functions if bus else ())
         )
-        modprobe = slow.one("modprobe.d", partial(read_modprobe_config, host), _NO_RULES, skip=skip)
+        modprobe = slow.one("modprobe.d", partial(read_modprobe_config, host), NO_RULES, skip=skip)
         vendors = self._scan_vendors(kernel, modprobe, devices, skip=skip)
         routes = self._routes.scan(cards, [card.function for vendor in vendors for card in vendor.cards])
         reads: dict[str, Callable[[], Any]] = {

@@ -23,6 +23,7 @@ _EVERY_VENDOR: Mapping[str, FaultSeverity] = {
     "aer-nonfatal": "observe",
     "aer-fatal": "fatal",
 }
+AER_CODES = tuple(_EVERY_VENDOR)
 _BY_SEVERITY: tuple[FaultSeverity, ...] = ("count", "observe", "transient", "fatal")
 _MOST_CODES = 64  # for each card
 

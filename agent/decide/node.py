@@ -119,7 +119,9 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         situation.profiles,
     )
     grace = Grace(config.labels, memory.boot, now)
-    state, reported = _node_state(case, grace, shown_holds(facts, policy, memory, situation.wall))
+    state, reported = _node_state(
+        case, grace, shown_holds(facts, policy, memory, situation.wall), unidentified
+    )
     times = [step.wake_at for step in steps if step.wake_at]
     times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
     times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
@@ -168,7 +170,7 @@ def _with_toolkit(
 
 
 def _node_state(
-    case: Case, grace: Grace, holds: tuple[ShownHold, ...]
+    case: Case, grace: Grace, holds: tuple[ShownHold, ...], unidentified: Mapping[str, Sequence[str]]
 ) -> tuple[NodeState, dict[str, Verdict]]:
     """Also returns each component's verdict as it is reported."""
     facts, memory, kubelet, diagnosis = case.facts, case.memory, case.kubelet, diagnose(case)
@@ -177,10 +179,9 @@ def _node_state(
     vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]
     drivers = summarise(facts, {f"{v.name}.driver": v.components["driver"] for v in vendors})
     wanted = wanted_labels(facts, vendors, drivers, case.config, memory, case.policy)
-    unidentified = unidentified_cards(facts, memory)
     silent = {vendor.name for vendor in facts.vendors if is_unread(facts, vendor)}
     profiles = case.profiles or [vendor.profile for vendor in facts.vendors]
-    wanted = with_unread_labels(wanted, facts, memory, profiles)
+    wanted = with_unread_labels(wanted, facts, memory, profiles, {*silent, *unidentified})
     labels = grace.labels(wanted, facts, vendors, _reload_flags(facts, memory.reload))
     # An opt-out leaves a vendor's spec where it is, and so does a driver that has not been read.
     specs = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from msgspec.structs import replace
 
@@ -69,11 +69,10 @@ def unidentified_cards(facts: HostFacts, memory: Memory) -> dict[str, list[str]]
 
 
 def with_unread_labels(
-    wanted: Labels, facts: HostFacts, memory: Memory, profiles: Sequence[Profile]
+    wanted: Labels, facts: HostFacts, memory: Memory, profiles: Sequence[Profile], vendors: Set[str]
 ) -> dict[str, dict[str, str]]:
-    """Not read is not gone. A vendor whose facts are missing keeps its labels, and the host loses none."""
+    """Not read is not gone. The unread `vendors` keep their labels, and the host loses none."""
     labels = {family: dict(keys) for family, keys in wanted.items()}
-    vendors = {*unidentified_cards(facts, memory), *(v.name for v in facts.vendors if is_unread(facts, v))}
     silences = *facts.silent_cards.values(), *facts.silent_parts.values()
     if not vendors and all(silence.answered for silence in silences):
         return labels

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from agent.cli.config import check
 from agent.config import Config
 from agent.decide.exclusions import with_exclusions
+from agent.decide.health import AER_CODES
 from agent.decide.intents import remember_node
-from agent.decide.mistakes.in_file import AER_CODES, CHECK_CODES, in_file
+from agent.decide.mistakes.in_file import CHECK_CODES, in_file
 from agent.memory import Memory
 from agent.state import Sample
 from modules.verdict import failed, ready, skipped

@@ -8,13 +8,13 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from agent.config import Config, HamiConfig, MonitorsConfig, VendorConfig
+from agent.decide.health import AER_CODES
 from agent.decide.mistakes.mistake import Mistake, suggestion
 from agent.pools import Selectors
 from probes.kernel import module_name
 from probes.profile import Profile
 from probes.readings import NOT_LISTED
 
-AER_CODES = ("aer-corrected", "aer-nonfatal", "aer-fatal")
 # From the vendors' libraries, in probes/readings.
 CHECK_CODES = (NOT_LISTED, "check-failed", "not-running", "gpu-lost", "reset-required", "row-remap-failed")
 
