@@ -15,6 +15,7 @@ from probes.root import HostRoot
 
 Configs = Mapping[str, ModprobeConfig]  # by driver root: each has a modprobe.d of its own
 NO_RULES = ModprobeConfig({}, {}, frozenset())
+_VERSIONS = ("version", "srcversion")
 
 
 def chain_of(
@@ -71,7 +72,7 @@ def read_module(
     if kernel.modules is None and not loaded:
         loaded = host.text(f"/sys/module/{name}/initstate") == "live" or None
     knowable = any(tree.dependencies is not None for tree in trees) and not found.unclear
-    version, source_version = host.at(f"/sys/module/{loaded_as}").texts(("version", "srcversion"))
+    version, source_version = host.at(f"/sys/module/{loaded_as}").texts(_VERSIONS, needed=_VERSIONS)
     return ModuleFacts(
         name=name,
         loaded=loaded,

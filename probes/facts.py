@@ -112,10 +112,12 @@ class ModuleFacts(Struct, frozen=True):
         """Whether its file is another build than the loaded one."""
         if self.loaded is False:
             return False
+        if self.loaded is None:
+            return Unreadable("/proc/modules cannot be read")
         if self.file_unknown is not None:
             return self.file_unknown
         pairs = (self.version, self.on_disk.version), (self.source_version, self.on_disk.source_version)
-        differences = [ours != theirs for ours, theirs in pairs if self.loaded and ours and theirs]
+        differences = [ours != theirs for ours, theirs in pairs if ours and theirs]
         return any(differences) if differences else Unsupported("it has no version to compare")
 
     @property

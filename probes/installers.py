@@ -52,8 +52,7 @@ def _is_locked(host: HostRoot, path: str) -> bool:
 def _unready(host: HostRoot, root: DriverRoot) -> str | None:
     if root.ready_file and not host.exists(root.ready_file):
         return f"{root.path} is in use and {root.ready_file} does not exist"
-    status = host.text(root.status_file) if root.status_file else None
-    if status is not None and status != "Ready":
+    if root.status_file and host.exists(root.status_file) and host.text(root.status_file) != "Ready":
         return f"{root.status_file} does not read Ready"
     return None
 

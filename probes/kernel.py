@@ -11,6 +11,8 @@ from msgspec import Struct
 from probes.root import HostRoot
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+_DEVICES = "/proc/devices"
+_RELEASE = "/proc/sys/kernel/osrelease"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 RDMA_MODULES = ("ib_", "rdma_", "mlx")
 
@@ -52,7 +54,7 @@ class Kernel(Struct, frozen=True):
 
 def read_kernel(host: HostRoot) -> Kernel:
     modules, devices, release, boot_id, uptime = host.texts(
-        ("/proc/modules", "/proc/devices", "/proc/sys/kernel/osrelease", _BOOT_ID, "/proc/uptime")
+        ("/proc/modules", _DEVICES, _RELEASE, _BOOT_ID, "/proc/uptime"), needed=(_DEVICES, _RELEASE, _BOOT_ID)
     )
     return Kernel(
         release=release if release and re.fullmatch(r"\w[-\w.+~]*", release) else None,

@@ -13,10 +13,12 @@ from msgspec import Struct
 from probes.install_rules import outline, parse_install
 from probes.kernel import module_name
 from probes.root import HostRoot
-from probes.text import safe_name
+from probes.text import safe_name, safe_text
+from probes.unknown import Unreadable
 
 # A file hides those of its name in the directories after it.
 _DIRECTORIES = tuple(f"{base}/modprobe.d" for base in ("/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"))
+_COMMAND_LINE = "/proc/cmdline"
 _NAME = re.compile(r"(?a)[-\w]+")
 _PATTERN = re.compile(r"(?a)[-\w:*?!^\[\]]+")
 
@@ -39,6 +41,7 @@ class ModprobeConfig(Struct, frozen=True):
     aliases: tuple[Rule, ...] = ()
     installs: tuple[Rule, ...] = ()
     softdeps: tuple[Rule, ...] = ()
+    unreadable: Mapping[str, str] = {}  # file -> why; modprobe skips such a file too
 
     def aliases_of(self, name: str) -> list[Rule]:
         return [rule for rule in self.aliases if rule.covers(name)]
@@ -59,7 +62,11 @@ def read_modprobe_config(host: HostRoot) -> ModprobeConfig:
     forbidden: dict[str, str] = {}
     options: dict[str, str] = {}
     rules: dict[str, list[Rule]] = {"alias": [], "install": [], "softdep": []}
-    for place, (command, name, *rest) in _directives(host):
+    contents = {path: host.contents([path])[0] for path in (*_files(host), _COMMAND_LINE)}
+    unreadable = {path: each.why for path, each in contents.items() if isinstance(each, Unreadable)}
+    files = {path: each for path, each in contents.items() if isinstance(each, bytes)}
+    command_line = safe_text(files.pop(_COMMAND_LINE, b""))
+    for place, (command, name, *rest) in _directives(files):
         if command == "blacklist":
             forbidden.setdefault(module_name(name), place)
         elif command == "options":
@@ -67,7 +74,7 @@ def read_modprobe_config(host: HostRoot) -> ModprobeConfig:
         elif command in rules and rest:
             value = module_name(rest[0]) if command == "alias" else " ".join(rest)
             rules[command].append(Rule(_pattern(name), value, place))
-    for word in (host.text("/proc/cmdline") or "").split():
+    for word in command_line.split():
         if found := blacklist_argument(word):
             key, names = found
             forbidden |= {module_name(name): f"{key}= on the kernel command line" for name in names}
@@ -77,7 +84,7 @@ def read_modprobe_config(host: HostRoot) -> ModprobeConfig:
     disabling += [rule for rule in aliases if rule.value == "off"]
     forbidden = {rule.pattern: rule.place for rule in disabling} | forbidden
     renamed = frozenset(rule.pattern for rule in (*aliases, *installs)).difference(forbidden)
-    return ModprobeConfig(forbidden, options, renamed, aliases, installs, softdeps)
+    return ModprobeConfig(forbidden, options, renamed, aliases, installs, softdeps, unreadable)
 
 
 def _pattern(text: str) -> str:
@@ -85,13 +92,17 @@ def _pattern(text: str) -> str:
     return "".join(part if part[:1] == "[" else module_name(part) for part in re.split(r"(\[[^][]*\])", text))
 
 
-def _directives(host: HostRoot) -> Iterator[tuple[str, list[str]]]:
+def _files(host: HostRoot) -> list[str]:
     files: dict[str, str] = {}
     for directory in _DIRECTORIES:
         for path in host.glob(f"{directory}/[!.]*.conf"):
             files.setdefault(os.path.basename(path), path)
-    for _, path in sorted(files.items()):
-        for number, words in split_directives(host.read(path) or b""):
+    return [path for _, path in sorted(files.items())]
+
+
+def _directives(files: Mapping[str, bytes]) -> Iterator[tuple[str, list[str]]]:
+    for path, data in files.items():
+        for number, words in split_directives(data):
             yield f"{path}:{number}", words
 
 

@@ -76,7 +76,7 @@ class ModuleTrees:
         indexes = inside.at(directory)
         stamps = (directory, *(indexes.stamp(name) for name in _INDEXES))
         if root not in self._known or self._known[root][0] != stamps:
-            dependencies, builtin = indexes.text("modules.dep"), indexes.text("modules.builtin")
+            dependencies, builtin = indexes.texts(("modules.dep", "modules.builtin"), needed=_INDEXES)
             names = frozenset(filter(None, map(name_of_file, (builtin or "").split())))
             aliases, declaring = partial(self._aliases, indexes), cache(partial(_declaring, indexes))
             tree = ModuleTree(root, directory, dependencies, aliases, names, declaring=declaring)

@@ -159,7 +159,10 @@ class BusScanner:
 
 def _read_locked(host: HostRoot, function: PciFunction) -> dict[str, object]:
     """These two wait for the device's lock, which is held through a probe, an unbind and a reset."""
-    override, active_vfs = host.inside(function.path).texts(("driver_override", "sriov_numvfs"))
+    needed = () if function.driver else ["driver_override"]  # only it says that a guest is to get the card
+    override, active_vfs = host.inside(function.path).texts(
+        ("driver_override", "sriov_numvfs"), needed=needed
+    )
     return {
         "driver_override": override if override and override != "(null)" else None,
         "active_vfs": parse_integer(active_vfs),

@@ -33,7 +33,9 @@ def read_ports(directory: HostRoot) -> tuple[RdmaPort, ...]:
     ports = []
     for path in directory.glob("*/ports/*"):
         (device, _, number), port = path.split("/"), directory.at(path)
-        *states, link_layer, rate = port.texts(("state", "phys_state", "link_layer", "rate"))
+        *states, link_layer, rate = port.texts(
+            ("state", "phys_state", "link_layer", "rate"), needed=["state"]
+        )
         state, physical = ((text or "").rpartition(": ")[2] or None for text in states)  # "4: ACTIVE"
         ports.append(RdmaPort(device, number, state, physical, link_layer, rate))
     return tuple(ports)

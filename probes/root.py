@@ -1,6 +1,6 @@
 """The one way to read a host, whether it is `/`, a mount of `/` in a container, or a snapshot.
 
-Every read returns None when it cannot be done. None means unknown, which is not absent or zero.
+A read that cannot be done returns None, which means unknown and not zero. `examine` and `contents` say why.
 Names and text come out safe to print, and reads below /sys and /proc have a deadline.
 """
 
@@ -11,8 +11,7 @@ import fnmatch
 import io
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
@@ -23,6 +22,7 @@ from msgspec.structs import replace
 from probes.kernel_files import DEADLINE, NoAnswerError, read_files
 from probes.recording import Recording
 from probes.text import real_name, safe_name, safe_text
+from probes.unknown import NotRead, Unknown, Unreadable, Unsupported, from_errno
 
 MAX_LINKS = 40  # the kernel's own limit
 MAX_FILE_BYTES = 32 << 20  # twenty times the largest modules.alias of a distribution kernel
@@ -137,50 +137,72 @@ class HostRoot(Struct, frozen=True):
         limit: int | None = None,
         deadline: float = DEADLINE,
     ) -> bytes | None:
+        return _known(self.examine(path, reduce, limit, deadline))
+
+    def examine(
+        self,
+        path: str,
+        reduce: Callable[[BinaryIO], bytes],
+        limit: int | None = None,
+        deadline: float = DEADLINE,
+    ) -> bytes | Unknown:
         """What matters in a file. A recording keeps only that, so `reduce` must not change its own result.
 
         Give a `limit` for a kernel file that a driver serves. Without one it is streamed, with no deadline.
         """
         try:
             local, found = self._find(path)
-        except OSError:
-            return None
-        data = None
+        except OSError as error:
+            return from_errno(error.errno)
+        data: bytes | Unknown
         # Opening a device node can have effects and a FIFO never ends, so look first.
-        if stat.S_ISREG(found.st_mode) and limit is not None and self._is_kernel_file(local):
+        if stat.S_ISCHR(found.st_mode):  # /dev/null, with which people and container runtimes mask a file
+            data = Unsupported()
+        elif not stat.S_ISREG(found.st_mode):
+            data = Unreadable("Not a regular file")
+        elif limit is not None and self._is_kernel_file(local):
             (content,) = self._read_kernel_files([local], limit, deadline)
-            data = None if content is None else reduce(io.BytesIO(content))
-        elif stat.S_ISREG(found.st_mode):
-            with suppress(OSError), open(local, "rb", buffering=0) as file:
-                data = reduce(file)
+            data = reduce(io.BytesIO(content)) if isinstance(content, bytes) else content
+        else:
+            data = _stream(local, reduce)
         if self.recording:
-            self.recording.read(local, data)
+            self.recording.read(local, _known(data))
         return data
+
+    def contents(self, paths: Sequence[str], limit: int = MAX_FILE_BYTES) -> list[bytes | Unknown]:
+        """Kernel files are cheaper together than one at a time."""
+        files = [None] if self.recording else list(map(self._kernel_file, paths))
+        if any(file is None for file in files):
+            return [self.examine(path, partial(read_up_to, limit=limit), limit) for path in paths]
+        found = iter(self._read_kernel_files([file for file in files if isinstance(file, str)], limit))
+        return [file if isinstance(file, Unknown) else next(found) for file in files]
 
     def read(self, path: str, limit: int = MAX_FILE_BYTES) -> bytes | None:
         return self.read_all([path], limit)[0]
 
     def read_all(self, paths: Sequence[str], limit: int = MAX_FILE_BYTES) -> list[bytes | None]:
-        """Kernel files are cheaper together than one at a time."""
-        files = [] if self.recording else [file for file in map(self._kernel_file, paths) if file]
-        if len(files) < len(paths):
-            return [self.excerpt(path, partial(read_up_to, limit=limit), limit) for path in paths]
-        missing = self._local(_NOWHERE)
-        contents = iter(self._read_kernel_files([file for file in files if file != missing], limit))
-        return [None if file == missing else next(contents) for file in files]
+        return list(map(_known, self.contents(paths, limit)))
 
-    def text(self, path: str) -> str | None:
-        return self.texts([path])[0]
+    def text(self, path: str, *, needed: bool = False) -> str | None:
+        return self.texts([path], needed=[path] if needed else ())[0]
 
-    def texts(self, paths: Sequence[str]) -> list[str | None]:
-        return list(map(text_of, self.read_all(paths)))
+    def texts(self, paths: Sequence[str], *, needed: Container[str] = ()) -> list[str | None]:
+        """A file is `needed` if its absence would pass for good news.
+
+        In a strict root, one that is there and cannot be read raises NoAnswerError, like one that blocks.
+        """
+        contents = self.contents(paths)
+        for path, content in zip(paths, contents, strict=True):
+            if isinstance(content, Unreadable) and path in needed and self.strict:
+                raise NoAnswerError(os.path.join(self.path, path), content.why)
+        return [safe_text(each).strip() if isinstance(each, bytes) else None for each in contents]
 
     def integer(self, path: str, base: int = 10) -> int | None:
         return parse_integer(self.text(path), base)
 
-    def fields(self, path: str, separator: str) -> dict[str, str]:
+    def fields(self, path: str, separator: str, *, needed: bool = False) -> dict[str, str]:
         """A file of `key<separator>value` lines, split at the first separator."""
-        return parse_fields(self.text(path), separator)
+        return parse_fields(self.text(path, needed=needed), separator)
 
     def search(self, path: str, word: bytes) -> bool | None:
         """Whether a file too large to hold has `word` as one of its words. An empty file is unknown."""
@@ -207,14 +229,14 @@ class HostRoot(Struct, frozen=True):
                 return self.text(f"/proc/{file}") is not None
         return False
 
-    def _kernel_file(self, path: str) -> str | None:
-        """Where this process finds it, if it is a file of sysfs or procfs. A missing one counts."""
+    def _kernel_file(self, path: str) -> str | Unreadable | Unsupported | None:
+        """Where this process finds it, or why it does not. None if it is no file of sysfs or procfs."""
         if self._needs_no_walk(path):
             return self._local((*self.cwd, path))
         try:
             local, found = self._find(path)
-        except OSError:
-            return self._local(_NOWHERE)
+        except OSError as error:
+            return from_errno(error.errno)
         return local if stat.S_ISREG(found.st_mode) and self._is_kernel_file(local) else None
 
     def _needs_no_walk(self, path: str) -> bool:
@@ -227,13 +249,14 @@ class HostRoot(Struct, frozen=True):
 
     def _read_kernel_files(
         self, files: list[str], limit: int, deadline: float = DEADLINE
-    ) -> list[bytes | None]:
+    ) -> list[bytes | Unknown]:
         try:
-            return [None if isinstance(each, int) else each for each in read_files(files, limit, deadline)]
+            contents = read_files(files, limit, deadline)
         except NoAnswerError as error:
             if self.strict:
                 raise NoAnswerError(safe_name(error.path.removeprefix(self.directory.rstrip("/")))) from None
-            return [None] * len(files)
+            return [NotRead()] * len(files)
+        return [from_errno(each) if isinstance(each, int) else each for each in contents]
 
     def _visit(self, path: str, *, follow: bool = True) -> str:
         if not self.recording and self._needs_no_walk(path):
@@ -288,6 +311,18 @@ class HostRoot(Struct, frozen=True):
 
 def _names(path: str) -> list[str]:
     return [name for name in path.split("/") if name not in ("", ".")]
+
+
+def _known(content: bytes | Unknown) -> bytes | None:
+    return content if isinstance(content, bytes) else None
+
+
+def _stream(local: str, reduce: Callable[[BinaryIO], bytes]) -> bytes | Unknown:
+    try:
+        with open(local, "rb", buffering=0) as file:
+            return reduce(file)
+    except OSError as error:
+        return from_errno(error.errno) if error.errno else Unreadable(str(error))
 
 
 def text_of(data: bytes | None) -> str | None:

@@ -25,11 +25,12 @@ T = TypeVar("T")
 
 
 class Silence(Struct, frozen=True):
-    """A part that has missed its deadline."""
+    """A part that has missed its deadline, or could not read a file that it needs."""
 
     file: str | None  # where it waits, if that is a kernel file
     seconds: float  # so far
     answered: bool  # before, so that its facts are old and not missing
+    failure: str | None = None  # the read's error, if it does not block
 
 
 class SlowReads:
@@ -40,7 +41,8 @@ class SlowReads:
         self._reads: dict[Hashable, Future[Any]] = {}
         self._last: dict[Hashable, Any] = {}
         self._asked: set[Hashable] = set()
-        self._overdue: dict[Hashable, tuple[float, str | None]] = {}  # since when, and at which file
+        # Since when, at which file, and with which error.
+        self._overdue: dict[Hashable, tuple[float, str | None, str | None]] = {}
 
     def gather(
         self,
@@ -62,7 +64,7 @@ class SlowReads:
             self._reads.update(_run_all(due, deadline).items())
             self._collect(due, final, began)
             stuck = (key for key in due if deadline and key in self._reads and not self._reads[key].done())
-            self._overdue |= {key: (self._since(key, began), None) for key in stuck}
+            self._overdue |= {key: (self._since(key, began), None, None) for key in stuck}
         return {key: self._last[key] for key in reads if key in self._last}
 
     def _collect(self, keys: Iterable[Hashable], final: Callable[[Any], bool], began: float) -> None:
@@ -71,7 +73,7 @@ class SlowReads:
             try:
                 self._last[key] = future.result()
             except NoAnswerError as error:
-                self._overdue[key] = self._since(key, began), error.path
+                self._overdue[key] = self._since(key, began), error.path, error.failure
                 continue
             self._overdue.pop(key, None)
             if self._remember and final(self._last[key]):
@@ -91,7 +93,8 @@ class SlowReads:
     def silences(self) -> dict[Any, Silence]:
         now = time.monotonic()
         return {
-            key: Silence(file, now - since, key in self._last) for key, (since, file) in self._overdue.items()
+            key: Silence(file, now - since, key in self._last, failure)
+            for key, (since, file, failure) in self._overdue.items()
         }
 
     def forget_unasked(self) -> None:

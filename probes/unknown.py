@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import errno
+import os
 from typing import NoReturn
 
 from msgspec import Struct
+
+# ENODEV is what sysfs says of a file whose device or module is being removed.
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENODEV, errno.ENAMETOOLONG)
 
 
 class Unknown(Struct, frozen=True):
@@ -24,3 +29,7 @@ class Unreadable(Unknown, frozen=True):
 
 class Unsupported(Unknown, frozen=True):
     """This kernel, driver or card does not have it."""
+
+
+def from_errno(code: int | None) -> Unreadable | Unsupported:
+    return Unsupported() if code in _ABSENT else Unreadable(os.strerror(code or errno.EIO))

@@ -34,10 +34,10 @@ def read_module_file(root: HostRoot, path: str) -> OnDisk:
 
 def inspect_module_file(root: HostRoot, path: str) -> OnDisk | Unreadable:
     """Without modinfo, which a snapshot could not run."""
-    summary = root.excerpt(path, _summarise)
-    if summary is None and root.exists(path):
-        return Unreadable(f"{path} cannot be read")
-    if not summary:
+    summary = root.examine(path, _summarise)
+    if isinstance(summary, Unreadable):
+        return Unreadable(f"{path} cannot be read ({summary.why})")
+    if not isinstance(summary, bytes) or not summary:
         return OnDisk()
     fields = {key.decode(): value.decode() for key, value in _MODINFO.findall(summary)}
     return OnDisk(

@@ -18,6 +18,7 @@ NOT_ANSWERING = "not-answering"
 # A probe or a busy lock passes within this time. A pod that starts after it would hang in the driver.
 _PATIENCE = 5.0
 _REMEDY = "It returns when it answers. A reset or an unbind may be under way: read dmesg for hung tasks."
+_FAILURE_REMEDY = "It is read again every few seconds. Run as root, and read dmesg for the cause."
 
 
 def _is_overdue(silence: Silence) -> bool:
@@ -25,7 +26,12 @@ def _is_overdue(silence: Silence) -> bool:
 
 
 def _describe(subject: object, silence: Silence) -> str:
-    return f"{subject} does not answer" + (f": reading {silence.file} blocks" if silence.file else "")
+    how = f"fails ({silence.failure})" if silence.failure else "blocks"
+    return f"{subject} does not answer" + (f": reading {silence.file} {how}" if silence.file else "")
+
+
+def _remedy(silence: Silence, if_blocked: str = _REMEDY) -> str:
+    return _FAILURE_REMEDY if silence.failure else if_blocked
 
 
 def silent_card(facts: HostFacts, device: Device, verdict: Verdict) -> Verdict:
@@ -35,13 +41,14 @@ def silent_card(facts: HostFacts, device: Device, verdict: Verdict) -> Verdict:
         return verdict
     if silence.answered and verdict.state != "ready":
         return verdict
-    return waiting("not-answering", _describe(device.address, silence), _REMEDY)
+    return waiting("not-answering", _describe(device.address, silence), _remedy(silence))
 
 
 def silent_driver(vendor: VendorFacts) -> Verdict | None:
     if vendor.silence is None or vendor.silence.answered:
         return None
-    return waiting("not-answering", _describe(f"the {vendor.name} driver", vendor.silence), _REMEDY)
+    message = _describe(f"the {vendor.name} driver", vendor.silence)
+    return waiting("not-answering", message, _remedy(vendor.silence))
 
 
 def is_current(facts: HostFacts, vendor: VendorFacts) -> bool:
@@ -109,7 +116,7 @@ def judge_silence(facts: HostFacts, state: VendorState, unidentified: Sequence[s
 def findings(facts: HostFacts) -> Iterator[Finding]:
     for address, silence in facts.silent_cards.items():
         severity: Severity = "error" if _is_overdue(silence) else "warning"
-        yield Finding("card-not-answering", severity, address, _describe(address, silence), _REMEDY)
+        yield Finding("card-not-answering", severity, address, _describe(address, silence), _remedy(silence))
     drivers = {vendor.name: vendor.silence for vendor in facts.vendors if vendor.silence}
     for name, silence in {**facts.silent_parts, **drivers}.items():
         yield Finding(
@@ -117,5 +124,7 @@ def findings(facts: HostFacts) -> Iterator[Finding]:
             "error" if not silence.answered and name in (*ESSENTIAL_PARTS, *drivers) else "warning",
             name,
             _describe(name, silence) + ("; its last answer is in use" if silence.answered else ""),
-            "Read dmesg for hung tasks, and look for a network mount that has stopped answering.",
+            _remedy(
+                silence, "Read dmesg for hung tasks, and look for a network mount that has stopped answering."
+            ),
         )

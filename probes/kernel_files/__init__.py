@@ -27,9 +27,11 @@ Content = bytes | int  # or an errno
 
 
 class NoAnswerError(Exception):
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, failure: str | None = None) -> None:
+        """With a `failure`, the read ended with that error. Without one it has not ended."""
         super().__init__(f"{path} does not answer")
         self.path = path
+        self.failure = failure
 
 
 class _Connection:

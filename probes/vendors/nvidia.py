@@ -29,7 +29,7 @@ class Reader(VendorReader):
         )
 
     def driver(self, host: HostRoot, kernel: Kernel, cards: list[Identity]) -> DriverInfo:
-        banner = (host.text("/proc/driver/nvidia/version") or "").partition("\n")[0]
+        banner = (host.text("/proc/driver/nvidia/version", needed=True) or "").partition("\n")[0]
         version = _VERSION.search(banner)
         # The open module implies the other two needs of DMA-BUF: Turing and a CUDA 11.7 driver.
         dmabuf = (
@@ -44,7 +44,9 @@ class Reader(VendorReader):
         mig = host.at(f"/proc/driver/nvidia/capabilities/gpu{card.minor}/mig")
         partitions: dict[str, tuple[int, ...]] = {}
         for path in mig.glob("gi*/ci*"):
-            files = (mig.fields(f"{each}/access", ":") for each in (path.partition("/")[0], path))
+            files = (
+                mig.fields(f"{each}/access", ":", needed=True) for each in (path.partition("/")[0], path)
+            )
             outer, inner = (small_number(file.get("DeviceFileMinor")) for file in files)
             if outer is not None and inner is not None:
                 partitions[path] = outer, inner
@@ -52,9 +54,8 @@ class Reader(VendorReader):
 
 
 def _node_owner(host: HostRoot) -> NodeOwner | None:
-    params = {
-        key: small_number(value) for key, value in host.fields("/proc/driver/nvidia/params", ":").items()
-    }
+    fields = host.fields("/proc/driver/nvidia/params", ":", needed=True)
+    params = {key: small_number(value) for key, value in fields.items()}
     if params.get("ModifyDeviceFiles") == 0:
         return None
     mode = params.get("DeviceFileMode")  # printed in decimal

@@ -131,7 +131,11 @@ CASES = [
         ["warning reload-pending nvidia"],
         "peermem",
     ),
-    (lambda host: put(host, f"{UPDATES}/nvidia.ko.zst", lzma.compress(NEWER)[:40]), [], "peermem"),
+    (
+        lambda host: put(host, f"{UPDATES}/nvidia.ko.zst", lzma.compress(NEWER)[:40]),
+        ["info unknown nvidia"],
+        "peermem",
+    ),
     (switches, ["error fabric-manager-missing nvidia"], "peermem"),
     (lambda host: switches(host, uptime=20), ["error fabric-starting nvidia"], "peermem"),
     (lambda host: switches(host, process="nv-fabricmanage"), [], "peermem"),

@@ -12,6 +12,7 @@ from modules.plan import Step, unusable_rule
 from modules.verdict import Verdict
 from probes.facts import ModuleFacts, VendorFacts
 from probes.pci import DEVICES
+from probes.unknown import Unreadable
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -29,6 +30,8 @@ def findings(case: Case) -> Iterator[Finding]:
         fabric = state.components.get("fabric")
         if fabric and fabric.reason not in ("running", "after-driver"):
             yield from_verdict(fabric, vendor.name)
+    for path, why in case.facts.modprobe.unreadable.items() if case.facts.vendors else ():
+        yield unknown(path, f"it cannot be read ({why}), so a blacklist or an option in it is not seen")
     if case.facts.kernel.lockdown and case.facts.vendors:
         yield Finding(
             "lockdown",
@@ -39,10 +42,14 @@ def findings(case: Case) -> Iterator[Finding]:
         )
 
 
+def unknown(subject: str, evidence: str) -> Finding:
+    return Finding("unknown", "info", subject, evidence, "Run as root on the host itself.")
+
+
 def from_verdict(verdict: Verdict, subject: str, severity: Severity = "error") -> Finding:
     evidence = " | ".join((verdict.message, *verdict.evidence))
     if verdict.reason == "unknown":
-        return Finding("unknown", "info", subject, evidence, "Run as root on the host itself.")
+        return unknown(subject, evidence)
     return Finding(
         verdict.reason, severity, subject, evidence, verdict.remedy or "Wait; `accelnode status` follows it."
     )
@@ -125,9 +132,7 @@ def _bus(case: Case) -> Iterator[Finding]:
     for address, verdict in (pair for cards in case.missing.values() for pair in cards.items()):
         yield from_verdict(verdict, address, "error" if address in case.memory.boot.seen else "warning")
     if facts.vendors and case.log and not case.log.readable and facts.live:
-        yield Finding(
-            "unknown", "info", "kernel log", "/dev/kmsg cannot be read", "Run as root on the host itself."
-        )
+        yield unknown("kernel log", "/dev/kmsg cannot be read")
     if facts.vendors and (lost := case.memory.boot.log.lost):
         evidence = f"{lost} records of this boot were overwritten before they were read"
         yield Finding(
@@ -149,6 +154,8 @@ def _pending_reload(vendor: VendorFacts, state: VendorState) -> Iterator[Finding
     if state.components["driver"].reason == "reboot-required":
         return
     for module in vendor.modules:
+        if module.loaded and isinstance(answer := module.needs_reload, Unreadable):
+            yield unknown(module.name, f"{answer.why}, so an upgrade of the driver is not seen")
         if module.outdated and module.file:
             loaded = f"version {module.version}" if module.version else "one build"
             other = module.on_disk.version if module.on_disk.version != module.version else None

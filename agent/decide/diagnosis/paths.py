@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.drivers import unknown
 from agent.decide.diagnosis.peermem import is_unregistered
 from agent.state import Finding, PathVerdict
 from modules.verdict import Verdict
@@ -78,7 +79,7 @@ def _access_control(case: Case, pairs: list[Pair]) -> Iterator[Finding]:
                 )
     if unread := sorted({bridge for pair in pairs for bridge in _unread(pair)}):
         evidence = f"the configuration space of {len(unread)} bridges, such as {unread[0]}, cannot be read"
-        yield Finding("unknown", "info", "ACS", evidence, "Run as root on the host itself.")
+        yield unknown("ACS", evidence)
     translated = [
         str(place.device.address)
         for pair in pairs
