@@ -8,7 +8,7 @@ from functools import partial
 
 from agent.concurrency import in_thread
 from agent.config import Config
-from agent.local.files import write_atomically
+from agent.local.files import write_if_changed
 from agent.settings import Settings
 from modules.verdict import Verdict, failed, ready
 from probes.document import DocumentError, file_stamp
@@ -70,9 +70,9 @@ class ConfigFile:
         if (copy := self.settings.config_copy) is None:
             return
         try:
-            if data and not (copy.is_file() and copy.read_bytes() == data):
-                write_atomically(copy, data, durable=True, mode=0o600)
-            elif not data and copy.exists():
+            if data:
+                write_if_changed(copy, data, durable=True, mode=0o600)
+            elif copy.exists():
                 copy.unlink()
         except OSError as error:
             if self.verdict.done:  # once, as an empty file is read again every few seconds

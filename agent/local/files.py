@@ -121,9 +121,9 @@ def _sync_directory(path: Path) -> None:
             os.close(descriptor)
 
 
-def write_if_changed(path: Path, data: bytes) -> None:
+def write_if_changed(path: Path, data: bytes, *, durable: bool = False, mode: int = 0o644) -> None:
     """Those who watch the file reread it on every write."""
     with suppress(OSError):  # missing, or removed by another writer just now
         if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
             return
-    write_atomically(path, data)
+    write_atomically(path, data, durable=durable, mode=mode)
