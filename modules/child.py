@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from modules.stuck import move_out
 from probes.slow_reads import start_thread
 
 _DYING_SECONDS = 1.0
@@ -82,7 +83,9 @@ class Child:
     async def stop(self) -> int | None:
         """One that is stuck inside a driver cannot be killed, so it is waited for briefly, and only once."""
         self.kill()
-        return await self.wait(self._killed_at + _DYING_SECONDS - time.monotonic())
+        status = await self.wait(self._killed_at + _DYING_SECONDS - time.monotonic())
+        move_out(self.pid)
+        return status
 
     def _reap(self) -> int:
         with self._pipe:

@@ -28,6 +28,11 @@ def _hierarchy(host: HostRoot) -> HostRoot:
     return host.at(_TOP if _unified(host) else f"{_TOP}/memory")
 
 
+def root_process_lists(host: HostRoot) -> list[str]:
+    """The root cgroup's `cgroup.procs`. Under cgroup v1 each hierarchy has one."""
+    return host.glob(f"{_TOP}/cgroup.procs" if _unified(host) else f"{_TOP}/*/cgroup.procs")
+
+
 def pod_cgroups(host: HostRoot) -> dict[str, str] | None:
     """Pod UID -> its cgroup, below the hierarchy's root. None if the kubelet's cgroups are not there."""
     root = _hierarchy(host)

@@ -19,6 +19,7 @@ from agent.settings import (
     SettingsError,
     resolve,
 )
+from modules import stuck
 from probes.document import suggest
 
 Command = Callable[..., int]
@@ -95,6 +96,7 @@ def with_settings(command: Command, *, resolver: Callable[[Options], Settings] =
         shared = {name: given.pop(name) for name in ("config", *Config.__struct_fields__) if name in given}
         settings = resolver(shared)
         logs.configure(settings.log_format, settings.log_level)
+        stuck.allow_moves(settings.host)
         return command(settings, **given)
 
     decorated: Command = wrapper

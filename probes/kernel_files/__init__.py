@@ -14,7 +14,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 DEADLINE = 2.0
@@ -24,6 +24,8 @@ _IDLE_CONNECTIONS = 2
 _SCRIPT = os.path.join(os.path.dirname(__file__), "helper.py")
 
 Content = bytes | int  # or an errno
+
+on_stuck: Callable[[int], None] | None = None  # gets a helper's process id, at its first stuck read
 
 
 class NoAnswerError(Exception):
@@ -70,7 +72,7 @@ class _Helper:
                 start_new_session=True,
             )
         self._control.settimeout(_START_DEADLINE)
-        self._started = False
+        self._started = self._stuck = False
 
     def wait(self) -> None:
         """Until it serves. On a busy machine that can take longer than a read may."""
@@ -93,6 +95,8 @@ class _Helper:
             self._idle.append(connection)
             if len(self._idle) > _IDLE_CONNECTIONS:
                 self._idle.pop(0).close()
+        if isinstance(reply, str):
+            self._note_stuck()
         return reply
 
     def end(self) -> None:
@@ -101,8 +105,15 @@ class _Helper:
             self._control.close()
             while self._idle:
                 self._idle.pop().close()
-        with suppress(subprocess.TimeoutExpired):  # one with a stuck thread ends when the kernel lets it
+        try:
             self._process.wait(0.1)
+        except subprocess.TimeoutExpired:  # one with a stuck thread ends when the kernel lets it
+            self._note_stuck()
+
+    def _note_stuck(self) -> None:
+        if on_stuck and not self._stuck:
+            self._stuck = True
+            on_stuck(self._process.pid)
 
 
 _helper: _Helper | None = None

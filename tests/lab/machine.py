@@ -4,6 +4,7 @@ import json
 import shlex
 import socket
 import subprocess
+from contextlib import contextmanager
 from urllib.parse import urlencode
 
 import yaml
@@ -177,6 +178,18 @@ class Guest:
         assert self.modules() >= set(MODULES)
         assert self.allocatable() == ALLOCATABLE
         return True
+
+    @contextmanager
+    def nic_in_reset(self, nic="0001:04:00.0"):
+        """Whoever reads its port's state waits in a sleep that no signal ends."""
+        self.sh(f"systemd-run --unit reset sh -c 'echo {nic} > /sys/module/mlx5_ib/parameters/reset'")
+        try:
+            yield nic
+        finally:
+            self.sh("systemctl stop reset")
+
+    def stuck_threads(self):
+        return int(self.sh("grep -l query_port /proc/[0-9]*/task/*/stack 2>/dev/null | wc -l"))
 
     def use_variant(self, name):
         self.sh(f"cp /opt/variants/{name}/*.ko /lib/modules/$(uname -r)/updates/; depmod")

@@ -166,6 +166,29 @@ def test_an_upgrade_that_replaces_the_agent_disturbs_no_pod_and_no_label(node, c
     assert cluster.labels() == before["labels"]
 
 
+def test_a_stuck_read_keeps_the_agents_pod_neither_from_restarting_nor_from_being_replaced(node, cluster):
+    def restarts():
+        return [
+            [each["restartCount"] for each in pod["status"]["containerStatuses"]] for pod in pods(cluster)
+        ]
+
+    def serves_beside_the_silent_nic():
+        soon(lambda: [each["address"] for each in node.devices() if each["old"]] == [nic])
+        turns(node.allocatable, ALLOCATABLE)
+
+    soon(node.is_healthy)
+    with node.nic_in_reset() as nic:
+        serves_beside_the_silent_nic()
+        node.sh("kill -9 $(cat /run/accelnode/agent.lock)")
+        turns(restarts, [[1]])
+        serves_beside_the_silent_nic()
+        cluster.kubectl("delete", "pod", pods(cluster)[0]["metadata"]["name"], NAMESPACE, "--timeout=240s")
+        serves_beside_the_silent_nic()
+        assert restarts() == [[0]]
+    soon(node.is_healthy)
+    turns(node.stuck_threads, 0)
+
+
 def test_a_driver_image_brings_a_node_with_nouveau_and_ofed_to_allocatable(node, cluster):
     files = "/usr/lib64/lib{cuda,nvidia-ml}.* /usr/bin/nvidia-smi"
     cluster.kubectl("delete", "pod", "gpu", "--ignore-not-found")

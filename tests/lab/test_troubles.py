@@ -1,6 +1,7 @@
 """Doctor and snapshots on the real kernel: a healthy host, and broken ones with their own findings."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
@@ -105,14 +106,12 @@ def test_a_broken_host_has_exactly_its_own_finding(node, code, subject, status, 
 
 
 def test_a_nic_in_reset_stops_no_other_card_no_command_and_no_restart(node):
-    """Whoever reads its port's state waits in a sleep that no signal ends."""
-    nic, stuck = "0001:04:00.0", "grep -l query_port /proc/[0-9]*/task/*/stack 2>/dev/null | wc -l"
-    node.sh(f"systemd-run --unit reset sh -c 'echo {nic} > /sys/module/mlx5_ib/parameters/reset'")
-    try:
+    with node.nic_in_reset() as nic, ExitStack() as stack:
+        stack.callback(node.attempt, f"{REBIND}/nvidia/bind")
         turns(lambda: troubles(doctor(node)[1]), [("card-not-answering", nic)])
         node.sh(f"{REBIND}/nvidia/unbind")
         turns(lambda: node.allocatable()["nvidia.com/gpu"], "1")
-        turns(lambda: node.sh(stuck), "1")
+        turns(node.stuck_threads, 1)
 
         node.sh("systemctl stop accelnode")
         assert node.sh("systemctl show --value -p Result accelnode") == "success"
@@ -124,10 +123,8 @@ def test_a_nic_in_reset_stops_no_other_card_no_command_and_no_restart(node):
         soon(lambda: node.agent_pid() not in ("0", killed) and node.status())
         turns(lambda: node.allocatable(), ALLOCATABLE)
         assert node.status()["labels"]["accelnode.io/mellanox.wait"] == "false"
-    finally:
-        node.sh(f"systemctl stop reset; {REBIND}/nvidia/bind || true")
     soon(node.is_healthy)
-    turns(lambda: node.sh(stuck), "0")
+    turns(node.stuck_threads, 0)
 
 
 def test_all_in_use_and_a_stopped_agent_are_told_apart(node):
