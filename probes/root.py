@@ -195,7 +195,7 @@ class HostRoot(Struct, frozen=True):
         for path, content in zip(paths, contents, strict=True):
             if isinstance(content, Unreadable) and path in needed and self.strict:
                 raise NoAnswerError(os.path.join(self.path, path), content.why)
-        return [safe_text(each).strip() if isinstance(each, bytes) else None for each in contents]
+        return [text_of(_known(each)) for each in contents]
 
     def integer(self, path: str, base: int = 10) -> int | None:
         return parse_integer(self.text(path), base)
