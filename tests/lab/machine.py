@@ -11,7 +11,7 @@ import yaml
 
 from tests.lab.control_plane import SERVICE_ADDRESS, end
 from tests.lab.prepare import CURRENT, LAB
-from tests.support.agent import component
+from tests.support.agent import component, samples
 from tests.support.waiting import becomes, eventually
 
 PATIENCE = 240  # emulation is slow, and slower on a busy machine
@@ -143,6 +143,18 @@ class Guest:
     def agent_pid(self):
         return self.sh("systemctl show --value -p MainPID accelnode")
 
+    def restart_kubelet(self):
+        """Returns once the new one has every device list. It rejects for good a pod that comes earlier."""
+
+        def streams():
+            page = samples(self.get("/metrics"))
+            key = "accelnode_rpcs_total{{code=OK,method=ListAndWatch,resource={}}}"
+            return {name: page[key.format(name)] for name in ALLOCATABLE}
+
+        before = streams()
+        self.sh("systemctl restart kubelet")
+        soon(lambda: all(count > before[name] for name, count in streams().items()) and self.is_healthy())
+
     def start_rival(self, resource, *nodes):
         rival = f"/opt/accelnode/bin/python /opt/lab/rival.py {resource} {' '.join(nodes)}"
         self.sh(f"systemd-run --unit rival {rival}")
@@ -175,6 +187,9 @@ class Guest:
     def is_healthy(self):
         status = self.status()
         assert status["ready"], status["condition"]
+        # An agent is ready with no kubelet too, and the Node keeps the last kubelet's allocatable.
+        plugins = {each["name"]: each["components"]["device-plugin"] for each in status["vendors"]}
+        assert {each["reason"] for each in plugins.values()} == {"serving"}, plugins
         assert self.modules() >= set(MODULES)
         assert self.allocatable() == ALLOCATABLE
         return True

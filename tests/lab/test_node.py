@@ -6,7 +6,6 @@ import re
 import pytest
 
 from tests.lab.machine import ALLOCATABLE, MODULES, soon, turns
-from tests.support.agent import samples
 
 GPUS = "0001:03:00.0", "0002:03:00.0"
 PEERMEM_FILE = "/run/accelnode/ready/nvidia.peermem"
@@ -124,15 +123,9 @@ def test_hot_unplug_and_replug(node, cluster):
 
 
 def test_kubelet_restarts(node):
-    def streams():
-        key = "accelnode_rpcs_total{code=OK,method=ListAndWatch,resource=hygon.com/dcu}"
-        return samples(node.get("/metrics"))[key]
-
     node.start_pod("before", {"nvidia.com/gpu": 1})
     for _ in range(2):
-        before = streams()
-        node.sh("systemctl restart kubelet")
-        soon(lambda before=before: streams() > before and node.is_healthy())
+        node.restart_kubelet()
     assert "nvidiactl" in node.start_pod("after", {"nvidia.com/gpu": 1})
     assert node.pod("before")["status"]["containerStatuses"][0]["restartCount"] == 0
 
@@ -235,13 +228,15 @@ def test_a_kubelet_is_found_under_another_root(node):
         f"{drop_in}/k0s.conf", f"[Service]\nExecStart=\nExecStart={command} --root-dir=/var/lib/k0s/kubelet\n"
     )
     try:
-        node.sh("systemctl daemon-reload; systemctl restart kubelet")
-        soon(lambda: node.exists("/var/lib/k0s/kubelet/pod-resources/kubelet.sock") and node.is_healthy())
+        node.sh("systemctl daemon-reload")
+        node.restart_kubelet()
+        soon(lambda: node.exists("/var/lib/k0s/kubelet/pod-resources/kubelet.sock"))
         node.start_pod("holder", {"hygon.com/dcu": 1})
         soon(lambda: "holder" in node.get("/metrics"))
     finally:
         node.cluster.kubectl("delete", "pods", "--all")
-        node.sh(f"rm -r {drop_in}; systemctl daemon-reload; systemctl restart kubelet")
+        node.sh(f"rm -r {drop_in}; systemctl daemon-reload")
+        node.restart_kubelet()
     soon(lambda: node.is_healthy() and not node.status()["findings"])
 
 

@@ -44,8 +44,7 @@ def hot_plug_storm(node, cluster, dice):
 
 
 def kubelet_restart(node, cluster, dice):
-    node.sh("systemctl restart kubelet")
-    soon(lambda: node.exists("/var/lib/kubelet/device-plugins/accelnode-nvidia.sock"))
+    node.restart_kubelet()
 
 
 def api_restart(node, cluster, dice):
