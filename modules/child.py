@@ -83,9 +83,10 @@ class Child:
     async def stop(self) -> int | None:
         """One that is stuck inside a driver cannot be killed, so it is waited for briefly, and only once."""
         self.kill()
-        status = await self.wait(self._killed_at + _DYING_SECONDS - time.monotonic())
-        move_out(self.pid)
-        return status
+        try:
+            return await self.wait(self._killed_at + _DYING_SECONDS - time.monotonic())
+        finally:
+            move_out(self.pid)
 
     def _reap(self) -> int:
         with self._pipe:

@@ -60,12 +60,12 @@ async def run(
                 env=_ENVIRONMENT,
             )
             try:
-                if (status := await child.wait(deadline)) is None:
-                    await child.stop()
-            finally:
+                status = await child.wait(deadline)
+            finally:  # past its deadline, or cancelled because the agent stops
                 if child.status is None:
-                    child.kill()
-                    _stuck[tuple(command)] = child
+                    _stuck[tuple(command)] = child  # first, as the next wait can be cancelled too
+                    if await child.stop() is not None:
+                        _stuck.pop(tuple(command), None)
             text = safe_text(os.pread(output.fileno(), _OUTPUT_BYTES, 0)).strip()
     except OSError as error:
         return Completed(None, f"{safe_name(command[0])}: {error.strerror}")

@@ -176,12 +176,21 @@ def test_a_stuck_read_keeps_the_agents_pod_neither_from_restarting_nor_from_bein
         soon(lambda: [each["address"] for each in node.devices() if each["old"]] == [nic])
         turns(node.allocatable, ALLOCATABLE)
 
+    def start_a_modprobe_that_sticks():
+        """The agent is then stopped long before that modprobe's deadline."""
+        rules = "/etc/modprobe.d/lab.conf"
+        read = f"cat /sys/bus/pci/devices/{nic}/infiniband/*/ports/1/state"
+        node.write(rules, f"install hycu rm {rules}; {read}; modprobe --ignore-install hycu\n")
+        node.unload("hycu")
+        soon(lambda: "query_port" in node.sh("for each in $(pidof cat); do cat /proc/$each/stack; done"))
+
     soon(node.is_healthy)
     with node.nic_in_reset() as nic:
         serves_beside_the_silent_nic()
         node.sh("kill -9 $(cat /run/accelnode/agent.lock)")
         turns(restarts, [[1]])
         serves_beside_the_silent_nic()
+        start_a_modprobe_that_sticks()
         cluster.kubectl("delete", "pod", pods(cluster)[0]["metadata"]["name"], NAMESPACE, "--timeout=240s")
         serves_beside_the_silent_nic()
         assert restarts() == [[0]]

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from modules import stuck
+from modules import command, stuck
 from modules.child import Child
 from probes import kernel_files
 from probes.root import HostRoot
@@ -53,6 +53,22 @@ def test_only_a_child_that_outlives_its_kill_is_moved(pod, monkeypatch):
     assert moved(pod) == {}
     pid = stop_child(monkeypatch, killable=False)
     assert moved(pod) == {UNIFIED: pid}
+
+
+def test_a_command_that_is_stuck_within_its_deadline_is_moved_when_the_agent_stops(pod, monkeypatch):
+    unified(pod)
+    monkeypatch.setattr(command, "_stuck", {})
+    monkeypatch.setattr(Child, "kill", lambda child: setattr(child, "_killed_at", 0))
+
+    async def stop_beside_it():
+        running = asyncio.create_task(command.run(HostRoot("/", live=True), ["sleep", "600"], 600))
+        await asyncio.sleep(0)
+        assert not running.done()
+
+    asyncio.run(stop_beside_it())
+    (child,) = command._stuck.values()
+    os.kill(child.pid, signal.SIGKILL)
+    assert moved(pod) == {UNIFIED: child.pid}
 
 
 def test_under_cgroup_v1_it_leaves_every_hierarchy(pod, monkeypatch):
