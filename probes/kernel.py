@@ -8,9 +8,11 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from probes.root import HostRoot
+from probes.root import HostRoot, text_of
+from probes.unknown import NotRead, Unreadable
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
+_SIGNING_RULES = ("/sys/kernel/security/lockdown", "/sys/module/module/parameters/sig_enforce")
 _DEVICES = "/proc/devices"
 _RELEASE = "/proc/sys/kernel/osrelease"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -37,6 +39,7 @@ class Kernel(Struct, frozen=True):
     majors: Mapping[str, int]
     lockdown: str | None  # why it refuses unsigned modules
     uptime: float | None
+    lockdown_unknown: str | None = None  # why it cannot be told whether it refuses them
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -56,13 +59,15 @@ def read_kernel(host: HostRoot) -> Kernel:
     modules, devices, release, boot_id, uptime = host.texts(
         ("/proc/modules", _DEVICES, _RELEASE, _BOOT_ID, "/proc/uptime"), needed=(_DEVICES, _RELEASE, _BOOT_ID)
     )
+    lockdown, lockdown_unknown = _lockdown(host)
     return Kernel(
         release=release if release and re.fullmatch(r"\w[-\w.+~]*", release) else None,
         boot_id=boot_id or None,
         modules=None if modules is None else _parse_unless_same(modules),
         majors=parse_majors(devices or ""),
-        lockdown=_lockdown(host),
+        lockdown=lockdown,
         uptime=_seconds(uptime),
+        lockdown_unknown=lockdown_unknown,
     )
 
 
@@ -75,15 +80,20 @@ def _seconds(text: str | None) -> float | None:
     return float(seconds[0]) if seconds else None
 
 
-def _lockdown(host: HostRoot) -> str | None:
-    mode = re.search(r"\[(integrity|confidentiality)\]", host.text("/sys/kernel/security/lockdown") or "")
-    if not mode and host.text("/sys/module/module/parameters/sig_enforce") != "Y":
-        return None
-    # Secure Boot enforces nothing by itself. Distributions turn these on when they see it.
-    secure_boot = (host.read(_SECURE_BOOT) or b"").endswith(b"\1")
-    return (f"lockdown={mode[1]}" if mode else "module.sig_enforce") + (
-        ", under Secure Boot" if secure_boot else ""
-    )
+def _lockdown(host: HostRoot) -> tuple[str | None, str | None]:
+    """Why the kernel refuses unsigned modules, or else why that cannot be told."""
+    contents = host.contents(_SIGNING_RULES)
+    modes, enforced = (text_of(each) if isinstance(each, bytes) else None for each in contents)
+    mode = re.search(r"\[(integrity|confidentiality)\]", modes or "")
+    if mode or enforced == "Y":
+        # Secure Boot enforces nothing by itself. Distributions turn these on when they see it.
+        secure_boot = (host.read(_SECURE_BOOT) or b"").endswith(b"\1")
+        rule = f"lockdown={mode[1]}" if mode else "module.sig_enforce"
+        return rule + (", under Secure Boot" if secure_boot else ""), None
+    for path, content in zip(_SIGNING_RULES, contents, strict=True):
+        if isinstance(content, (NotRead, Unreadable)):
+            return None, f"{path} cannot be read ({content.why or 'no answer'})"
+    return None, None
 
 
 def read_boot_id(host: HostRoot) -> str | None:

@@ -175,6 +175,8 @@ def _unloadable(subject: Subject, files: Mapping[str, OnDisk]) -> Iterator[str]:
             yield f"{path} was built for kernel {file.kernel}, and this is {release}"
         elif facts.kernel.lockdown and not file.signed:
             yield f"{path} has no signature, and the kernel demands one ({facts.kernel.lockdown})"
+        elif facts.kernel.lockdown_unknown and not file.signed:
+            yield f"{path} has no signature, and the kernel may demand one: {facts.kernel.lockdown_unknown}"
         elif place := module.forbidden_by(facts.modprobe):
             yield f"{module.name} is blacklisted by {place}"
 

@@ -57,6 +57,14 @@ def test_users_of_a_module_are_unloaded_before_it(gpu_host):
             lambda host: host.write("/etc/modprobe.d/a.conf", "blacklist nvidia"),
             "blacklisted by /etc/modprobe.d/a.conf:1",
         ),
+        (
+            lambda host: host.write("/sys/kernel/security/lockdown", "none [integrity] confidentiality"),
+            "has no signature, and the kernel demands one (lockdown=integrity)",
+        ),
+        (
+            lambda host: (host.root / "sys/kernel/security/lockdown").mkdir(parents=True),
+            "has no signature, and the kernel may demand one: /sys/kernel/security/lockdown cannot be read",
+        ),
     ],
 )
 def test_it_refuses_what_could_not_be_loaded_again(gpu_host, damage, objection):

@@ -198,6 +198,20 @@ def test_an_unreadable_rule_is_reported_and_a_masked_one_is_not(host):
     assert [each.subject for each in findings if each.code == "unknown"] == ["/etc/modprobe.d/no.conf"]
 
 
+@pytest.mark.parametrize(
+    "path", ["/sys/kernel/security/lockdown", "/sys/module/module/parameters/sig_enforce"]
+)
+def test_a_kernel_that_may_demand_signatures_does_not_pass_for_one_that_does_not(host, path):
+    def findings():
+        return [(each.code, each.subject) for each in host.decide().state.findings]
+
+    host.add_gpu()
+    host.write(path, "[none] integrity confidentiality" if path.endswith("lockdown") else "N")
+    assert findings() == []
+    with unreadable(host, path):
+        assert findings() == [("unknown", "kernel")]
+
+
 def test_the_kernel_tells_a_failing_file_from_an_absent_one():
     host, failing = replace(HostRoot.open("/"), strict=True), "/proc/self/mem"  # nothing is mapped at 0
     kinds = map(type, host.contents(["/proc/uptime", failing, "/proc/absent"]))

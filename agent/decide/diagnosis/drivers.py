@@ -32,6 +32,8 @@ def findings(case: Case) -> Iterator[Finding]:
             yield from_verdict(fabric, vendor.name)
     for path, why in case.facts.modprobe.unreadable.items() if case.facts.vendors else ():
         yield unknown(path, f"it cannot be read ({why}), so a blacklist or an option in it is not seen")
+    if (doubt := case.facts.kernel.lockdown_unknown) and case.facts.vendors:
+        yield unknown("kernel", f"it may load only signed modules: {doubt}")
     if case.facts.kernel.lockdown and case.facts.vendors:
         yield Finding(
             "lockdown",
