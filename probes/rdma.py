@@ -27,6 +27,12 @@ class RdmaPort(Struct, frozen=True):
     def up(self) -> bool | None:
         return None if self.state is None else self.state.startswith("ACTIVE")
 
+    @property
+    def gigabits(self) -> float | None:
+        """A second, while it is up. A port that is down shows a rate too."""
+        found = re.match(r"[0-9]{1,9}(\.[0-9]+)?(?= Gb/sec)", self.rate or "")
+        return float(found[0]) if found and self.up else None
+
 
 def read_ports(directory: HostRoot) -> tuple[RdmaPort, ...]:
     """`directory` holds RDMA devices: a function's `infiniband`, or /sys/class/infiniband."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterator, Mapping
 
@@ -203,16 +202,11 @@ def health_metrics(state: NodeState, read_errors: Mapping[str, int]) -> Iterator
         " ".join(_PORT),
         ((v, a, port.name, port.up) for v, a, port in ports if port.up is not None),
     )
-    rates = [
-        (v, a, port.name, re.match(r"[0-9]+(\.[0-9]+)?(?= Gb/sec)", port.rate or ""))
-        for v, a, port in ports
-        if port.up
-    ]
     yield gauge(
         "rdma_port_rate_bytes_per_second",
         "The signalling rate of an active port.",
         " ".join(_PORT),
-        ((*labels, float(rate[0]) * 1e9 / 8) for *labels, rate in rates if rate),
+        ((v, a, port.name, rate * 1e9 / 8) for v, a, port in ports if (rate := port.gigabits) is not None),
     )
     errors = _family("read_errors_total", "Reads and calls that failed, and were left out.", ("vendor",))
     for vendor, count in read_errors.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -99,7 +98,7 @@ def _slow_ports(topology: Topology) -> Found:
     alike: dict[object, list[tuple[Device, RdmaPort, float]]] = defaultdict(list)
     for card in (nic.device for nic in topology.nics):
         for port in card.ports:
-            if port.up and (rate := gigabits(port)):
+            if rate := port.gigabits:
                 alike[_model(card), functions[card.address.slot], port.link_layer].append((card, port, rate))
     for ports in alike.values():
         fastest = max(rate for *_, rate in ports)
@@ -107,8 +106,3 @@ def _slow_ports(topology: Topology) -> Found:
             peers = [other for nic, _, other in ports if (nic.address in paired) == (card.address in paired)]
             if 2 * sum(other > rate for other in peers) >= len(peers) or 4 * rate < fastest:
                 yield card, "port-slow", f"{port.name} runs at {rate:g} Gb/s, and its equals at {fastest:g}"
-
-
-def gigabits(port: RdmaPort) -> float | None:
-    found = re.match(r"[0-9]{1,9}(\.[0-9]+)?(?= Gb/sec)", port.rate or "")
-    return float(found[0]) if found else None
