@@ -95,6 +95,7 @@ class PathVerdict(Struct, frozen=True):
     pair: Pair | None
     verdict: Literal["peermem", "dmabuf", "builtin", "broken", "unknown", "none"]
     message: str
+    promise: GpuDirect | None = None  # what a label may say of it; None is unknown
 
 
 class ResourceVerdict(Struct, frozen=True):

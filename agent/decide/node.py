@@ -180,7 +180,7 @@ def _node_state(
     """Also returns each component's verdict as it is reported."""
     facts, memory, kubelet, diagnosis = case.facts, case.memory, case.kubelet, diagnose(case)
     vendors = [
-        replace(state, gpudirect=promise_of(case, vendor))
+        replace(state, gpudirect=promise_of(case, vendor, diagnosis.paths))
         for vendor, state in zip(facts.vendors, case.vendors, strict=True)
     ]
     vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from agent.decide.diagnosis import data_direct
@@ -10,7 +11,7 @@ from agent.decide.diagnosis.peermem import is_unregistered
 from agent.decide.diagnosis.platforms import rule_of
 from agent.decide.labels import published_route, weakest_route
 from agent.decide.silence import NOT_ANSWERING
-from agent.state import GpuDirect
+from agent.state import GpuDirect, PathVerdict
 from modules.verdict import Verdict
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.gpudirect import can_use_dmabuf, has_route, limit_of
@@ -42,11 +43,12 @@ def _unknown(message: str, promise: GpuDirect | None = None) -> Answer:
     return Answer("unknown", message, promise)
 
 
-def promise_of(case: Case, vendor: VendorFacts) -> GpuDirect | None:
-    """What every accelerator of the vendor can do."""
+def promise_of(case: Case, vendor: VendorFacts, paths: Iterable[PathVerdict]) -> GpuDirect | None:
+    """What every accelerator of the vendor can do. `paths` leaves out a vendor that is not in use."""
     if not has_route(vendor):
         return None
-    return weakest_route(each.promise for _, _, each in answers(case, vendor))
+    promises = [path.promise for path in paths if path.accelerator.vendor == vendor.name]
+    return weakest_route(promises or (each.promise for _, _, each in answers(case, vendor)))
 
 
 def answers(case: Case, vendor: VendorFacts) -> list[tuple[Device, Pair | None, Answer]]:

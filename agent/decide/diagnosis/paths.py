@@ -108,4 +108,4 @@ def _placement(pairs: list[Pair]) -> Iterator[Finding]:
 def verdicts(case: Case) -> Iterator[PathVerdict]:
     for vendor, _ in case.in_use():
         for card, pair, answer in gpudirect.answers(case, vendor):
-            yield PathVerdict(card, None if pair and pair.nearer else pair, answer.verdict, answer.message)
+            yield PathVerdict(card, None if pair and pair.nearer else pair, *answer)
