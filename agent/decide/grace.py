@@ -48,7 +48,10 @@ class Grace:
         """As the condition and Events are to have them."""
         reported = dict(current)
         for name, before in self._boot.reported.items():
-            if name in current and _after_restart(before, current[name]) and self._holds(name):
+            if name not in current:
+                continue
+            no_news = _after_restart(before, current[name]) or _not_checked_yet(name, before, current)
+            if no_news and self._holds(name):
                 reported[name] = before
         return reported
 
@@ -62,6 +65,14 @@ def _after_restart(before: Verdict, verdict: Verdict) -> bool:
         return before.state != "waiting"
     was_served = before.done and before.reason != "no-kubelet"
     return was_served and verdict.reason in ("registering", "no-kubelet", "other-plugin-away")
+
+
+def _not_checked_yet(name: str, before: Verdict, current: Mapping[str, Verdict]) -> bool:
+    """A health that was unknown is no better for the check having begun again."""
+    vendor, _, component = name.partition(".")
+    check = current.get(f"{vendor}.metrics")
+    was_unknown = (component, before.reason) == ("health", "unknown")
+    return was_unknown and current[name].done and check is not None and check.reason == "starting"
 
 
 def changes(before: Mapping[str, Verdict], after: Mapping[str, Verdict]) -> tuple[Change, ...]:

@@ -373,15 +373,15 @@ def test_a_damaged_line_hides_no_other(line, length, noise):
     assert ("xid-79", "fatal") in [(each.code, each.severity) for each in ledger.active]
 
 
-@pytest.mark.parametrize(
-    ("reason", "other", "component", "condition"),
-    [("calls-failed", "ok", "waiting", "unknown"), ("library-hung", "unknown", "skipped", "ready")],
-)
-def test_a_check_that_fails_to_answer_is_never_health(gpus, reason, other, component, condition):
+@pytest.mark.parametrize(("reason", "other"), [("calls-failed", "ok"), ("library-hung", "unknown")])
+def test_a_check_that_fails_to_answer_is_never_health(gpus, reason, other):
     devices = sampled({FIRST: Readings(checked=False), SECOND: Readings(checked=other == "ok")})[
         "nvidia"
     ].devices
     state = turn(gpus, samples={"nvidia": Sample(failed(reason, "", ""), devices)}).state
     assert [state.health_of(each) for each in state.vendors[0].devices] == ["unknown", other]
-    assert (state.components["nvidia.health"].state, state.condition.reason) == (component, condition)
+    assert (state.components["nvidia.health"].state, state.condition.reason) == ("waiting", "unknown")
     assert (state.offers["nvidia"].healthy, alarms(state)) == (2, [f"error {reason} None"])
+    restarted = turn(gpus, samples={})
+    assert (restarted.state.condition.reason, restarted.changes) == ("unknown", ())
+    assert turn(gpus, samples=sampled({FIRST: Readings(), SECOND: Readings()})).state.condition.done

@@ -111,7 +111,7 @@ def test_the_vendors_check_is_one_fault_for_as_long_as_it_fails(gpus):
 
 def test_a_hung_library_withdraws_nothing(gpus):
     decision = turn(gpus, samples={"nvidia": Sample(failed("library-hung", "it hangs", ""), {})})
-    assert (decision.state.offers["nvidia"].healthy, decision.state.condition.state) == (2, "ready")
+    assert (decision.state.offers["nvidia"].healthy, decision.state.condition.reason) == (2, "unknown")
     assert [change.notable for change in decision.changes if change.name == "nvidia.metrics"] == [True]
 
 

@@ -22,10 +22,11 @@ def test_every_vendor_has_readings_and_labels_from_them(node, cluster):
     turns(lambda: cluster.labels().get("nvidia.com/gpu.memory"), "81559")
 
 
-def test_a_hung_library_leaves_allocate_answering(node):
+def test_a_hung_library_leaves_allocate_answering(node, cluster):
     node.sh("echo hang > /run/nvml-trouble")
     try:
         turns(lambda: node.reason("nvidia.metrics"), "library-hung")
+        turns(lambda: cluster.condition()["status"], "Unknown")
         assert "nvidiactl" in node.start_pod("anyway", {"nvidia.com/gpu": 1})
         assert node.reason("cambricon.metrics") == "sampling"
         assert int(node.sh("cat /proc/[0-9]*/cmdline | tr '\\0' ' ' | grep -o 'worke[r] nvml' | wc -l")) <= 1
