@@ -37,8 +37,9 @@ async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         ended.pop().result()
     finally:
-        for task in tasks:
-            task.cancel()
+        # A failed task that stays here is in a cycle with its traceback, which may hold a connection open.
+        while tasks:
+            tasks.pop().cancel()
 
 
 def from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
