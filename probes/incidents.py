@@ -19,6 +19,7 @@ from probes.profile import Profile
 _LINE_CHARACTERS = 300
 _LONGER_THAN_A_NAME = 16  # of a process
 _OF_A_PROCESS = re.compile(r".{0,15}\[[0-9]")  # "name[pid]: segfault at"
+_CUT_EARLY = re.compile(r"(.{1,15})(?=\1)")
 _DEVICE = r"\S+ (?P<address>[0-9a-f]+:[0-9a-f:.]{7})(?::pcie[0-9]+)?: "
 _SEVERITY = "PCIe Bus Error: severity="
 PCIE_EVENTS = (
@@ -115,6 +116,8 @@ class IncidentMatcher:
                 return [one]
         # A line that was cut before its address ended shows itself by the start that comes again.
         again = text.find(text[:_LONGER_THAN_A_NAME], 1)
+        if again < 0 and (stump := _CUT_EARLY.match(text)):
+            again = stump.end()
         starts = (0, again) if again > 0 and not _OF_A_PROCESS.match(text) else (0,)
         for start in starts:
             for event, events in self._starts:

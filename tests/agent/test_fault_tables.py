@@ -230,6 +230,7 @@ def test_every_code_that_can_arise_has_a_row():
         "NVRM: GPU at PCI:0000:0f:00: GPU-aaaaaaaa-0000-4000-8000-000000000000",
         "CNRM: Xid [N/A]: 2, unknown board type",
         f"NVRM: Xid [7]: segfault at 0 in {xid(79)}",
+        f"NVRM:NVRM: Xid [7]: segfault at 0 in {xid(79)}",
     ],
 )
 def test_everyday_lines_are_no_fault(line):
@@ -351,7 +352,7 @@ def test_an_unknown_code_is_reported_with_its_text(gpus):
 @pytest.mark.parametrize(
     ("line", "codes"),
     [
-        (f"NVRM: Xid (PCI:0000:47{xid(79)}", ["xid-79"]),
+        *((xid(13)[:length] + xid(79), ["xid-79"]) for length in (1, 8, 15, 16, 22)),
         (f"{xid(13)}NVRM: GPU {FIRST}: GPU has fallen off the bus.", ["xid-13", "fell-off-bus"]),
         (mlx5("Link up") + mlx5("device's health compromised"), ["nic-stalled"]),
     ],
