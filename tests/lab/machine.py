@@ -1,6 +1,7 @@
 """The QEMU guest, and the node that it is."""
 
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -37,6 +38,10 @@ def soon(check):
 
 def turns(read, expected):
     becomes(read, expected, PATIENCE, 1)
+
+
+def command_in(finding):
+    return re.search("`(.*?)`", finding["remedy"])[1]
 
 
 def merged(base, changes):

@@ -1,12 +1,11 @@
 """A harmless and a fatal fault of a GPU, a switch and a NIC on the real kernel, and each one's remedy."""
 
 import json
-import re
 import shlex
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, command_in, soon, turns
 from tests.support.agent import samples
 
 GPU, NIC, SWITCH = "0001:03:00.0", "0001:04:00.0", "0003:00:0a.0"
@@ -64,7 +63,7 @@ def fatal(node, address, code, line):
     status, output, _ = node.attempt("accelnode doctor -o json")
     (finding,) = json.loads(output)["findings"]
     assert (status, finding["subject"], finding["fault"]) == (1, address, code)
-    return re.search("`(.*?)`", finding["remedy"])[1]
+    return command_in(finding)
 
 
 def mend(node, command):

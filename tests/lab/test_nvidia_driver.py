@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from tests.lab.machine import soon, turns
+from tests.lab.machine import command_in, soon, turns
 from tests.lab.nvidia_guest import ADDRESS, GPU, NvidiaControlPlane, NvidiaGuest
 from tests.lab.prepare_nvidia import COMPAT, CUDA_PATH, MESA_GLX, NEWER_COMPAT, VERSION
 
@@ -80,7 +80,7 @@ def test_the_card_that_cannot_initialise_is_never_offered(node):
 
 
 def test_the_real_nvidia_smi_takes_the_remedy_and_a_failed_reset_clears_nothing(node):
-    command = re.search("`(.*?)`", node.findings()["device-fault"]["remedy"])[1]
+    command = command_in(node.findings()["device-fault"])
     said = node.sh(command).splitlines()
     assert (said[1:], node.status()["holds"]) == (["No devices were found", "nvidia is released."], [])
     turns(lambda: node.reason("nvidia.metrics"), "none-listed")

@@ -5,13 +5,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, command_in, soon, turns
 from tests.support.agent import accelnode, samples
 
 BUS = "python3 /opt/lab/bus.py"
 UPDATES = "/lib/modules/$(uname -r)/updates"
 LIBRARY = "/usr/lib64/libnvidia-ml.so"
 REBIND = "echo 0002:03:00.0 > /sys/bus/pci/drivers"
+MENDED_BY_REMEDY = ("rdma-namespace-exclusive", "card-missing")
 
 
 def use(variant):
@@ -78,6 +79,11 @@ def test_without_root_acs_is_unknown_and_nothing_is_broken(node):
             f"touch {LIBRARY}.580.82.07; ln -sfr {LIBRARY}.580.82.07 {LIBRARY}.1",
             f"ln -sfr {LIBRARY}.570.133.20 {LIBRARY}.1; rm {LIBRARY}.580.82.07",
         ),
+        (
+            *("card-missing", "0002:06:00.0", 1),
+            "echo 1 > /sys/bus/pci/devices/0002:06:00.0/remove",
+            "echo 1 > /sys/class/pci_bus/0002:06/rescan",
+        ),
         ("unbound", "0002:03:00.0", 1, f"{REBIND}/nvidia/unbind", f"{REBIND}/nvidia/bind"),
         (
             *("held-by-nouveau", "0002:03:00.0", 1),
@@ -101,8 +107,24 @@ def test_a_broken_host_has_exactly_its_own_finding(node, code, subject, status, 
         assert any(
             name.startswith(f"accelnode_finding{{code={code},") for name in samples(node.get("/metrics"))
         )
+        if code in MENDED_BY_REMEDY:
+            node.sh(command_in(report["findings"][0]))
+            assert troubles(doctor(node)[1]) == []
     finally:
         node.sh(repair or "true")
+
+
+def test_on_bare_metal_the_remedy_for_acs_turns_it_off(node):
+    bare_metal = "sed s/hypervisor// /proc/cpuinfo > /tmp/cpuinfo; mount --bind /tmp/cpuinfo /proc/cpuinfo"
+    alone = "accelnode doctor -o json --state-dir $(mktemp -d) --run-dir $(mktemp -d)"
+    node.sh(f"{BUS} 0001:02:01.0 redirect=1")
+    try:
+        report = json.loads(node.attempt(f"unshare --mount sh -c '{bare_metal}; {alone}'")[1])
+        assert troubles(doctor(node)[1]) == [("acs-redirect", "0001:02:01.0")]
+        node.sh(command_in(next(each for each in report["findings"] if each["code"] == "acs-redirect")))
+        assert troubles(doctor(node)[1]) == []
+    finally:
+        node.sh(f"{BUS} 0001:02:01.0")
 
 
 def test_a_nic_in_reset_stops_no_other_card_no_command_and_no_restart(node):

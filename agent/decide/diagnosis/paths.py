@@ -43,7 +43,7 @@ def _name(pair: Pair) -> str:
 def _acs_remedy(case: Case, bridge: str) -> str:
     if case.facts.platform.virtual:
         return "A VM needs ACS. Have the hypervisor's owner turn on ATS in the NIC, and let ACS pass it."
-    return f"Turn ACS off in the firmware setup, or at each boot: setpci -s {bridge} ECAP_ACS+0x6.w=0000"
+    return f"Turn ACS off in the firmware setup, or at each boot: `setpci -s {bridge} ECAP_ACS+0x6.w=0000`."
 
 
 def _access_control(case: Case, pairs: list[Pair]) -> Iterator[Finding]:

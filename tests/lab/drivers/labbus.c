@@ -5,6 +5,7 @@
 #include <linux/proc_fs.h>
 
 #define VPD_CAPABILITY 0xe0
+#define ACS_CAPABILITY 0x100
 #define BAR_SIZE SZ_16M
 
 struct record {
@@ -39,13 +40,15 @@ static int config_read(struct pci_bus *bus, unsigned int devfn, int where, int s
 	return PCIBIOS_SUCCESSFUL;
 }
 
-// Read-only, except the window onto vital product data, and the command register of a function with BARs.
+// Read-only, except the window onto vital product data, ACS control, and the command register beside BARs.
 static int config_write(struct pci_bus *bus, unsigned int devfn, int where, int size, u32 value)
 {
 	struct record *function = find(pci_domain_nr(bus), bus->number, devfn);
 	u16 done = value | PCI_VPD_ADDR_F;
 
 	if (function && function->memory && where == PCI_COMMAND)
+		memcpy(function->config + where, &value, sizeof(u16));
+	if (function && function->config[ACS_CAPABILITY] && where == ACS_CAPABILITY + PCI_ACS_CTRL)
 		memcpy(function->config + where, &value, sizeof(u16));
 	if (function && where == VPD_CAPABILITY + PCI_VPD_ADDR) {
 		memset(function->config + VPD_CAPABILITY + PCI_VPD_DATA, 0, 4);
