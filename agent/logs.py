@@ -8,6 +8,7 @@ import os
 from datetime import datetime, timezone
 
 _FIELDS = ("vendor", "component", "state", "reason")  # passed as `extra`
+PACKAGES = ("agent", "modules", "probes")  # of a library, only errors are logged
 _SYSLOG_PRIORITY = {"DEBUG": 7, "INFO": 6, "WARNING": 4}
 
 
@@ -41,4 +42,5 @@ def configure(log_format: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _PlainFormatter())
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
-    logging.getLogger("agent").setLevel(level.upper())
+    for package in PACKAGES:
+        logging.getLogger(package).setLevel(level.upper())

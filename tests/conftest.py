@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from agent import logs
 from tests.support.agent import Agent
 from tests.support.host import FakeHost
 from tests.support.kubelet import FakeKubelet
@@ -27,6 +29,15 @@ def no_outside_settings(monkeypatch):
         if name.startswith(("ACCELNODE_", "KUBERNETES_")) and name != "ACCELNODE_CAPTURES":
             monkeypatch.delenv(name)
     monkeypatch.setenv("ACCELNODE_CONFIG", os.devnull)
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A command that a test runs in this process configures logging for all of it."""
+    yield
+    logging.basicConfig(handlers=[logging.NullHandler()], level=logging.WARNING, force=True)
+    for package in logs.PACKAGES:
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from agent import logs
 from modules import command, stuck
 from modules.child import Child
 from probes import kernel_files
@@ -79,11 +80,12 @@ def test_under_cgroup_v1_it_leaves_every_hierarchy(pod, monkeypatch):
     assert moved(pod) == dict.fromkeys(lists, pid)
 
 
-def test_a_refused_move_is_logged(pod, monkeypatch, caplog):
+def test_a_refused_move_is_logged(pod, monkeypatch, capsys):
+    logs.configure("json", "warning")
     pod.write("/sys/fs/cgroup/cgroup.controllers")
     (pod.root / UNIFIED).mkdir()
     pid = stop_child(monkeypatch, killable=False)
-    assert f"process {pid} is stuck, and keeps this container from ending" in caplog.text
+    assert f"process {pid} is stuck, and keeps this container from ending" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("live", [True, False])
