@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,9 +36,9 @@ def no_collector():
 
 
 def connections(socket):
-    with open("/proc/net/unix") as table:
+    with open("/proc/net/unix", "rb") as table:
         rows = [line.split() for line in table]
-    return sum(row[-1] == os.fspath(socket) for row in rows) - 1  # one listens
+    return sum(row[-1] == bytes(socket) for row in rows) - 1  # one listens
 
 
 @pytest.mark.parametrize(("method", "deadline"), [("Refuse", 20), ("Dawdle", 0.3)])

@@ -25,7 +25,7 @@ def others():
             process = Process(
                 pid=int(directory.name),
                 parent=int(status["PPid"]),
-                command=(directory / "cmdline").read_text().replace("\0", " ").strip(),
+                command=os.fsdecode((directory / "cmdline").read_bytes()).replace("\0", " ").strip(),
                 threads=int(status["Threads"]),
                 descriptors=len(os.listdir(directory / "fd")),
                 kibibytes=sum(int(status.get(key, "0").split()[0]) for key in ("RssAnon", "VmSwap")),

@@ -1,6 +1,7 @@
 """Samples taken through real workers, from the stand-ins for the vendors' libraries."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -48,7 +49,7 @@ def sample(vendor, *troubles, root=LIVE, deadline=60):
 def workers(library):
     def command(process):
         try:
-            return (process / "cmdline").read_text()
+            return os.fsdecode((process / "cmdline").read_bytes())
         except OSError:
             return ""
 
