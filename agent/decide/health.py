@@ -14,7 +14,7 @@ from agent.decide.faults.concerned import Concerned
 from agent.decide.faults.ledger import Ledger, severity_by
 from agent.memory import Fault, Memory, Tally
 from agent.state import DeviceState, Finding, LogNews, Sample, VendorState
-from modules.verdict import Verdict, failed, ready, waiting
+from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.fault_rules import FaultSeverity
 from probes.fault_table import rule_for
@@ -160,7 +160,7 @@ class Health(Struct, frozen=True):
                 _behind(switch, each) if each.device.role == "accelerator" else each for each in devices
             ]
         troubles += missing_cards(self.facts, self.config, memory).get(vendor.name, {}).values()
-        health = summary(troubles) if troubles else _unknown(devices) or _sound(devices)
+        health = summary(troubles) if troubles else self._unknown(devices) or _sound(devices)
         return replace(state, devices=tuple(devices), components={**state.components, "health": health})
 
     def _judge_device(
@@ -194,14 +194,15 @@ class Health(Struct, frozen=True):
             return True
         return sample.verdict.state == "failed" and not self._has_answered(vendor, device)
 
+    def _unknown(self, devices: Sequence[DeviceState]) -> Verdict | None:
+        """Where no fault would hold up the condition and the startup taint, a doubt does not either."""
+        cards = [str(d.device.address) for d in devices if d.healthy is None and d.verdict.state == "ready"]
+        verdict = skipped if self.config.health.observe_only else waiting
+        return verdict("unknown", f"the health of {', '.join(cards)} could not be checked") if cards else None
+
     def deadlines(self, memory: Memory) -> list[float]:
         faults = (fault for codes in memory.boot.faults.values() for fault in codes.values())
         return [fault.at + self.config.health.quiet_seconds for fault in faults if fault.active]
-
-
-def _unknown(devices: Sequence[DeviceState]) -> Verdict | None:
-    cards = [str(d.device.address) for d in devices if d.healthy is None and d.verdict.state == "ready"]
-    return waiting("unknown", f"the health of {', '.join(cards)} could not be checked") if cards else None
 
 
 def _sound(devices: Sequence[DeviceState]) -> Verdict:

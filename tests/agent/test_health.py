@@ -109,6 +109,12 @@ def test_the_vendors_check_is_one_fault_for_as_long_as_it_fails(gpus):
     assert gpus.memory.boot.faults[FIRST]["check-failed"].count == 1
 
 
+def test_with_observe_only_a_hung_library_holds_up_nothing(gpus):
+    hung = {"nvidia": Sample(failed("library-hung", "it hangs", ""), {})}
+    state = turn(gpus, config="health: {observeOnly: true}", samples=hung).state
+    assert (state.components["nvidia.health"].reason, state.condition.state) == ("unknown", "ready")
+
+
 def test_a_hung_library_withdraws_nothing(gpus):
     decision = turn(gpus, samples={"nvidia": Sample(failed("library-hung", "it hangs", ""), {})})
     assert (decision.state.offers["nvidia"].healthy, decision.state.condition.reason) == (2, "unknown")
