@@ -225,6 +225,7 @@ def test_a_new_driver_image_evicts_its_users_and_restarts_no_agent(node, cluster
     assert cluster.kubectl("get", "pods", "--output=name").split() == ["pod/mlu"]
     # It can be scheduled only once the cordon is lifted.
     assert f"driver={NEW_DRIVER}" in node.start_pod("gpu", {"nvidia.com/gpu": 1}, "nvidia-smi")
+    turns(lambda: node.reason("nvidia.reload"), "reloaded")  # a cleanup refuses one that was cut short
     assert node.allocatable() == ALLOCATABLE
     assert ([life(pod) for pod in pods(cluster)], life(node.pod("mlu"))) == (agents, bystander)
 
