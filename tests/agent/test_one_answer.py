@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import suppress
 
 import pytest
 from msgspec.structs import replace
@@ -122,16 +123,23 @@ def test_one_agent_owns_a_state_directory_and_puts_back_what_is_deleted(host, ag
 
 
 def test_no_command_reports_what_the_agent_could_not_store(host, agent):
+    draft = agent.state_dir / ".state.json.tmp"
+
+    def is_blocked():
+        with suppress(FileExistsError):  # the agent is in the middle of a write
+            draft.mkdir()
+        return draft.is_dir()
+
     host.add_gpu(GPU)
     host.write("/dev/kmsg", f"4,0,1,-;NVRM: Xid (PCI:{GPU[:-2]}): 79, GPU has fallen off the bus.")
     agent.start()
     becomes(lambda: agent.reason("nvidia.health"), "device-fault")
-    (agent.state_dir / ".state.json.tmp").mkdir()
+    becomes(is_blocked, True)
     for command in (["clear-fault", GPU], ["hold"]):
         done = accelnode(*command, *agent.common)
         assert (done.returncode, done.stdout) == (1, "")
         assert "it is in force, but a restart would forget it: cannot write" in done.stderr
-    (agent.state_dir / ".state.json.tmp").rmdir()
+    draft.rmdir()
     becomes(lambda: list(Store(agent.state_dir).peek().holds), ["all"])
 
 
