@@ -352,6 +352,7 @@ def test_an_unknown_code_is_reported_with_its_text(gpus):
 @pytest.mark.parametrize(
     ("line", "codes"),
     [
+        (f"NVRM: Xid (PCI:0000:47{xid(79)}", ["xid-79"]),
         *((xid(13)[:length] + xid(79), ["xid-79"]) for length in (1, 8, 15, 16, 22)),
         (f"{xid(13)}NVRM: GPU {FIRST}: GPU has fallen off the bus.", ["xid-13", "fell-off-bus"]),
         (mlx5("Link up") + mlx5("device's health compromised"), ["nic-stalled"]),

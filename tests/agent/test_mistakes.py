@@ -183,11 +183,6 @@ def config_check(host, text):
     return CliRunner().invoke(check, ["--host-root", host.root, "--config", path], standalone_mode=False)
 
 
-@pytest.fixture(autouse=True)
-def logging_stays_pytests(monkeypatch):
-    monkeypatch.setattr("agent.logs.configure", lambda *_: None)
-
-
 def unused(host, config, sample=None, **situation):
     samples = {"cambricon": sample or Sample(skipped("no-source", "libcndev.so is not installed"), {})}
     findings = host.decide(config, samples=samples, **situation).state.findings

@@ -68,7 +68,6 @@ def machine(tmp_path, monkeypatch):
     machine = make_machine(tmp_path, monkeypatch)
     monkeypatch.setattr("agent.settings._open_host", lambda _: machine.host)
     monkeypatch.setattr("agent.cli.runtime_session.ask_runtime", machine.ask)
-    monkeypatch.setattr("agent.logs.configure", lambda *_: None)
 
     def configure(*arguments, status=0):
         arguments = ["configure", "--state-dir", str(machine.state), *arguments]

@@ -3,26 +3,26 @@
 import asyncio
 import gc
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
 from agent.concurrency import first_of
 from agent.kubelet.wire import call, device_plugin
+from tests.support.kubelet import _serve
 from tests.support.waiting import becomes
 
 
 @pytest.fixture
 def socket(short_path):
-    methods = {
-        "Refuse": lambda _, context: context.abort(grpc.StatusCode.UNKNOWN, "refused"),
-        "Dawdle": lambda *_: time.sleep(1),
-    }
-    handlers = {name: grpc.unary_unary_rpc_method_handler(each) for name, each in methods.items()}
-    server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("test", handlers)])
-    server.add_insecure_port(f"unix:{short_path}/socket")
-    server.start()
+    def refuse(_):
+        raise ValueError("refused")
+
+    def dawdle(_):
+        time.sleep(1)
+        return device_plugin.Empty()
+
+    server = _serve(short_path / "socket", "test", Refuse=refuse, Dawdle=dawdle)
     yield short_path / "socket"
     server.stop(None).wait()
 
