@@ -73,7 +73,9 @@ def installations(host: HostRoot, driver_root: str | None) -> list[tuple[str, st
     """Roots and prefixes to search. A driver container is a whole system; a cloud's installer, a prefix."""
     if not driver_root:
         return [("/", "")]
-    return [(driver_root, "") if host.exists(f"{driver_root}/dev") else ("/", driver_root), ("/", "")]
+    # A prefix can have an empty /dev for its installer's own chroot. A library finds no device from in there.
+    whole = all(host.exists(f"{driver_root}/{name}") for name in ("dev", "usr"))
+    return [(driver_root, "") if whole else ("/", driver_root), ("/", "")]
 
 
 def find_library(

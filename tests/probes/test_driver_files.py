@@ -76,10 +76,16 @@ def test_a_driver_containers_absolute_link_is_resolved_inside_it(host):
     assert found["libcuda.so"] == (f"{root}{LIBRARIES}/libcuda.so.{VERSION}", False)
 
 
-def test_a_clouds_prefix(host):
+@pytest.mark.parametrize("mount_points", [(), ("dev", "proc", "sys", "tmp")])
+def test_a_clouds_prefix(host, mount_points):
     host.add_gpu()
     install_nvidia(host, root="/usr/local/nvidia", libraries="/lib64", programs="/bin")
+    host.write(icd := "/usr/local/nvidia/share/vulkan/icd.d/nvidia_icd.json")
+    for name in mount_points:
+        (host.root / "usr/local/nvidia" / name).mkdir()
+    assert host.observe().vendors[0].library.root == "/"  # where NVML finds /dev and /proc
     found = files(host)
+    assert found["/etc/vulkan/icd.d/nvidia_icd.json"].host_path == icd
     assert found["/usr/lib64/libcuda.so.1"].host_path == "/usr/local/nvidia/lib64/libcuda.so.1"
     assert found["/usr/bin/nvidia-smi"].host_path == "/usr/local/nvidia/bin/nvidia-smi"
 
