@@ -60,5 +60,6 @@ def snapshot(settings: Settings, file: Path, keep_identifiers: bool) -> int:
     if settings.host.live and os.geteuid() != 0:
         click.echo("warning: without root, ACS and the kubelet's state are missing from it", err=True)
     replaced = "" if keep_identifiers else " Serial numbers, MACs and host names are replaced."
-    click.echo(f"Saved {len(look.state.facts.devices)} devices to {file}.{replaced}")
+    count = len(look.state.facts.devices)
+    click.echo(f"Saved {count} device{'s' * (count != 1)} to {file}.{replaced}")
     return 0
