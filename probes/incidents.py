@@ -20,7 +20,8 @@ _LINE_CHARACTERS = 300
 _LONGER_THAN_A_NAME = 16  # of a process
 _OF_A_PROCESS = re.compile(r".{0,15}\[[0-9]")  # "name[pid]: segfault at"
 _CUT_EARLY = re.compile(r"(.{1,15})(?=\1)")
-_DEVICE = r"\S+ (?P<address>[0-9a-f]+:[0-9a-f:.]{7})(?::pcie[0-9]+)?: "
+_DEVICE = r"[\w.-]+ (?P<address>[0-9a-f]{4,}:[0-9a-f:.]{7})(?::pcie[0-9]+)?: "
+_END_OF_A_DEVICE = re.compile(r"\.[0-7](?::pcie[0-9]+)?: ")
 _SEVERITY = "PCIe Bus Error: severity="
 PCIE_EVENTS = (
     LogEvent(
@@ -41,7 +42,7 @@ PCIE_EVENTS = (
         _DEVICE,
         {
             "contained": "DPC:? containment event",
-            "inaccessible": r"not ready .*; giving up|.* change power state from .* inaccessible",
+            "inaccessible": r"not ready .*; giving up|(?:Unable to|can't) change power state .* inaccessible",
         },
     ),
 )
@@ -74,13 +75,13 @@ class Incident(Struct, frozen=True):
 class _Event:
     def __init__(self, vendor: str | None, event: LogEvent) -> None:
         self.start = re.compile(event.pattern)
-        self._vendor, self._code = vendor, event.code
+        self.vendor, self._code = vendor, event.code
         self._kinds = {kind: re.compile(pattern) for kind, pattern in event.kinds.items()}
 
     def card(self, found: re.Match[str]) -> PciAddress | Minor | None:
         groups = found.groupdict()
         if (minor := groups.get("minor") or "").isdecimal() and len(minor) < 10:
-            return Minor(self._vendor, int(minor))
+            return Minor(self.vendor, int(minor))
         return _parse_address(groups.get("address") or "")
 
     def incident(self, found: re.Match[str], end: int, at: float) -> Incident | None:
@@ -93,51 +94,54 @@ class _Event:
         if (card := self.card(found)) is None:
             return None
         line, number = text[found.start() : end][:_LINE_CHARACTERS], found.groupdict().get("number")
-        return Incident(card, f"{code}-{number}" if number else code, at, line, vendor=self._vendor)
+        return Incident(card, f"{code}-{number}" if number else code, at, line, vendor=self.vendor)
 
 
 class IncidentMatcher:
     def __init__(self, profiles: Iterable[Profile]) -> None:
-        self._pcie = [_Event(None, event) for event in PCIE_EVENTS]
-        drivers = ([_Event(each.name, event) for event in each.health.events] for each in profiles)
-        self._starts = [(event, events) for events in drivers for event in events]
+        self._events = [_Event(None, event) for event in PCIE_EVENTS]
+        self._events += [_Event(each.name, event) for each in profiles for event in each.health.events]
+        self._drivers_starts = [event.start for event in self._events if event.vendor]
 
     def match(self, record: Record) -> Incident | None:
         return next(iter(self.incidents(record)), None)
 
     def incidents(self, record: Record) -> list[Incident]:
-        """More than one where a driver's lines have run together.
+        """More than one where lines have run together.
 
-        The kernel also logs text that any process chooses, so a line must start as that driver's do.
+        The kernel also logs text that any process chooses, so a record must start as a known line does.
         """
         text = record.text
-        for event in self._pcie:
-            if (found := event.start.match(text)) and (one := event.incident(found, len(text), record.at)):
-                return [one]
         # A line that was cut before its address ended shows itself by the start that comes again.
         again = text.find(text[:_LONGER_THAN_A_NAME], 1)
         if again < 0 and (stump := _CUT_EARLY.match(text)):
             again = stump.end()
-        starts = (0, again) if again > 0 and not _OF_A_PROCESS.match(text) else (0,)
-        for start in starts:
-            for event, events in self._starts:
+        for start in (0, again) if again > 0 and not _OF_A_PROCESS.match(text) else (0,):
+            for event in self._events:
                 if not (found := event.start.match(text, start)):
                     continue
-                alone = not any(each.start.search(text, start + 1) for each in events)
-                if alone and (one := event.incident(found, len(text), record.at)):
+                one = event.incident(found, len(text), record.at)
+                if one and self._is_alone(found):
                     return [one]
-                if event.card(found):
-                    return _all_in(record, events)
+                # Every device's line starts as the PCI core's do, so that start alone says nothing.
+                if one or (event.vendor and event.card(found)):
+                    return self._all_in(record)
         return []
 
+    def _is_alone(self, found: re.Match[str]) -> bool:
+        text, start = found.string, found.start()
+        another = any(pattern.search(text, start + 1) for pattern in self._drivers_starts)
+        return not (another or _END_OF_A_DEVICE.search(text, found.end()))
 
-def _all_in(record: Record, events: list[_Event]) -> list[Incident]:
-    found: dict[int, list[tuple[_Event, re.Match[str]]]] = {}
-    for event in events:
-        for each in event.start.finditer(record.text):
-            found.setdefault(each.start(), []).append((event, each))
-    incidents: list[Incident] = []
-    for start, end in pairwise((*sorted(found), len(record.text))):
-        candidates = (event.incident(each, end, record.at) for event, each in found[start])
-        incidents += islice(filter(None, candidates), 1)
-    return incidents
+    def _all_in(self, record: Record) -> list[Incident]:
+        text = record.text
+        found: dict[int, list[tuple[_Event, re.Match[str]]]] = {}
+        for event in self._events:
+            for each in event.start.finditer(text):
+                if event.vendor or event.incident(each, len(text), record.at):
+                    found.setdefault(each.start(), []).append((event, each))
+        incidents: list[Incident] = []
+        for start, end in pairwise((*sorted(found), len(text))):
+            candidates = (event.incident(each, end, record.at) for event, each in found[start])
+            incidents += islice(filter(None, candidates), 1)
+        return incidents

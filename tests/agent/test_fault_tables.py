@@ -162,6 +162,10 @@ LINES = [
         port("Unable to change power state from D3cold to D0, device inaccessible"),
         *("pcie-inaccessible", "reboot", "fatal"),
     ),
+    (
+        port("can't change power state from D3hot to D0 (config space inaccessible)"),
+        *("pcie-inaccessible", "reboot", "fatal"),
+    ),
     (mlu(3, "DDR chl 2 two bit ecc occured in address:0x10"), "mlu-xid-3", "reset", "fatal"),
     (mlu(3, "DDR chl 2 one bit ecc!"), "mlu-xid-3", "ignore", "count"),
     *(
@@ -231,6 +235,9 @@ def test_every_code_that_can_arise_has_a_row():
         "CNRM: Xid [N/A]: 2, unknown board type",
         f"NVRM: Xid [7]: segfault at 0 in {xid(79)}",
         f"NVRM:NVRM: Xid [7]: segfault at 0 in {xid(79)}",
+        # A process chooses 15 characters of its name, and the name of its file.
+        f"traps: {FIRST}: [7] trap invalid opcode in a change power state from a inaccessible[400000+1000]",
+        f"a {FIRST}: invoked oom-killer: cpuset=a change power state from a inaccessible {xid(79)}",
     ],
 )
 def test_everyday_lines_are_no_fault(line):
@@ -356,6 +363,10 @@ def test_an_unknown_code_is_reported_with_its_text(gpus):
         *((xid(13)[:length] + xid(79), ["xid-79"]) for length in (1, 8, 15, 16, 22)),
         (f"{xid(13)}NVRM: GPU {FIRST}: GPU has fallen off the bus.", ["xid-13", "fell-off-bus"]),
         (mlx5("Link up") + mlx5("device's health compromised"), ["nic-stalled"]),
+        (xid(13)[:40] + mlx5("device's health compromised"), ["xid-13", "nic-stalled"]),
+        (mlx5("Link u") + xid(79), ["xid-79"]),
+        (mlx5("Link u") + port("AER: device recovery failed"), ["aer-recovery-failed"]),
+        (port("AER: device recovery successful") + xid(79), ["aer-recovered", "xid-79"]),
     ],
 )
 def test_a_line_that_was_cut_hides_none_that_follows_it(line, codes):
@@ -373,6 +384,14 @@ def test_a_damaged_line_hides_no_other(line, length, noise):
     for incident in (*incidents(line[:length] + noise), *incidents(xid(79))):
         ledger.log(incident)
     assert ("xid-79", "fatal") in [(each.code, each.severity) for each in ledger.active]
+
+
+@given(*[st.sampled_from([line for line, *_ in LINES])] * 2)
+def test_any_two_lines_that_have_run_together_both_count(first, second):
+    def seen(line):
+        return [(each.address, each.code, each.rule) for each in incidents(line)]
+
+    assert seen(f"{first} {second}") == seen(first) + seen(second)
 
 
 @pytest.mark.parametrize(("reason", "other"), [("calls-failed", "ok"), ("library-hung", "unknown")])
