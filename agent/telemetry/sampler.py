@@ -13,11 +13,11 @@ from msgspec.structs import replace
 from agent.concurrency import in_thread
 from agent.state import Sample
 from agent.telemetry.library import LibraryWorker, SourceError
-from modules.command import run
+from agent.telemetry.tool import Tool
 from modules.verdict import Verdict, failed, ready, skipped
 from probes.facts import Device, VendorFacts
 from probes.kernel_files import NoAnswerError
-from probes.readings import NOT_LISTED, Readings, sysfs, unchecked
+from probes.readings import NOT_LISTED, Readings, sysfs
 from probes.root import HostRoot
 from probes.slow_reads import SlowReads
 from probes.text import safe_name
@@ -36,8 +36,7 @@ class Sampler:
         self._deadline = 0.0
         self._worker: LibraryWorker | None = None
         self._slow = SlowReads(remember=False)
-        self._tool: tuple[str | None, bool] | None = None  # its stamp, and whether it is the vendor's
-        self._query = 0  # the first of the source's queries that this release of the tool understands
+        self._tool: Tool | None = None
 
     @property
     def has_worker(self) -> bool:
@@ -80,9 +79,7 @@ class Sampler:
         if not self._host.live:
             return skipped("no-source", "no library or tool is run in a snapshot"), {}
         if telemetry.kind == "tool":
-            return await self._from_tool(
-                sources()[telemetry.source].load(), telemetry.program or "", addresses
-            )
+            return await self._from_tool(vendor, sources()[telemetry.source].load(), addresses)
         if vendor.library is None:
             await self.close()
             return skipped("no-source", f"{telemetry.library} is not installed, so readings are unknown"), {}
@@ -107,32 +104,18 @@ class Sampler:
         return replace(verdict, evidence=output), devices
 
     async def _from_tool(
-        self, source: ModuleType, program: str, addresses: list[str]
+        self, vendor: VendorFacts, source: ModuleType, addresses: list[str]
     ) -> tuple[Verdict, dict[str, Readings]]:
-        stamp = self._host.stamp(program)
-        if stamp is None:
+        program = vendor.profile.telemetry.program or ""
+        if (stamp := self._host.stamp(program)) is None:
             return skipped("no-source", f"{program} is not installed, so readings are unknown"), {}
-        if self._tool is None or self._tool[0] != stamp:
-            self._tool, self._query = (stamp, source.BANNER in await self._output(program)), 0
-        if not self._tool[1]:
+        if self._tool is None or self._tool.stamp != stamp:
+            self._tool = Tool(self._host, source, program, stamp)
+        if await self._tool.is_foreign(self._deadline):
             return skipped("no-source", f"{program} is another vendor's tool of that name"), {}
-        for query in range(self._query, len(source.QUERIES)):
-            output = await self._output(program, *source.QUERIES[query], check=False)
-            if devices := source.parse(output):
-                self._query = query
-                missing = {
-                    address: unchecked(program, "its output has no such card") for address in addresses
-                }
-                return ready("sampling", f"reading {program}"), missing | devices
-        raise SourceError("library-failed", f"{program} listed no device: {output[:200]}")
-
-    async def _output(self, *command: str, check: bool = True) -> str:
-        completed = await run(self._host, command, self._deadline, dies_with_us=True)
-        if completed.timed_out:
-            raise SourceError("library-hung", f"{command[0]} did not answer in {self._deadline:g} s")
-        if check and completed.status != 0:
-            raise SourceError("library-failed", f"{command[0]} failed: {completed.output[:200]}")
-        return completed.output
+        bound = sum(device.function.driver is not None for device in vendor.devices)  # excluded ones too
+        devices = await self._tool.read(addresses, bound, self._deadline)
+        return ready("sampling", f"reading {program}"), devices
 
     def _from_sysfs(
         self, vendor: VendorFacts, cards: list[Device], known: Mapping[str, Readings]

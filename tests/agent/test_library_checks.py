@@ -1,17 +1,21 @@
 """What each source of readings says of a card's health, and of the calls that fail."""
 
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 
+from agent.telemetry.sampler import Sampler
 from probes.readings import Readings
 from probes.root import HostRoot
 from probes.unknown import Unreadable
 from probes.vendors.hygon import hwmon_sysfs
 from probes.vendors.moffett import mx_smi_tool
-from tests.support.sampling import SOURCES, build_library, sample
+from tests.support.sampling import LIVE, SOURCES, build_library, sample
 
 GPUS = GPU, OTHER_GPU = "0001:03:00.0", "0002:03:00.0"
 MLUS = MLU, OTHER_MLU = "0001:05:00.0", "0002:05:00.0"
+SPUS = "0003:00:05.0", "0003:00:06.0", "0003:00:07.0"
 
 
 @pytest.fixture
@@ -200,25 +204,49 @@ def test_a_libcndev_of_2022_gives_the_same_readings_and_its_check(cambricon):
     assert faults(vendor, expected) == expected
 
 
-@pytest.mark.parametrize(
-    ("trouble", "checked"), [("unlisted", False), ("cut", False), ("blank", False), ("garbled", True)]
-)
-def test_a_card_that_mx_smi_leaves_out_or_garbles(host, tmp_path, trouble, checked):
-    card, other = "0003:00:06.0", "0003:00:07.0"
+@pytest.fixture
+def moffett(host, tmp_path):
     program = tmp_path / "mx-smi"
     program.write_text((SOURCES / "mx-smi").read_text().replace("/run/", f"{tmp_path}/"))
     program.chmod(0o755)
-    (tmp_path / "mx-smi-trouble").write_text(f"{trouble}@{card}")
-    host.add_spu(card, node="a")
-    host.add_spu(other, node="b")
+    for address, node in zip(SPUS, "abc", strict=True):
+        host.add_spu(address, node=node)
     vendor = host.observe().vendors[0]
     telemetry = replace(vendor.profile.telemetry, program=str(program))
-    taken = sample(replace(vendor, profile=replace(vendor.profile, telemetry=telemetry)))
+    return replace(vendor, profile=replace(vendor.profile, telemetry=telemetry))
+
+
+@pytest.mark.parametrize(
+    ("trouble", "checked"), [("unlisted", False), ("cut", False), ("blank", False), ("garbled", True)]
+)
+def test_a_card_that_mx_smi_leaves_out_or_garbles(moffett, tmp_path, trouble, checked):
+    _, card, other = SPUS
+    (tmp_path / "mx-smi-trouble").write_text(f"{trouble}@{card}")
+    taken = sample(moffett)
     assert [(taken.devices[each].checked, taken.devices[each].errors) for each in (card, other)] == [
         (checked, 1),
         (True, 0),
     ]
     assert taken.verdict.reason == ("sampling" if checked else "calls-failed")
+
+
+@pytest.mark.parametrize(("trouble", "before"), [("hang", 1), ("crash", 1), ("crash", 0)])
+def test_a_card_that_stops_mx_smi_costs_no_other_its_check(moffett, tmp_path, trouble, before):
+    async def scenario():
+        sampler, samples = Sampler(LIVE), []
+        for words in (*[""] * before, f"{trouble}@{SPUS[1]}", "", " ".join(f"crash@{each}" for each in SPUS)):
+            (tmp_path / "mx-smi-trouble").write_text(words)
+            samples.append(await sampler.sample(moffett, 2 if "hang" in words else 60))
+        return samples[before:]
+
+    troubled, *_ = samples = asyncio.run(scenario())
+    assert [(each.verdict.reason, [each.devices[at].checked for at in SPUS]) for each in samples] == [
+        ("calls-failed", [True, False, True]),
+        ("sampling", [True] * 3),
+        ("library-failed", [False] * 3),
+    ]
+    assert troubled.verdict.message.startswith(f"{SPUS[1]} could not be checked")
+    assert troubled.devices[SPUS[2]].values["temperature"] == 43
 
 
 def test_an_unreadable_count_of_uncorrected_errors_leaves_health_unknown():

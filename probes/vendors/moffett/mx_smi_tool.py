@@ -37,6 +37,10 @@ _UNSUPPORTED = ("", "n/a", "[n/a]", "not supported")
 _NUMBER = re.compile(r"(-?[0-9]{1,15}(?:\.[0-9]+)?) ?[A-Za-z%]*")
 
 
+def only(index: int) -> tuple[str, ...]:
+    return "-i", str(index)
+
+
 def parse(output: str) -> dict[str, Readings]:
     rows = [[cell.strip() for cell in line.split(",")] for line in output.splitlines()]
     header = next((row for row in rows if "pci.bus_id" in row), [])

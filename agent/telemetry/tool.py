@@ -1,0 +1,61 @@
+"""A vendor's program that prints its cards' readings."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from types import ModuleType
+
+from agent.telemetry.library import SourceError
+from modules.command import run
+from probes.readings import Readings, unchecked
+from probes.root import HostRoot
+
+
+class Tool:
+    """One release of it. All cards are asked for in one run, and each in a run of its own if that fails."""
+
+    def __init__(self, host: HostRoot, source: ModuleType, program: str, stamp: str) -> None:
+        self.stamp = stamp
+        self._host = host
+        self._source = source
+        self._program = program
+        self._foreign: bool | None = None
+        self._query = 0  # the first of the source's queries that this release understands
+        self._separately = False
+
+    async def is_foreign(self, deadline: float) -> bool:
+        """Whether it is another vendor's tool of the same name, as far as that is known."""
+        if self._foreign is None and not self._separately:
+            page = await run(self._host, [self._program], deadline, dies_with_us=True)
+            if self._source.BANNER in page.output or page.status == 0:
+                self._foreign = self._source.BANNER not in page.output
+            self._separately = page.status != 0  # that page shows every card, so one can spoil it
+        return bool(self._foreign)
+
+    async def read(self, addresses: Sequence[str], count: int, deadline: float) -> dict[str, Readings]:
+        """`count` is how many cards the driver has. Raises if none was answered."""
+        answers = [] if self._separately else [await self._select((), deadline)]
+        if not answers or (count > 1 and isinstance(answers[0], SourceError)):
+            selections = (self._source.only(index) for index in range(count))
+            answers = await asyncio.gather(*(self._select(each, deadline) for each in selections))
+        errors = [each for each in answers if isinstance(each, SourceError)]
+        devices = {at: card for each in answers if isinstance(each, dict) for at, card in each.items()}
+        self._separately = bool(errors and devices)
+        if errors and not devices:
+            raise errors[0]
+        why = str(errors[0]) if errors else "its output has no such card"
+        return {address: unchecked(self._program, why) for address in addresses} | devices
+
+    async def _select(self, cards: Sequence[str], deadline: float) -> dict[str, Readings] | SourceError:
+        for query in range(self._query, len(self._source.QUERIES)):
+            command = self._program, *self._source.QUERIES[query], *cards
+            completed = await run(self._host, command, deadline, dies_with_us=True)
+            if completed.timed_out:
+                return SourceError("library-hung", f"{self._program} did not answer in {deadline:g} s")
+            devices: dict[str, Readings] = self._source.parse(completed.output)
+            if devices:
+                self._query = query
+                return devices
+        how = completed.output[:200] or f"exit status {completed.status}"
+        return SourceError("library-failed", f"{self._program} listed no device: {how}")
