@@ -10,16 +10,11 @@ from agent.cluster import writes
 from probes.readings import Readings
 from tests.support import paired
 from tests.support.agent import accelnode
-from tests.support.faults import FIRST, SECOND, alarms, healthy, log, sampled, turn, two_gpus, xid
+from tests.support.faults import FIRST, SECOND, alarms, healthy, log, sampled, turn, xid
 from tests.support.paired import GPU, NIC, link, sysfs
 from tests.support.waiting import becomes
 
 PORT = sysfs(NIC, "infiniband/mlx5_0/ports/1")
-
-
-@pytest.fixture
-def gpus(host):
-    return two_gpus(host)
 
 
 @pytest.fixture

@@ -8,14 +8,9 @@ from probes.incidents import IncidentMatcher
 from probes.kernel_log import parse_records
 from probes.readings import Readings
 from tests.support.agent import accelnode, report
-from tests.support.faults import BRIDGE, FIRST, SECOND, healthy, log, turn, two_gpus, xid
+from tests.support.faults import BRIDGE, FIRST, SECOND, healthy, log, turn, xid
 from tests.support.host import PROFILES, uuid_of
 from tests.support.waiting import becomes, eventually
-
-
-@pytest.fixture
-def gpus(host):
-    return two_gpus(host)
 
 
 @pytest.mark.parametrize(

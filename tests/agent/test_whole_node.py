@@ -4,18 +4,13 @@ import pytest
 
 from agent.decide.health import clear_faults
 from tests.support.agent import accelnode
-from tests.support.faults import BRIDGE, FIRST, SECOND, alarms, healthy, log, turn, two_gpus, xid
+from tests.support.faults import BRIDGE, FIRST, SECOND, alarms, healthy, log, turn, xid
 
 SWITCH, NIC, TWIN = "0000:84:00.0", "0000:e1:00.0", "0000:e1:00.1"
 SXID = f"nvidia-nvswitch1: SXid (PCI:{SWITCH}): "
 FATAL = "PCIe Bus Error: severity=Uncorrected (Fatal), type=Transaction Layer"
 STALLED = f"mlx5_core {NIC}: device's health compromised - reached miss count"
 HOUR = 4600.0
-
-
-@pytest.fixture
-def gpus(host):
-    return two_gpus(host)
 
 
 @pytest.fixture

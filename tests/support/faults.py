@@ -8,6 +8,7 @@ from probes.root import HostRoot
 from tests.support.host import PROFILES
 
 FIRST, SECOND, BRIDGE = "0000:0f:00.0", "0000:47:00.0", "0000:00:01.0"
+HOUR = 4600.0  # after the lines that `log` writes
 
 
 def sampled(readings, vendor="nvidia"):
