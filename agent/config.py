@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from agent import hami
 from agent.pools import RdmaConfig
 from probes.devices import SiteFacts
-from probes.document import Document, Section, shaped, suggest
+from probes.document import Deferred, Document, Section, shaped, shortened, suggest
 from probes.fault_rules import FaultCode, FaultSeverity
 from probes.profile import (
     HostPath,
@@ -23,6 +24,7 @@ from probes.profile import (
     ResourceName,
     VendorName,
 )
+from probes.vendors import files_named
 
 DEFAULT_USAGE_DIR = "/var/log/accelnode"
 
@@ -37,6 +39,21 @@ Scaling = Annotated[float, Meta(ge=0.01, le=100)]
 Namespace = Annotated[str, shaped(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "a namespace's name")]
 LabelSelector = Annotated[str, shaped(r"(?a)[-\w./=!,() ]{0,1024}", "a label selector, such as app=train")]
 RuntimeName = Literal["containerd", "crio", "docker"]
+ConditionType = Annotated[
+    str, shaped(r"(?a)(?:[-a-z0-9.]{1,200}/)?[A-Za-z][-\w.]{0,62}", "a condition's type, such as GpuFault")
+]
+GroupName = Annotated[
+    str, shaped(r"(?a)[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", "a name that a label can hold, such as pool-a")
+]
+Argument = Annotated[str, shaped(r"[^\0\n]{0,4096}", "one line of at most 4,096 characters")]
+
+_KUBERNETES_CONDITIONS = ("memorypressure", "diskpressure", "pidpressure", "networkunavailable")
+
+
+class PluginConfigs(Section, frozen=True):
+    directory: str = ""  # required, but the chart adds it to what its values give
+    default: str | None = None
+    fallback_strategies: tuple[Literal["named", "single", "empty"], ...] = ("named", "single")
 
 
 class VendorConfig(SiteFacts, frozen=True, kw_only=True):
@@ -52,6 +69,16 @@ class VendorConfig(SiteFacts, frozen=True, kw_only=True):
     resource_by_model: dict[str, ResourceName] = {}
     mig_strategy: Literal["none", "single", "mixed"] = "none"
     module_parameters: dict[ModuleName, dict[ParameterName, ParameterValue]] = {}
+    replicas_by_resource: dict[str, Replicas] = {}
+    plugin_configs: PluginConfigs | None = None
+    install_command: tuple[Argument, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.install_command and not re.fullmatch(r"(?a)[\w/][-\w./+@]*", self.install_command[0]):
+            raise ValueError(
+                f"installCommand: {shortened(self.install_command[0])!r} is no program's name. No shell "
+                "runs, so give a list, such as [apt-get, install, --yes, PACKAGE]"
+            )
 
 
 class ModulesConfig(Section, frozen=True):
@@ -91,6 +118,7 @@ class ReloadOptions(Section, frozen=True, kw_only=True):
     pod_selector: LabelSelector = ""
     timeout_seconds: Annotated[float, Meta(ge=1, le=604_800)] = 600.0
     delete_empty_dir_data: bool = False
+    install: bool = True  # where the vendor has an `installCommand`
 
 
 class MaintenanceConfig(ReloadOptions, frozen=True, kw_only=True):
@@ -99,16 +127,29 @@ class MaintenanceConfig(ReloadOptions, frozen=True, kw_only=True):
     max_parallel: Annotated[int, Meta(ge=1, le=1000)] = 1
     lease_namespace: Namespace = "accelnode"
     lease_seconds: Annotated[int, Meta(ge=3, le=3600)] = 300
+    install_timeout_seconds: Annotated[int, Meta(ge=1, le=86_400)] = 1800
 
 
 class LabelsConfig(Section, frozen=True):
     grace_seconds: Seconds = 60.0
     families: dict[LabelFamily, FamilyMode] = {}
     feature_file: str | None = None
+    wait_for_peermem: bool = False
 
 
 class ClusterConfig(Section, frozen=True):
     startup_taint: LabelKey | None = None
+    fault_condition: ConditionType = "AcceleratorFault"
+
+    def __post_init__(self) -> None:
+        name = self.fault_condition
+        if name.lower().endswith("ready"):
+            raise ValueError(
+                f"faultCondition: {name!r} ends in Ready, so node repairers would take its False, "
+                "which means no fault, for the bad value"
+            )
+        if name.lower() in _KUBERNETES_CONDITIONS:
+            raise ValueError(f"faultCondition: {name!r} is a condition of Kubernetes itself")
 
 
 class MetricsConfig(Section, frozen=True):
@@ -132,6 +173,14 @@ class MonitorsConfig(Section, frozen=True):
     namespace_quota_mebibytes: Annotated[float, Meta(ge=1, le=1_000_000)] = 256.0
     total_quota_mebibytes: Annotated[float, Meta(ge=1, le=1_000_000)] = 2048.0
     min_free_percent: Annotated[float, Meta(ge=0, le=100)] = 16.0  # the kubelet starts to evict at 15
+
+
+class NodeGroup(Section, frozen=True):
+    """agent/configuration/groups.py reads the rest, once the base is known."""
+
+    name: GroupName
+    selector: Deferred
+    config: Deferred | None = None
 
 
 class Config(Section, frozen=True):
@@ -161,6 +210,7 @@ class Config(Section, frozen=True):
     metrics: MetricsConfig = MetricsConfig()
     health: HealthConfig = HealthConfig()
     monitors: MonitorsConfig = MonitorsConfig()
+    node_groups: tuple[NodeGroup, ...] = ()
 
     def deciding(self, base: Config) -> Config:
         """`base` with those of our settings that shape a report. None of them is a place to write to."""
@@ -187,11 +237,22 @@ class Config(Section, frozen=True):
         return self.vendor(profile.name).replicas or (profile.resource.replicas if profile.resource else 1)
 
 
+_KEYS = dict(zip(Config.__struct_fields__, Config.__struct_encode_fields__, strict=True))
+_OPTIONS = Config.__struct_fields__[: Config.__struct_fields__.index("vendors")]
+# By field, the key. Sockets, directories and log handlers are set up once.
+READ_AT_START = {name: _KEYS[name] for name in (*_OPTIONS, "monitors")}
+
+
 def check_against_profiles(config: Config, profiles: Sequence[Profile], document: Document) -> None:
     names = [profile.name for profile in profiles]
     for name in config.vendors:
         if name not in names:
             raise document.error(f"vendors.{name}", f"unknown vendor; {suggest(name, names)}")
+        named, place = config.vendors[name].plugin_configs, f"vendors.{name}.pluginConfigs"
+        if named and name not in files_named("plugin_config.py"):
+            raise document.error(place, f"{name}'s plugin has no such files")
+        if named and not named.directory:
+            raise document.error(place, "the key 'directory' is required, outside nodeGroups")
     claims = [  # the key that sets it, the resource, and whose it is
         (f"vendors.{profile.name}.resourceName", resource, profile.name)
         for profile in sorted(profiles, key=lambda each: config.vendor(each.name).resource_name is not None)
@@ -210,7 +271,8 @@ def check_against_profiles(config: Config, profiles: Sequence[Profile], document
         if owners.setdefault(resource, owner) != owner:
             raise document.error(place, f"{resource} is already the resource of {owners[resource]}")
     for name, vendor in config.vendors.items():
-        shaped_so = vendor.replicas or vendor.resource_by_model or vendor.mig_strategy != "none"
+        shared = (vendor.replicas or 1) > 1 or vendor.replicas_by_resource
+        shaped_so = shared or vendor.resource_by_model or vendor.mig_strategy != "none"
         if shaped_so and config.allocation.mode == "hami" and hami.divides(name):
             cause = "HAMi divides these cards, so leave out replicas, resourceByModel and migStrategy"
             raise document.error(f"vendors.{name}", cause)

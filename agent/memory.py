@@ -8,10 +8,12 @@ from typing import Literal, get_args
 from msgspec.structs import replace
 
 from agent.config import ReloadOptions
+from agent.fleet.summary import Trouble
 from modules.history import ModuleHistory
 from modules.verdict import Verdict
 from modules.verify import Firmware
 from probes.document import Section
+from probes.vendors.sharing import Sharing
 
 FORMAT_VERSION = 1
 
@@ -53,7 +55,18 @@ class Hold(Section, frozen=True):
 
 
 ReloadStep = Literal[
-    "turn", "withdraw", "cordon", "evict", "stop", "unload", "load", "start", "verify", "uncordon", "finish"
+    "turn",
+    "withdraw",
+    "cordon",
+    "evict",
+    "stop",
+    "unload",
+    "install",
+    "load",
+    "start",
+    "verify",
+    "uncordon",
+    "finish",
 ]
 RELOAD_STEPS: tuple[ReloadStep, ...] = get_args(ReloadStep)
 
@@ -73,6 +86,7 @@ class Reload(Section, frozen=True):
     modules: tuple[str, ...] = ()  # that were loaded, in the order of their removal
     failure: str | None = None  # from then on, the remaining steps only put things back
     stranded: bool = False  # the driver has not come back, and the rest waits until it does
+    installs: bool = False  # the install command has yet to succeed
 
     @property
     def has_taken_away(self) -> bool:
@@ -104,6 +118,17 @@ class Claim(Section, frozen=True):
     observes: bool = False  # with admin access, beside the owner
 
 
+class NodeChoice(Section, frozen=True, omit_defaults=True):
+    """What the Node's labels have chosen among the settings. The mappings are by vendor."""
+
+    known: bool = True  # False: they have a say, and have never been read
+    group: str | None = None  # None: the base
+    asked: dict[str, str] = {}  # the name of a configuration of the vendor's own plugin
+    sharing: dict[str, Sharing] = {}  # from the last such configuration that could be used
+    errors: dict[str, str] = {}  # why the one that is asked for cannot
+    unserved: tuple[str, ...] = ()  # vendors with such an error, and no earlier settings to go on with
+
+
 class BootMemory(Section, frozen=True):
     """Void after a reboot."""
 
@@ -121,6 +146,8 @@ class BootMemory(Section, frozen=True):
     counters: dict[str, dict[str, Tally]] = {}  # by address/port and counter; one at zero is left out
     links: dict[str, int] = {}  # by address, the most links to other cards that it has had up
     announced: dict[str, float | None] = {}  # findings that have had an Event, and when they ended
+    troubles: dict[str, tuple[Trouble, ...]] = {}  # by vendor, as they were when it was last settled
+    to_repair: frozenset[str] = frozenset()  # addresses of the cards that the fault condition names
 
     def shifted(self, seconds: float) -> BootMemory:
         """For a clock that is `seconds` ahead of the one that it was written by."""
@@ -153,6 +180,7 @@ class Memory(Section, frozen=True):
     claims: dict[str, Claim] = {}  # by UID
     boot: BootMemory = BootMemory()
     cabled: frozenset[str] = frozenset()  # RDMA ports that have had a link in any boot, as address/number
+    choice: NodeChoice | None = None  # None: the labels had no say, or have never been read
 
     @property
     def outcomes(self) -> dict[str, Outcome]:

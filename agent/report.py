@@ -176,10 +176,13 @@ def status_json(state: NodeState, outputs: Mapping[str, Verdict], samples: Mappi
     """`outputs` says how publishing itself is going: the cluster, the state file, the wait files."""
     return {
         "ready": state.facts.bus_readable and all(verdict.done for verdict in state.components.values()),
+        "health": state.health,
+        "nodeGroup": state.node_group,
         "live": state.facts.live,
         "bootId": state.facts.kernel.boot_id,
         "kernel": state.facts.kernel.release,
         "condition": verdict_json(state.condition),
+        "faultCondition": state.repair and verdict_json(state.repair),
         "vendors": [_vendor_json(vendor, state, samples.get(vendor.name)) for vendor in state.vendors],
         "missing": [
             {"address": address, "vendor": vendor}

@@ -10,15 +10,20 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
+from agent.configuration.by_node import ByNode
+from agent.configuration.groups import read_groups
+from agent.configuration.plugin_configs import read_plugin_configs
 from agent.configuration.snapshot_paths import without_host_paths
 from agent.configuration.text import ConfigText, kept_copy, read_at_start, read_text
 from agent.hami import limiter_files
+from agent.memory import NodeChoice
 from agent.pools import read_shared_config
 from agent.snapshot.context import CONFIG, TOPOLOGY
 from probes.document import Document, DocumentError
@@ -39,6 +44,7 @@ DEFAULT_LISTEN = "127.0.0.1:9412"
 _HOST_VENDORS_DIR = "/etc/accelnode/vendors.d"
 _CDI_DIR = "/var/run/cdi"
 _KUBELET_DIR = "/var/lib/kubelet"
+_POD_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
 class SettingsError(Exception):
@@ -61,6 +67,7 @@ class KubeletPaths(Struct, frozen=True):
 class ClusterAccess(Struct, frozen=True):
     node_name: str
     kubeconfig: Path | None  # None: the pod's service account
+    namespace: str | None = None  # of the agent's pod
 
 
 class Settings(Struct, frozen=True):
@@ -88,11 +95,23 @@ class Settings(Struct, frozen=True):
     borrowed_config: bool = False  # the host is a snapshot, and the file was not written for it
     dropped_paths: tuple[str, ...] = ()  # the keys of such a file that are not used
     config_copy: Path | None = None  # where to keep the last good text; None: nowhere
+    by_node: ByNode | None = None  # None: no setting depends on the Node's labels
+    choice: NodeChoice = NodeChoice()  # which `config` follows
 
     @property
     def config_files(self) -> list[Path]:
-        shared = self.config.rdma.shared_config
-        return [self.config_path, *([Path(shared)] if shared else [])] if self.config_path else []
+        groups, named = (self.by_node.groups, self.by_node.plugin_configs) if self.by_node else ((), {})
+        shared = (each.rdma.shared_config for each in (self.config, *(group.config for group in groups)))
+        more = [each.directory / name for each in named.values() for name in ("", *each.files)]
+        return [self.config_path, *map(Path, filter(None, shared)), *more] if self.config_path else []
+
+    @property
+    def as_written(self) -> Settings:
+        """With the base, whatever was chosen."""
+        return replace(self, config=self.by_node.base, choice=NodeChoice()) if self.by_node else self
+
+    def following(self, choice: NodeChoice) -> Settings:
+        return replace(self, config=self.by_node.config_for(choice), choice=choice) if self.by_node else self
 
     @property
     def host_cdi_dir(self) -> str | None:
@@ -109,8 +128,9 @@ class Settings(Struct, frozen=True):
         config, dropped = document.decode(Config), self.dropped_paths
         if self.borrowed_config:
             config, dropped = without_host_paths(config, self.config_path)
-        config = _complete(config, self.profiles, document)
-        return replace(self, config=config, config_text=text, config_kept=False, dropped_paths=dropped)
+        config, by_node = _with_groups(config, self.profiles, document)
+        fresh = replace(self, config=config, by_node=by_node, choice=NodeChoice())
+        return replace(fresh, config_text=text, config_kept=False, dropped_paths=dropped)
 
     def observer(self, *, hurried: bool = False) -> Observer:
         elsewhere = self.cdi_dir and self.cdi_dir != self.host.locate(_CDI_DIR)
@@ -131,7 +151,18 @@ def _with_ipoib(profile: Profile) -> Profile:
     return replace(profile, driver=replace(profile.driver, modules=modules))
 
 
-def _complete(config: Config, profiles: Sequence[Profile], document: Document) -> Config:
+def _with_groups(
+    given: Config, profiles: Sequence[Profile], document: Document
+) -> tuple[Config, ByNode | None]:
+    base = _complete(profiles, given, document)
+    groups, named = (
+        read_groups(document, given, profiles, partial(_complete, profiles)),
+        read_plugin_configs(base),
+    )
+    return base, ByNode(base, groups, named) if groups or named else None
+
+
+def _complete(profiles: Sequence[Profile], config: Config, document: Document) -> Config:
     if config.rdma.shared_config:
         pools = (*config.rdma.pools, *read_shared_config(Path(config.rdma.shared_config)))
         config = replace(config, rdma=replace(config.rdma, pools=pools))
@@ -179,11 +210,11 @@ def _resolve(
     config, dropped = without_host_paths(config, config_path) if borrowed else (config, ())
     if stored := optional and _stored(host, CONFIG):
         text, document = read_text(stored)
-        config = document.decode(Config).deciding(config)
+        config = replace(document.decode(Config).deciding(config), node_groups=())
     topology_file = path("topology_file") or _stored(host, TOPOLOGY)
     files = _profile_files(host, path("vendors_dir"), config_path)
     profiles = load_profiles(files)
-    config = _complete(config, profiles, document)
+    config, by_node = _with_groups(config, profiles, document)
     owns_host = host.live and os.geteuid() == 0
     node_name = option("node_name") or socket.gethostname().lower()
     return Settings(
@@ -208,6 +239,7 @@ def _resolve(
         config_text=text,
         borrowed_config=borrowed,
         dropped_paths=dropped,
+        by_node=by_node,
         config_copy=copy if not stored and (options.get("state_dir") or owns_host) else None,
     )
 
@@ -268,4 +300,4 @@ def _cluster_access(host: HostRoot, kubeconfig: Path | None, name: str) -> Clust
         return None
     if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name):
         raise SettingsError(f"--node-name: {name!r} is not a Node's name (lower case, digits, '-' and '.')")
-    return ClusterAccess(name, kubeconfig)
+    return ClusterAccess(name, kubeconfig, HostRoot.open("/").text(_POD_NAMESPACE) if in_pod else None)

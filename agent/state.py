@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from agent.memory import Fault, LogCursor, Memory
+from agent.fleet.summary import NodeHealth, Trouble
+from agent.memory import Card, Fault, LogCursor, Memory
 from agent.offer import CdiSpec, Claimable, Offer
 from modules.plan import Step
 from modules.policy import Policy
@@ -113,6 +114,7 @@ class Diagnosis(Struct, frozen=True):
     resources: tuple[ResourceVerdict, ...]
     paths: tuple[PathVerdict, ...]
     findings: tuple[Finding, ...]
+    of_serving: frozenset[str] = frozenset()  # the codes that are about the kubelet or the container runtime
 
 
 class Change(Struct, frozen=True):
@@ -151,7 +153,7 @@ class NodeState(Struct, frozen=True):
     vendors: tuple[VendorState, ...]
     steps: tuple[Step, ...]
     labels: Labels
-    drivers: Verdict  # of all vendors together
+    drivers: Verdict  # of all vendors together, and with `labels.waitForPeermem` their peer memory
     condition: Verdict  # drivers, fabric, health and device plugins
     diagnosis: Diagnosis
     faults: Mapping[str, Mapping[str, Fault]]
@@ -160,6 +162,12 @@ class NodeState(Struct, frozen=True):
     specs: Mapping[str, CdiSpec | None] = {}  # by name; None is to be removed
     holds: tuple[ShownHold, ...] = ()
     policy: Policy = Policy()
+    health: NodeHealth | None = None  # None: no verdict yet
+    troubles: tuple[Trouble, ...] = ()  # the findings behind it
+    repair: Verdict | None = None  # failed for a lasting fault of hardware
+    cards: Mapping[str, Card] = {}
+    tokens: Mapping[str, str] = {}
+    node_group: str | None = None
 
     @property
     def annotations(self) -> dict[str, str]:

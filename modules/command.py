@@ -38,9 +38,17 @@ def find_program(root: HostRoot, name: str) -> str | None:
 
 
 async def run(
-    root: HostRoot, command: Sequence[str], deadline: float, *, dies_with_us: bool = False
+    root: HostRoot,
+    command: Sequence[str],
+    deadline: float,
+    *,
+    dies_with_us: bool = False,
+    keep_end: bool = False,
 ) -> Completed:
-    """Give `dies_with_us` for a program that only reads. Any other is left to finish if we are killed."""
+    """Give `dies_with_us` for a program that only reads. Any other is left to finish if we are killed.
+
+    Of a long output the start is kept, or with `keep_end` its end.
+    """
     if not root.live:
         raise PermissionError(f"{root.directory} is a snapshot, in which nothing is executed")
     if root.directory != "/":
@@ -66,7 +74,8 @@ async def run(
                     _stuck[tuple(command)] = child  # first, as the next wait can be cancelled too
                     if await child.stop() is not None:
                         _stuck.pop(tuple(command), None)
-            text = safe_text(os.pread(output.fileno(), _OUTPUT_BYTES, 0)).strip()
+            start = max(os.fstat(output.fileno()).st_size - _OUTPUT_BYTES, 0) if keep_end else 0
+            text = safe_text(os.pread(output.fileno(), _OUTPUT_BYTES, start)).strip()
     except OSError as error:
         return Completed(None, f"{safe_name(command[0])}: {error.strerror}")
     return Completed(status, text, timed_out=status is None)

@@ -14,6 +14,8 @@ import yaml
 from msgspec import inspect
 
 from agent.config import Config
+from agent.configuration.groups import FIXED
+from probes.document import Deferred
 from probes.vendors import files_named
 from probes.vendors.profiles import load_profiles
 
@@ -79,7 +81,11 @@ def vendors() -> str:
 def values_schema() -> str:
     """The chart's schema with `config` brought up to date, so that helm refuses a misspelt key."""
     schema = json.loads((CHART / "values.schema.json").read_text())
-    schema["properties"]["config"] = _schema_of(inspect.type_info(Config))
+    schema["properties"]["config"] = config = _schema_of(inspect.type_info(Config))
+    group = config["properties"]["nodeGroups"]["items"]["properties"]
+    sections = {key: {"$ref": f"#/properties/config/properties/{key}"} for key in config["properties"]}
+    varying = {key: section for key, section in sections.items() if key not in FIXED}
+    group["config"] = {"type": "object", "additionalProperties": False, "properties": varying}
     return json.dumps(schema, indent=2) + "\n"
 
 
@@ -88,6 +94,8 @@ def _schema_of(kind: inspect.Type) -> dict[str, Any]:
     match kind:
         case inspect.Metadata(type=inner) | inspect.UnionType(types=(inner, inspect.NoneType())):
             return _schema_of(inner)
+        case inspect.StructType(cls=cls) if cls is Deferred:
+            return {"type": ["string", "object"]}
         case inspect.StructType(fields=fields):
             properties = {field.encode_name: _schema_of(field.type) for field in fields}
             required = [field.encode_name for field in fields if field.required]

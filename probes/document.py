@@ -6,6 +6,7 @@ zero. Keys and choices match in any letter case. A no-break space is a space, ex
 
 from __future__ import annotations
 
+import copy
 import difflib
 import io
 import json
@@ -42,6 +43,10 @@ class DocumentError(Exception):
 
 class Section(Struct, frozen=True, rename="camel"):
     """Base of every structure that users write or that is stored."""
+
+
+class Deferred(Section, frozen=True):
+    """Stands for a value that `decode` passes over, and that `Document.part` gives."""
 
 
 def shaped(pattern: str, description: str, *, lower: bool = False, prefix: str = "") -> msgspec.Meta:
@@ -124,6 +129,8 @@ class Document:
         self.source = source
         self._values = self._characters = 0
         self._lines: dict[str, int] = {}
+        self._deferred: dict[str, yaml.Node] = {}
+        self._prefix = ""  # the place of a part in its whole
         self._top = self._parse(data)
 
     @classmethod
@@ -143,6 +150,30 @@ class Document:
                     return str(value.value).strip()
         return None
 
+    @property
+    def is_single_value(self) -> bool:
+        return isinstance(self._top, yaml.ScalarNode)
+
+    def has_key(self, key: str) -> bool:
+        """At the top level, before the type of the whole is known."""
+        pairs = self._pairs(self._top, "") if isinstance(self._top, yaml.MappingNode) else ()
+        return any(name.value.strip().lower() == key.lower() for name, _, _ in pairs)
+
+    def has_read(self, place: str) -> bool:
+        """Whether `decode` has passed this dotted key."""
+        return place in self._lines
+
+    def places_of(self, key: str) -> list[str]:
+        """Those of a decoded list's entries, among which an empty one has none."""
+        return [place for place in self._lines if re.fullmatch(rf"{re.escape(key)}\[[0-9]+\]", place)]
+
+    def part(self, place: str) -> Document:
+        """A `Deferred` value as a document of its own, which is empty if the value was left out."""
+        part = copy.copy(self)
+        part._top, part._prefix, part._deferred = self._deferred.get(place), place, {}
+        part._lines = {"": self._lines[place]} if place in self._lines else {}
+        return part
+
     def decode(self, kind: type[T], base: T | None = None) -> T:
         """What the file leaves out comes from `base`: mappings merge, lists replace."""
         self._values = self._characters = 0
@@ -153,6 +184,7 @@ class Document:
     def error(self, place: str, cause: str) -> DocumentError:
         """`place` is a dotted key. Its line is known once `decode` has passed it."""
         line = f":{self._lines[place]}" if place in self._lines else ""
+        place = ".".join(filter(None, (self._prefix, place.lstrip("."))))
         key = f"{safe_name(shortened(place))}: " if place else ""
         return DocumentError(f"{self.source}{line}: {key}{cause}")
 
@@ -198,6 +230,8 @@ class Document:
     def _decode(self, node: yaml.Node, kind: inspect.Type, place: str, base: Any = None) -> Any:
         if isinstance(kind, inspect.UnionType):  # only ever `X | None`
             kind = next(each for each in kind.types if not isinstance(each, inspect.NoneType))
+        if isinstance(kind, inspect.StructType) and kind.cls is Deferred:
+            return self._defer(node, place)
         if isinstance(kind, inspect.StructType):
             return self._struct(node, kind, place, base)
         if isinstance(kind, inspect.DictType):
@@ -211,6 +245,17 @@ class Document:
         if not isinstance(node, yaml.ScalarNode):
             raise self.error(place, "expected a single value, not a list or a mapping")
         return self._scalar(node.value.strip(), kind, place)
+
+    def _defer(self, node: yaml.Node, place: str) -> Deferred:
+        """Its values count now, so that the limits hold for the whole and its parts together."""
+        self._deferred[place], waiting = node, [node]
+        while waiting:
+            self._count(place, each := waiting.pop())
+            if isinstance(each, yaml.MappingNode):
+                waiting += (value for _, value in each.value)
+            elif isinstance(each, yaml.SequenceNode):
+                waiting += each.value
+        return Deferred()
 
     def _enter(self, place: str, node: yaml.Node) -> str:
         self._lines[place] = node.start_mark.line + 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import ExitStack, suppress
+from itertools import chain
 
 import click
 
@@ -11,7 +13,7 @@ from agent.cli.options import cluster_options, kubelet_options, option, with_set
 from agent.cluster.api import Api, ApiError
 from agent.local.locks import LOCK, STATE_LOCK, host_lock
 from agent.local.store import Store
-from agent.maintenance.cleanup import clean_cluster, clean_host
+from agent.maintenance.cleanup import clean_cluster, clean_host, clean_units
 from agent.settings import Settings
 
 _LOCK_PATIENCE = 60.0
@@ -51,7 +53,9 @@ def cleanup(settings: Settings, dry_run: bool) -> int:
                 raise OSError(f"the Node {settings.node_name} is not clean yet: {error}") from None
         else:
             click.echo("warning: without --kubeconfig, anything on the Node stays", err=True)
-        for path in clean_host(settings, dry_run=dry_run):
+        for path in chain(
+            asyncio.run(clean_units(settings, dry_run=dry_run)), clean_host(settings, dry_run=dry_run)
+        ):
             count += 1
             click.echo(f"{verb} {path}")
     if not count:

@@ -10,10 +10,14 @@ import click
 from agent.cli.imports import importing
 from agent.cli.options import with_settings
 from agent.config import Config
+from agent.configuration.by_node import ByNode
+from agent.configuration.groups import group_parts
 from agent.decide.mistakes.in_file import in_file
 from agent.decide.mistakes.mistake import MAX_MISTAKES, Mistake
+from agent.memory import NodeChoice
 from agent.metrics.counters import read_counters
 from agent.settings import Settings, SettingsError
+from probes.document import Document
 from probes.text import safe_name
 
 
@@ -42,17 +46,42 @@ def check(settings: Settings) -> int:
     if counters:
         click.echo(f"{counters}: {', '.join(fields)}")
     click.echo(f"The configuration is valid. Vendors: {', '.join(p.name for p in settings.profiles)}.")
+    if settings.by_node and settings.by_node.groups:
+        click.echo(f"Node groups: {', '.join(group.name for group in settings.by_node.groups)}.")
     return 0
 
 
 def _errors(settings: Settings) -> list[str]:
     document = settings.config_text.document
     document.decode(Config)  # it learns each key's line
-    errors: dict[str, str] = {}
-    for each in islice(chain(in_file(settings.config, settings.profiles), _on_host(settings)), MAX_MISTAKES):
-        cause = f"{each.cause}{'.' * (not each.cause.endswith('?'))} {each.remedy}"
-        errors.setdefault(each.key, safe_name(f"error: {document.error(each.key, cause)}"))
-    return list(errors.values())
+    by_node, base = settings.by_node, settings.as_written.config
+    sources: list[tuple[str | None, Config, Document]] = [(None, base, document)]
+    for group, (_, part) in zip(by_node.groups if by_node else (), group_parts(document), strict=True):
+        part.decode(Config, base)
+        sources.append((group.name, group.config, part))
+    errors: dict[Mistake, str] = {}
+    for name, config, source in sources:
+        # Only this host's own group can be held against its cards.
+        here = _on_host(settings) if name == settings.choice.group else ()
+        by_key: dict[str, Mistake] = {}
+        for each in islice(chain(in_file(config, settings.profiles), here), MAX_MISTAKES):
+            by_key.setdefault(each.key, each)
+        for each in by_key.values():
+            cause = f"{each.cause}{'.' * (not each.cause.endswith('?'))} {each.remedy}"
+            errors.setdefault(each, str(source.error(each.key, cause)))  # a group repeats those of the base
+    found = [*errors.values(), *(_by_node_errors(by_node, document) if by_node else ())]
+    return [safe_name(f"error: {error}") for error in dict.fromkeys(found)]
+
+
+def _by_node_errors(by_node: ByNode, document: Document) -> Iterator[str]:
+    for index, (group, (place, _)) in enumerate(zip(by_node.groups, group_parts(document), strict=True)):
+        if first := next((g for g in by_node.groups[:index] if set(g.selector) <= set(group.selector)), None):
+            cause = f"{first.name} comes first and takes all its nodes. Put the narrower one first."
+            yield str(document.error(f"{place}.selector", cause))
+    for files in by_node.plugin_configs.values():
+        yield from files.errors
+    for name in (None, *(group.name for group in by_node.groups)):
+        yield from by_node.recall(NodeChoice(group=name)).errors.values()
 
 
 def _on_host(settings: Settings) -> Iterator[Mistake]:

@@ -97,6 +97,10 @@ def with_settings(command: Command, *, resolver: Callable[[Options], Settings] =
         settings = resolver(shared)
         logs.configure(settings.log_format, settings.log_level)
         stuck.allow_moves(settings.host)
+        if settings.by_node:
+            from agent.daemon.once import as_last_chosen
+
+            settings = as_last_chosen(settings)
         return command(settings, **given)
 
     decorated: Command = wrapper

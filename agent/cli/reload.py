@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import shlex
 import time
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ _DOING = {
     "evict": "evicting",
     "stop": "stopping services",
     "unload": "unloading",
+    "install": "installing",
     "load": "loading",
     "start": "starting services",
     "verify": "verifying",
@@ -60,6 +62,12 @@ _DOING = {
     is_flag=True,
     default=None,
     help="Also evict pods with an emptyDir.",
+)
+@click.option(
+    "--install/--no-install",
+    envvar="ACCELNODE_INSTALL",
+    default=None,
+    help="Run the vendor's installCommand, if it has one.",
 )
 @option("--pod-selector", metavar="LABELS", help="Drain only the pods that match.")
 @option("--timeout", "timeout_seconds", type=duration, metavar="TIME", help="For each step.  [default: 10m]")
@@ -167,6 +175,7 @@ def _draw(plan: Json) -> None:
         f"  Pods to move:      {', '.join(plan['pods']) or 'none'}",
         f"  Services, if up:   {', '.join(plan['services']) or 'none'}",
         f"  Modules to unload: {', '.join(plan['modules']) or 'none'}",
+        *([f"  Install with:      {shlex.join(plan['install'])}"] if plan.get("install") else ()),
         *(f"refused: {objection}" for objection in plan["objections"]),
     ]
     click.echo("\n".join(map(render.printable, lines)))

@@ -52,6 +52,7 @@ def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
             settings,
             host=HostRoot.open(directory),
             config=Config(),
+            by_node=None,
             state_dir=None,
             run_dir=None if settings.run_dir == DEFAULT_RUN_DIR else settings.run_dir,
             kubelet=None,

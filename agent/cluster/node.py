@@ -23,6 +23,7 @@ class Node(Struct, frozen=True):
     unschedulable: bool
     addresses: tuple[str, ...]  # by which the cluster reaches it
     fields: Mapping[str, Json]  # field manager -> what it owns outside the status
+    boot_id: str | None = None
 
     @classmethod
     def from_json(cls, node: Json) -> Node:
@@ -48,6 +49,7 @@ class Node(Struct, frozen=True):
                 for entry in metadata.get("managedFields", ())
                 if not entry.get("subresource")
             },
+            boot_id=status.get("nodeInfo", {}).get("bootID"),
         )
 
     @classmethod
@@ -58,6 +60,15 @@ class Node(Struct, frozen=True):
         if not items:
             raise ApiError(f"the cluster has no Node named {name}", 404)
         return cls.from_json(items[0])
+
+    @property
+    def ending_boot(self) -> str | None:
+        """The boot in which the kubelet has begun a graceful node shutdown, which only its words tell."""
+        return (
+            self.boot_id
+            if "node is shutting down" in self.conditions.get("Ready", {}).get("message", "")
+            else None
+        )
 
     def owned_by(self, manager: str) -> dict[str, str]:
         return {key: value for key, value in self.labels.items() if manager in self.managers.get(key, ())}

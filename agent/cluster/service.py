@@ -12,9 +12,11 @@ from functools import partial
 from agent.cluster import writes
 from agent.cluster.api import Api, ApiError, Json, RequestMeter
 from agent.cluster.node import Node
+from agent.cluster.summary import summary_of
 from agent.cluster.watch import Watch
-from agent.concurrency import in_thread, wait_for_event
+from agent.concurrency import Broadcast, in_thread, wait_for_event
 from agent.config import Config
+from agent.fleet.keys import DOMAIN, SUMMARY
 from agent.settings import ClusterAccess
 from agent.state import Change, NodeState
 from modules.verdict import Verdict, failed, ready, waiting
@@ -32,6 +34,7 @@ class ClusterService:
     ) -> None:
         self.node: Node | None = None
         self._name = access.node_name
+        self._namespace = access.namespace
         self.api = Api(access.kubeconfig, meter)
         self.config = config
         self._on_change = on_change
@@ -40,6 +43,14 @@ class ClusterService:
         self._troubles: dict[str, ApiError] = {}  # by task
         self._listed = False
         self._wake = asyncio.Event()
+        self.node_changes = Broadcast()
+
+    @property
+    def has_labels(self) -> bool:
+        node, state = self.node, self._state
+        if node is None or state is None:
+            return False
+        return not (writes.own_labels(node, state) or writes.shared_labels(node, state, self.config))
 
     @property
     def verdict(self) -> Verdict:
@@ -103,6 +114,7 @@ class ClusterService:
             return  # the answer to our own write came first
         self.node = node
         self._wake.set()
+        self.node_changes.notify()
         if node and (before is None or _intents(before) != _intents(node)):
             self._on_change()
 
@@ -110,9 +122,13 @@ class ClusterService:
         plans: dict[str, Callable[[Node, NodeState], writes.Write | None]] = {
             "writing our labels": writes.own_labels,
             "writing shared labels": lambda node, state: writes.shared_labels(node, state, self.config),
-            "writing annotations": writes.notes,
+            "writing annotations": lambda node, state: writes.notes(
+                node, state, summary_of(state, self.config, self._namespace)
+            ),
             "answering HAMi": lambda node, state: writes.handshake(node, state, _timestamp()),
-            "writing the condition": lambda node, state: writes.condition(node, state, _timestamp()),
+            "writing the condition": lambda node, state: writes.condition(
+                node, state, _timestamp(), self.config.cluster
+            ),
             "removing the startup taint": lambda node, state: writes.startup_taint(node, state, self.config),
             "writing an Event": lambda node, _: (
                 writes.event(node, *self._events[0]) if self._events else None
@@ -163,9 +179,10 @@ class ClusterService:
 
 
 def _intents(node: Node) -> object:
-    return node.labels, {
-        key: value for key, value in node.annotations.items() if key.startswith("accelnode.io/")
+    ours = {
+        key: value for key, value in node.annotations.items() if key.startswith(DOMAIN) and key != SUMMARY
     }
+    return node.labels, ours, node.ending_boot
 
 
 def _timestamp() -> str:

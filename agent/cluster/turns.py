@@ -14,10 +14,9 @@ from agent.cluster.api import Api, ApiError, Json
 from agent.cluster.backoff import LONGEST_BACKOFF
 from agent.cluster.errors import printable
 from agent.config import MaintenanceConfig
+from agent.fleet.keys import LEASE_FAILED, LEASE_LABEL
 from probes.utf8 import cut_to_bytes
 
-_LABEL = "accelnode.io/reload-turn"
-_FAILED = "accelnode.io/failed"
 _TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 _FAILURE_BYTES = 1024
 
@@ -48,7 +47,7 @@ class Turns(Struct, frozen=True):
                 return f"the rollout has stopped: {printable(_holder(lease))} {trouble}. To go on: {command}"
         slots = [f"accelnode-reload-{number}" for number in range(self.config.max_parallel)]
         for name in [slot for slot in slots if slot not in leases][: max(len(slots) - len(leases), 0)]:
-            body = {"metadata": {"name": name, "labels": {_LABEL: "true"}}, "spec": self._spec()}
+            body = {"metadata": {"name": name, "labels": {LEASE_LABEL: "true"}}, "spec": self._spec()}
             try:
                 self.api.request("POST", self._path, None, body)
                 return None
@@ -83,13 +82,13 @@ class Turns(Struct, frozen=True):
         own = self._own(leases)
         for name, lease in own.items():
             # The mark of a failure stays through a retry. Only a success takes it away, with the Lease.
-            notes = {"annotations": {_FAILED: cut_to_bytes(failure, _FAILURE_BYTES)}} if failure else {}
+            notes = {"annotations": {LEASE_FAILED: cut_to_bytes(failure, _FAILURE_BYTES)}} if failure else {}
             body = {"metadata": lease["metadata"] | notes, "spec": self._spec()}
             self.api.request("PUT", f"{self._path}/{name}", None, body, urgent=urgent)
         return bool(own)
 
     def _leases(self, *, urgent: bool = False) -> dict[str, Json]:
-        items = self.api.request("GET", self._path, {"labelSelector": _LABEL}, urgent=urgent)["items"]
+        items = self.api.request("GET", self._path, {"labelSelector": LEASE_LABEL}, urgent=urgent)["items"]
         return {lease["metadata"]["name"]: lease for lease in items or ()}
 
     def _own(self, leases: dict[str, Json]) -> dict[str, Json]:
@@ -108,7 +107,7 @@ def _holder(lease: Json) -> str:
 
 
 def _failure(lease: Json) -> str | None:
-    failure: str | None = lease["metadata"].get("annotations", {}).get(_FAILED)
+    failure: str | None = lease["metadata"].get("annotations", {}).get(LEASE_FAILED)
     return failure
 
 

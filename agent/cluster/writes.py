@@ -11,15 +11,18 @@ from agent import hami
 from agent.cluster.api import MERGE, Api, Json
 from agent.cluster.families import families_with_owners, family_of
 from agent.cluster.node import Node
-from agent.config import Config
+from agent.config import ClusterConfig, Config
+from agent.fleet.keys import READY_CONDITION, SUMMARY
+from agent.fleet.summary import Summary, encode
 from agent.state import OWN_FAMILY, Change, Labels, NodeState
+from modules.verdict import Verdict
 from probes.utf8 import cut_to_bytes
 
 OWN_MANAGER = "accelnode"
 SHARED_MANAGER = "accelnode-compat"
 NOTES_MANAGER = "accelnode-notes"
 HAMI_MANAGER = "accelnode-hami"
-CONDITION = "AcceleratorsReady"
+CONDITION = READY_CONDITION
 _MESSAGE_BYTES = 1024
 
 
@@ -63,10 +66,11 @@ def own_labels(node: Node, state: NodeState) -> Write | None:
     return apply(node, OWN_MANAGER, force=True, metadata={"labels": wanted})
 
 
-def notes(node: Node, state: NodeState) -> Write | None:
-    if node.annotated_by(NOTES_MANAGER) == state.annotations or not state.facts.bus_readable:
+def notes(node: Node, state: NodeState, summary: Summary | None = None) -> Write | None:
+    wanted = state.annotations | ({SUMMARY: encode(summary)} if summary else {})
+    if node.annotated_by(NOTES_MANAGER) == wanted or not state.facts.bus_readable:
         return None
-    return apply(node, NOTES_MANAGER, force=True, metadata={"annotations": state.annotations})
+    return apply(node, NOTES_MANAGER, force=True, metadata={"annotations": wanted})
 
 
 def handshake(node: Node, state: NodeState, now: str) -> Write | None:
@@ -108,27 +112,34 @@ def share(node: Node, families: Labels, config: Config) -> Write | None:
     return apply(node, SHARED_MANAGER, force=force, metadata={"labels": wanted, **guard})
 
 
-def condition(node: Node, state: NodeState, now: str) -> Write | None:
-    verdict = state.condition
-    wanted = {
-        "type": CONDITION,
-        "status": "True" if verdict.done else "Unknown" if verdict.reason == "unknown" else "False",
+def condition(node: Node, state: NodeState, now: str, config: ClusterConfig | None = None) -> Write | None:
+    """Both in one apply, which also removes the fault condition of an earlier type."""
+    wanted = [_condition(CONDITION, state.condition, holds=state.condition.done)]
+    if repair := state.repair:
+        wanted.append(_condition((config or ClusterConfig()).fault_condition, repair, holds=not repair.done))
+    pairs = [(each, node.conditions.get(each["type"], {})) for each in wanted]
+    if all(each.items() <= current.items() for each, current in pairs):
+        return None
+    for each, current in pairs:
+        since = current.get("lastTransitionTime") if current.get("status") == each["status"] else None
+        each |= {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
+    return apply(node, OWN_MANAGER, force=True, metadata={}, status={"conditions": wanted})
+
+
+def _condition(kind: str, verdict: Verdict, *, holds: bool) -> Json:
+    return {
+        "type": kind,
+        "status": "Unknown" if verdict.reason == "unknown" and not verdict.done else str(holds),
         "reason": _camel_case(verdict.reason),
         "message": cut_to_bytes(verdict.message, _MESSAGE_BYTES),
     }
-    current = node.conditions.get(CONDITION, {})
-    if all(current.get(key) == value for key, value in wanted.items()):
-        return None
-    since = current.get("lastTransitionTime") if current.get("status") == wanted["status"] else None
-    wanted |= {"lastHeartbeatTime": now, "lastTransitionTime": since or now}
-    return apply(node, OWN_MANAGER, force=True, metadata={}, status={"conditions": [wanted]})
 
 
 def startup_taint(node: Node, state: NodeState, config: Config) -> Write | None:
     kept = [taint for taint in node.taints if taint["key"] != config.cluster.startup_taint]
     # An autoscaler that sees the taint gone and nothing allocatable starts another node.
     counted = all(node.allocatable.get(o.resource, "0") != "0" for o in state.offers.values() if o.healthy)
-    if len(kept) == len(node.taints) or not state.condition.done or not counted:
+    if len(kept) == len(node.taints) or not (state.condition.done and state.drivers.done and counted):
         return None
     return taints(node, kept)
 

@@ -7,7 +7,7 @@ import logging
 from functools import partial
 
 from agent.concurrency import in_thread
-from agent.config import Config
+from agent.config import READ_AT_START
 from agent.local.files import write_if_changed
 from agent.settings import Settings
 from modules.verdict import Verdict, failed, ready
@@ -16,8 +16,6 @@ from probes.document import DocumentError, file_stamp
 log = logging.getLogger(__name__)
 
 _SETTLE = 0.2
-# Sockets, directories and log handlers are set up once.
-_READ_AT_START = (*Config.__struct_fields__[: Config.__struct_fields__.index("vendors")], "monitors")
 
 
 class ConfigFile:
@@ -48,7 +46,7 @@ class ConfigFile:
                 failed("bad-config", str(error), "Correct it. The last good configuration is in use.")
             )
             return False
-        changed = fresh.config != before.config
+        changed = (fresh.config, fresh.by_node) != (before.config, before.by_node)
         emptied = bool(before.config_text.data) and not fresh.config_text.data
         if changed or emptied:
             await asyncio.sleep(_SETTLE)  # an editor may be halfway through saving it
@@ -87,8 +85,9 @@ class ConfigFile:
 
     def _in_use(self, settings: Settings) -> Verdict:
         config = settings.config
-        keys = dict(zip(Config.__struct_fields__, Config.__struct_encode_fields__, strict=True))
-        late = [keys[name] for name in _READ_AT_START if getattr(config, name) != getattr(self._first, name)]
+        late = [
+            key for name, key in READ_AT_START.items() if getattr(config, name) != getattr(self._first, name)
+        ]
         if late:
             return ready("restart-needed", f"a restart applies {', '.join(late)}")
         if dropped := settings.dropped_paths:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
@@ -27,14 +28,16 @@ from agent.decide.intents import remember_node
 from agent.decide.node import Decision, decide
 from agent.local.store import Store
 from agent.maintenance.reload import Reloader
-from agent.memory import Memory, uptime
+from agent.memory import Memory, NodeChoice, uptime
 from agent.metrics.registry import Metrics
 from agent.report import Json, status_json
 from agent.settings import Settings
 from agent.snapshot.context import read_context, resume
-from agent.state import NodeState
+from agent.state import OWN_FAMILY, NodeState
 from modules.verdict import Verdict
 from probes.kernel import read_boot_id
+
+log = logging.getLogger(__name__)
 
 RESCAN_AT_REST = 30.0
 RESCAN_WITHOUT_EVENTS = 5.0
@@ -52,14 +55,13 @@ class Daemon:
         self, settings: Settings, state_dir: Path, run_dir: Path, only: Collection[str] = ()
     ) -> None:
         """With `only`, no other vendor's modules are loaded."""
-        self.settings = settings
         self.state: NodeState | None = None
         self.metrics = Metrics()
         self.cycles = Broadcast()
         self.settled = False  # a first pass of loading is over, whatever came of it
+        self.systemd_stops = False
         self._only = only
-        self._config_file = ConfigFile(settings)
-        self._observer = settings.observer(hurried=True)
+        self._config_file = ConfigFile(settings.as_written)
         self.wakeups = Wakeups()
         self.more_outputs: dict[str, Verdict] = {}  # of the process around the loop
         self.on_poll: Callable[[], None] = lambda: None  # saves that process a timer of its own
@@ -69,6 +71,10 @@ class Daemon:
         recorded = read_context(settings.host)
         memory = store.load() if store.path.exists() else resume(settings.host, recorded.memory, uptime())
         self.memory = memory.in_boot(read_boot_id(settings.host))
+        self.cluster: ClusterService | None = None
+        self._written = self._config_file.settings  # which `settings` follows from
+        self.settings = settings = self._written.following(self._choice())
+        self._observer = settings.observer(hurried=True)
         self._changes: list[tuple[Amendment, asyncio.Future[bool]]] = []
         self._rivals_gone: Mapping[str, float] = {}
         self._files = FileOutputs(store, run_dir, settings.cdi_dir)
@@ -78,7 +84,6 @@ class Daemon:
             self.wakeups.rescan,
             self.metrics.count_load,
         )
-        self.cluster: ClusterService | None = None
         if settings.cluster:
             self.cluster = ClusterService(
                 settings.cluster, settings.config, self.wakeups.rescan, self.metrics.count_request
@@ -90,6 +95,12 @@ class Daemon:
     @property
     def alive(self) -> bool:
         return time.monotonic() - self._last_cycle < _STALLED_AFTER
+
+    @property
+    def shutting_down(self) -> bool:
+        """The kubelet's graceful node shutdown ends the pods, ours too, before systemd begins."""
+        ending = self.cluster and self.cluster.node and self.cluster.node.ending_boot
+        return self.systemd_stops or (bool(ending) and ending == self.memory.boot.id)
 
     @property
     def outputs(self) -> dict[str, Verdict]:
@@ -163,7 +174,20 @@ class Daemon:
             if self._files.state_file_lost:
                 self.wakeups.decide()
 
+    def _choice(self) -> NodeChoice:
+        by_node, last = self._written.by_node, self.memory.choice
+        if by_node is None:
+            return NodeChoice()
+        if self.cluster and self.cluster.node and self.state:
+            # With our own labels as they are about to be, so that a new Node does not pass through the base.
+            return by_node.choose({**self.cluster.node.labels, **self.state.labels[OWN_FAMILY]}, last)
+        if self._written.cluster or self._only:
+            return by_node.recall(last if self.memory.node_labels is not None else None)
+        return by_node.without_cluster(last)
+
     def _adopt(self, settings: Settings) -> None:
+        if (group := settings.choice.group) != self.settings.choice.group:
+            log.info("this node is now in %s", f"the group {group}" if group else "no group")
         before, self.settings = self.settings.config, settings
         config = settings.config
         if (before.vendors, before.rdma, before.allocation) != (
@@ -178,8 +202,10 @@ class Daemon:
 
     async def _loop(self) -> None:
         while True:
-            if self._config_file.settings is not self.settings:
-                self._adopt(self._config_file.settings)
+            edited = self._config_file.settings is not self._written
+            self._written = self._config_file.settings
+            if (choice := self._choice()) != self.settings.choice or edited:
+                self._adopt(self._written.following(choice))
             changes, self._changes = self._changes, []
             decision = await self._cycle([change for change, _ in changes], self.wakeups.take())
             self._last_cycle = time.monotonic()
@@ -200,7 +226,13 @@ class Daemon:
             facts = await in_thread(partial(self._observer.observe, changed))
         kubelet = services.kubelet.facts if services.kubelet else None
         cdi_directory = settings.host_cdi_dir if self._files.works("cdi") else None
-        own = AgentFacts(cdi_directory, services.toolkit.verdict, services.dra_trouble, self._rivals_gone)
+        own = AgentFacts(
+            cdi_directory,
+            services.toolkit.verdict,
+            services.dra_trouble,
+            self._rivals_gone,
+            self.shutting_down,
+        )
         situation = situation_of(
             settings, facts, own, kubelet=kubelet, samples=samples, log=services.log.take()
         )
@@ -245,6 +277,8 @@ class Daemon:
         )
 
     def _with_node(self, memory: Memory) -> Memory:
+        if (choice := self.settings.choice).known:
+            memory = replace(memory, choice=choice if self.settings.by_node else None)
         if self.cluster is None:  # an errand without credentials must not forget what the agent knew
             return memory if self._only else replace(memory, node_labels=None, node_annotations={})
         node = self.cluster.node
@@ -254,7 +288,7 @@ class Daemon:
 
     def _awaits_node(self, memory: Memory) -> bool:
         """The Node may say to keep off a driver. Only a first start has no memory of it."""
-        unknown = self.cluster is not None and memory.node_labels is None
+        unknown = self.cluster is not None and (memory.node_labels is None or not self.settings.choice.known)
         return unknown and time.monotonic() - self._started < _FIRST_NODE_PATIENCE
 
     def _next_scan(self, decision: Decision) -> float:

@@ -51,10 +51,20 @@ def remembered(settings: Settings) -> Memory:
     return memory
 
 
+def as_last_chosen(settings: Settings) -> Settings:
+    """A command does not read the Node, so it goes by what the agent last found there."""
+    if settings.by_node is None:
+        return settings
+    choice = settings.by_node.recall(last := remembered(settings).choice)
+    return settings.following(choice if choice.known else settings.by_node.without_cluster(last))
+
+
 def _situation(
     settings: Settings, facts: HostFacts, memory: Memory, kubelet: KubeletFacts | None = None
 ) -> Situation:
     own = recall(settings, memory, kubelet)
+    if settings.config_path is None and memory.choice:  # a snapshot has the settings that followed from it
+        settings = replace(settings, choice=memory.choice)
     return situation_of(settings, facts, own, kubelet=kubelet, as_recorded=_store(settings) is None)
 
 

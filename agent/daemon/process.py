@@ -19,6 +19,7 @@ from agent.concurrency import first_of, in_thread
 from agent.daemon import systemd
 from agent.daemon.control import Control
 from agent.daemon.directories import Directories, owned_directories
+from agent.daemon.gate import Gate
 from agent.daemon.listeners import Query, Reply, Routes, listen_on_network
 from agent.daemon.loop import Daemon
 from agent.daemon.services import Job
@@ -40,7 +41,7 @@ Greeting = Callable[[Json, str, Path], None]  # the first status, the listener's
 
 
 def run_daemon(settings: Settings, greet: Greeting | None = None) -> None:
-    """Returns on SIGTERM or SIGINT, and leaves labels, wait files and modules as they are."""
+    """Returns on SIGTERM or SIGINT. Labels, wait files and modules stay, unless the host is shutting down."""
     asyncio.run(_serve(settings, greet))
 
 
@@ -77,17 +78,24 @@ async def _serve(settings: Settings, greet: Greeting | None) -> None:
             log.info(
                 "accelnode %s on the %s at %s, serving %s", __version__, kind, settings.host.directory, url
             )
-            ending = asyncio.create_task(first_of(stop.wait(), retire.wait()))
+            gate = Gate(daemon, directories.run)
+            ending = asyncio.create_task(first_of(_until_stopped(stop, gate), retire.wait()))
             greeting = greet and partial(_greet, daemon, greet, url, directories.run)
-            daemon.on_poll = partial(_keep, directories, daemon)
+            daemon.on_poll = partial(_keep, directories, daemon, gate)
             daemon.on_poll()
-            await _supervise(daemon, ending, _announce(daemon, greeting))
+            await _supervise(daemon, ending, _announce(daemon, gate, greeting), gate.follow_hook())
     if not stop.is_set():
         await _stay_retired(settings, stop)
     systemd.notify("STOPPING=1")
 
 
-def _keep(directories: Directories, daemon: Daemon) -> None:
+async def _until_stopped(stop: asyncio.Event, gate: Gate) -> None:
+    await stop.wait()
+    await gate.raise_at_shutdown()
+
+
+def _keep(directories: Directories, daemon: Daemon, gate: Gate) -> None:
+    gate.poll()
     if directories.restore():
         daemon.wakeups.decide()  # which writes the wait files again
     daemon.more_outputs = {"control": directories.trouble} if directories.trouble else {}
@@ -107,7 +115,7 @@ async def _supervise(daemon: Daemon, ending: asyncio.Task[Any], *more: Job) -> N
         raise RuntimeError(f"{task.get_coro()} ended") from error
 
 
-async def _announce(daemon: Daemon, greet: Callable[[], Job] | None) -> None:
+async def _announce(daemon: Daemon, gate: Gate, greet: Callable[[], Job] | None) -> None:
     # The kubelet's unit starts after ours, and a slow driver must not keep it from starting.
     await daemon.cycles.until(lambda: daemon.settled, _READY_DEADLINE)
     if (kubelet := daemon.services.kubelet) and kubelet.facts.holdings and not kubelet.facts.present:
@@ -116,6 +124,9 @@ async def _announce(daemon: Daemon, greet: Callable[[], Job] | None) -> None:
             lambda: daemon.settled and daemon.state and not pods_await_devices(daemon.state, kubelet.facts),
             _READY_DEADLINE,
         )
+    if kubelet and not kubelet.facts.present and daemon.state and not daemon.state.drivers.done:
+        # After a crash the Node still has the last boot's flags, by which the kubelet would admit pods.
+        await gate.until_published()
     systemd.notify("READY=1")
     if greet:
         await greet()

@@ -116,8 +116,10 @@ class Services:
             await self.kubelet.look()  # and so must rivals and holders
             jobs.append(self.kubelet.run())
         if agent.cluster:
+            # In a new boot under a running kubelet, the last boot's flags may be letting pods start.
+            urgent = not agent.memory.boot.labels and self.kubelet and self.kubelet.facts.present
             jobs += [
-                self._after_the_kubelet(agent.cluster.watch),
+                agent.cluster.watch() if urgent else self._after_the_kubelet(agent.cluster.watch),
                 agent.cluster.write(),
                 self._after_the_kubelet(self._serve_monitors),
             ]

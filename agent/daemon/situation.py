@@ -24,6 +24,7 @@ class AgentFacts(Struct, frozen=True):
     toolkit: Verdict | None
     dra: Verdict | None
     rivals_gone: Mapping[str, float] = {}
+    shutting_down: bool = False
 
 
 def situation_of(
@@ -51,6 +52,8 @@ def situation_of(
         toolkit=agent.toolkit,
         dra=agent.dra,
         rivals_gone=agent.rivals_gone,
+        shutting_down=agent.shutting_down,
+        choice=settings.choice,
     )
 
 

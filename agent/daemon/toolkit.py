@@ -30,7 +30,8 @@ class ToolkitService:
     def _wanted(self) -> ToolkitConfig | None:
         """None until the Node has had its say: a restart of the runtime cannot be taken back."""
         agent, config = self._agent, self._agent.settings.config.container_toolkit
-        if agent.state is None or (agent.cluster and agent.memory.node_labels is None):
+        unread = agent.cluster and (agent.memory.node_labels is None or not agent.settings.choice.known)
+        if agent.state is None or unread:
             return None
         vendors = {
             vendor.name

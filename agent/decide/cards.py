@@ -18,7 +18,7 @@ from modules.verdict import skipped, waiting
 from probes.facts import Device, VendorFacts
 from probes.profile import LABELLED_TRAITS
 
-_KEPT_TRAITS = (*LABELLED_TRAITS, "uuid", "peers", "board", "partitions")
+_KEPT_TRAITS = (*LABELLED_TRAITS, "uuid", "peers", "board", "partitions", "firmware")
 
 
 def await_identity(
@@ -63,6 +63,8 @@ def remember_cards(memory: Memory, vendors: Sequence[VendorState], samples: Mapp
             card = Card(device.vendor)
         sample = samples.get(device.vendor)
         traits = sample.devices[address].traits if sample and address in sample.devices else {}
+        if device.identity.firmware:
+            traits = {"firmware": device.identity.firmware, **traits}
         usable = each.verdict.state == "ready"
         cards[address] = Card(
             vendor=device.vendor,

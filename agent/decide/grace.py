@@ -18,13 +18,16 @@ class Grace:
         self._config = config
         self._boot = boot
         self._now = now
+        self._deadlines: list[float] = []
 
-    def _holds(self, name: str) -> bool:
+    def holds(self, name: str, seconds: float | None = None) -> bool:
+        """Whether `name` has been asked about for less than `seconds`, in every decision since the first."""
         since = self._boot.setbacks.get(name, self._now)
-        if self._now >= since + self._config.grace_seconds:
-            return False
-        self.since[name] = since
-        return True
+        self._deadlines.append(since + (self._config.grace_seconds if seconds is None else seconds))
+        held = self._now < self._deadlines[-1]
+        if held or seconds is not None:  # otherwise the news is published, and is not asked about again
+            self.since[name] = since
+        return held
 
     def labels(
         self,
@@ -33,14 +36,14 @@ class Grace:
         vendors: Sequence[VendorState],
         reloading: Container[str] | None = None,
     ) -> Labels:
-        """A reload raises its flags, `reloading`, at once. Every other label stays until it is over."""
+        """A reload or a shutdown raises its flags, `reloading`, at once. No other label is lost meanwhile."""
         published = self._boot.labels
         unknown = any(vendor.components["driver"].reason == "unknown" for vendor in vendors)
         if published and (unknown or not facts.bus_readable):
             return published
         off = {family for family, mode in self._config.families.items() if mode == "off"}
         for key, (family, value) in setbacks(published, wanted).items():
-            if family not in off and (self._holds(key) if reloading is None else key not in reloading):
+            if family not in off and (self.holds(key) if reloading is None else key not in reloading):
                 wanted.setdefault(family, {})[key] = value
         return {family: keys for family, keys in wanted.items() if family not in off}
 
@@ -51,12 +54,12 @@ class Grace:
             if name not in current:
                 continue
             no_news = _after_restart(before, current[name]) or _not_checked_yet(name, before, current)
-            if no_news and self._holds(name):
+            if no_news and self.holds(name):
                 reported[name] = before
         return reported
 
     def deadlines(self) -> list[float]:
-        return [since + self._config.grace_seconds for since in self.since.values()]
+        return [time for time in self._deadlines if time > self._now]
 
 
 def _after_restart(before: Verdict, verdict: Verdict) -> bool:

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 
 from agent.config import Config, ReloadOptions
 from agent.decide.requests import Kind, objection
+from agent.fleet.keys import RELOAD as RELOAD
+from agent.fleet.keys import RELOAD_STATUS as RELOAD_STATUS
 from agent.memory import Hold, Memory, Reload
 from agent.state import ShownHold
 from modules.policy import Policy, installer_at_work, left_alone, opted_out
@@ -22,8 +24,6 @@ EVERY_VENDOR = "all"
 OPERANDS = "accelnode.io/deploy.operands"
 _DEPLOY = "accelnode.io/deploy."
 _HOLD = "accelnode.io/hold"
-RELOAD = "accelnode.io/reload."
-RELOAD_STATUS = "accelnode.io/reload-status."
 _TEXT_LENGTH = 256
 # A request that cannot be followed is stored under this and its key, with the cause. No real key has a colon.
 _REFUSED = "refused:"
@@ -127,7 +127,7 @@ def asked_holds(memory: Memory, wall: float) -> Iterator[ShownHold]:
         if f"{key.lower()}.".startswith(f"{_HOLD}.") and reason.lower() != "false":
             vendor = key[len(_HOLD) + 1 :].lower() or EVERY_VENDOR
             yield ShownHold(vendor, "annotation", reason or f"the Node has {key}")
-    if memory.reload and memory.reload.between("withdraw", "unload"):
+    if memory.reload and memory.reload.between("withdraw", "install"):
         yield ShownHold(memory.reload.vendor, "reload", "its driver is being reloaded")
 
 

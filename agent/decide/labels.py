@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
 from agent.config import Config
+from agent.fleet.keys import HEALTH, NODE_GROUP
 from agent.memory import Card, Memory, Reload
 from agent.state import OWN_FAMILY, GpuDirect, Labels, VendorState
 from modules.policy import Policy, installer_at_work
@@ -50,6 +51,9 @@ def wanted_labels(
             continue
         labels.setdefault("nfd", _host_labels(facts)).update(_pci_labels(vendor.devices))
         variables = _variables(facts, vendor, state, config, cards)
+        if config.labels.wait_for_peermem and vendor.profile.provides_rdma:
+            peermem = (each.components["peermem"] for each in vendors if "peermem" in each.components)
+            variables["wait"] = _flag(state.components["driver"], *peermem)
         for family, templates in vendor.profile.labels.items():
             labels.setdefault(family, {}).update(_fill(templates, variables))
     if route := _host_route(facts, vendors):
@@ -99,18 +103,30 @@ def _awaits_rdma_container(facts: HostFacts, vendor: VendorFacts, policy: Policy
     return wanted and not started and any(installer_at_work(each, policy) for each in rdma)
 
 
-def wait_flags(facts: HostFacts, vendor: VendorFacts) -> set[str]:
+def wait_flags(facts: HostFacts, vendor: VendorFacts, config: Config | None = None) -> set[str]:
     """The labels that a reload of this vendor's driver raises."""
     riders = facts.vendors if vendor.profile.provides_rdma else [vendor]
-    theirs = (
-        key for keys in vendor.profile.labels.values() for key, value in keys.items() if value == "{wait}"
-    )
+    waiting = facts.rdma_vendors if config and config.labels.wait_for_peermem and vendor.peer_modules else []
+    families = (keys for each in (vendor, *waiting) for keys in each.profile.labels.values())
+    theirs = (key for keys in families for key, value in keys.items() if value == "{wait}")
     return {
         f"{_OWN}wait",
         f"{_OWN}{vendor.name}.wait",
         *theirs,
         *(f"{_OWN}{v.name}.peermem.wait" for v in riders),
     }
+
+
+def flags_at_shutdown(facts: HostFacts, vendors: Sequence[VendorState]) -> set[str]:
+    """Those that the next boot would begin with. What is skipped has nothing to wait for then either."""
+    parts = {f"{v.name}.{name}": part for v in vendors for name, part in v.components.items()}
+    flags = {
+        flag
+        for vendor in facts.vendors
+        if parts[f"{vendor.name}.driver"].state != "skipped"
+        for flag in wait_flags(facts, vendor)
+    }
+    return flags - {f"{_OWN}{name}.wait" for name, part in parts.items() if part.state == "skipped"}
 
 
 def _is_being_replaced(vendor: str, reload: Reload | None) -> bool:
@@ -173,8 +189,8 @@ def _common(values: Iterable[str | None]) -> str | None:
     return distinct.pop() if len(distinct) == 1 else "mixed"
 
 
-def _flag(verdict: Verdict) -> str:
-    return "false" if verdict.done else "true"
+def _flag(*verdicts: Verdict) -> str:
+    return "false" if all(verdict.done for verdict in verdicts) else "true"
 
 
 def _host_labels(facts: HostFacts) -> dict[str, str]:
@@ -256,6 +272,6 @@ def setbacks(published: Labels, wanted: Labels) -> dict[str, tuple[str, str]]:
             new = wanted.get(family, {}).get(key)
             raised = is_wait_flag(key) and (value, new) == ("false", "true")
             lost = key.startswith(_OWN) and key.endswith("gpudirect") and value not in (new, "none")
-            if new is None or raised or lost:
+            if (new is None and key not in (HEALTH, NODE_GROUP)) or raised or lost:
                 found[key] = family, value
     return found

@@ -21,7 +21,9 @@ from agent.decide.exclusions import with_exclusions
 from agent.decide.grace import Grace, changes
 from agent.decide.health import Health, missing_cards, summary, with_lost_ports
 from agent.decide.intents import policy_of, shown_holds, take_requests
-from agent.decide.labels import lowered_flags, wait_flags, wanted_labels
+from agent.decide.labels import flags_at_shutdown, lowered_flags, wait_flags, wanted_labels
+from agent.decide.node_health import judge_node
+from agent.decide.repair import judge_repair
 from agent.decide.rivals import Rivals
 from agent.decide.roles import vendors_away, with_roles
 from agent.decide.serving import Serving
@@ -32,8 +34,9 @@ from agent.decide.silence import (
     unidentified_cards,
     with_unread_labels,
 )
-from agent.memory import Memory, Reload
-from agent.state import Change, KubeletFacts, LogNews, NodeState, Sample, ShownHold, VendorState
+from agent.fleet.keys import HEALTH, NODE_GROUP
+from agent.memory import Memory, NodeChoice
+from agent.state import OWN_FAMILY, Change, KubeletFacts, LogNews, NodeState, Sample, ShownHold, VendorState
 from modules.history import note_modules
 from modules.plan import Step, plan
 from modules.policy import Policy, installer_at_work, keeps_off, opted_out
@@ -64,6 +67,8 @@ class Situation(Struct, frozen=True):
     toolkit: Verdict | None = None  # None: the runtime's configuration is not ours to edit
     dra: Verdict | None = None  # what is wrong with publishing slices or with serving claims
     profiles: Sequence[Profile] = ()  # of absent vendors too
+    shutting_down: bool = False  # the host, and not only the agent
+    choice: NodeChoice = NodeChoice()
 
 
 class Decision(Struct, frozen=True):
@@ -97,7 +102,9 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         config.allocation.delivery, kubelet.runtime if kubelet else None, situation.cdi_directory
     )
     rivals = Rivals(config, now, dict(memory.rivals), situation.rivals_gone)
-    serving = Serving(facts, config, policy, kubelet, topology, delivery, rivals, situation.dra)
+    serving = Serving(
+        facts, config, policy, kubelet, topology, delivery, rivals, situation.dra, choice=situation.choice
+    )
     vendors, unidentified = [], unidentified_cards(facts, memory)
     for vendor, each in zip(facts.vendors, verified, strict=True):
         each = judge_silence(facts, health.judge(memory, vendor, each), unidentified.get(vendor.name, []))
@@ -120,11 +127,16 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         situation.log,
         delivery,
         situation.profiles,
+        situation.shutting_down,
+        situation.choice,
     )
     grace = Grace(config.labels, memory.boot, now)
     state, reported = _node_state(
         case, grace, shown_holds(facts, policy, memory, situation.wall), unidentified
     )
+    node_health, troubles, kept = judge_node(case, state.vendors, state.diagnosis, grace)
+    repair, to_repair = judge_repair(case, state.holds, grace)
+    state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair))
     times = [step.wake_at for step in steps if step.wake_at]
     times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
     times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
@@ -133,7 +145,12 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     return Decision(
         state=state,
         memory=replace(memory, rivals=rivals.known).with_boot(
-            labels=state.labels, setbacks=grace.since, reported=reported, announced=announced
+            labels=state.labels,
+            setbacks=grace.since,
+            reported=reported,
+            announced=announced,
+            troubles=kept,
+            to_repair=to_repair,
         ),
         actions={
             v.name: possible_actions(v, _steps_of(v, steps), policy) for v in current.vendors if facts.live
@@ -185,7 +202,9 @@ def _node_state(
     ]
     vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]
     vendors = [with_lost_ports(vendor, diagnosis.findings, facts, memory) for vendor in vendors]
-    drivers = summarise(facts, {f"{v.name}.driver": v.components["driver"] for v in vendors})
+    awaited = ("driver", "peermem") if case.config.labels.wait_for_peermem else ("driver",)
+    parts = {f"{v.name}.{n}": part for v in vendors for n, part in v.components.items() if n in awaited}
+    drivers = summarise(facts, parts)
     wanted = wanted_labels(facts, vendors, drivers, case.config, memory, case.policy)
     silent = {vendor.name for vendor in facts.vendors if is_unread(facts, vendor)}
     profiles = case.profiles or [vendor.profile for vendor in facts.vendors]
@@ -194,7 +213,11 @@ def _node_state(
         for family, flags in lowered_flags(profile, case.config).items():
             wanted.setdefault(family, {}).update(flags)
     wanted = with_unread_labels(wanted, facts, memory, profiles, {*silent, *unidentified})
-    labels = grace.labels(wanted, facts, vendors, _reload_flags(facts, memory.reload))
+    raised = flags_at_shutdown(facts, vendors) if case.shutting_down else _reload_flags(case)
+    if raised and case.shutting_down:
+        for keys in wanted.values():
+            keys.update(dict.fromkeys(keys.keys() & raised, "true"))
+    labels = grace.labels(wanted, facts, vendors, raised)
     # An opt-out leaves a vendor's spec where it is, and so does a driver that has not been read.
     specs = {
         v.name: v.cdi for v in vendors if v.components["driver"].state != "skipped" and v.name not in silent
@@ -228,13 +251,24 @@ def _node_state(
         specs={**specs, "claim": claim_spec(memory.claims, vendors)},
         holds=holds,
         policy=case.policy,
+        cards=memory.cards,
+        tokens=memory.tokens,
+        node_group=case.choice.group,
     )
     return state, reported
 
 
-def _reload_flags(facts: HostFacts, reload: Reload | None) -> set[str] | None:
+def _with_labels(state: NodeState) -> NodeState:
+    """The two that need no grace: the health has its own, and the group follows the Node's labels."""
+    own = {**state.labels[OWN_FAMILY], HEALTH: state.health, NODE_GROUP: state.node_group}
+    return replace(
+        state, labels={**state.labels, OWN_FAMILY: {k: v for k, v in own.items() if v is not None}}
+    )
+
+
+def _reload_flags(case: Case) -> set[str] | None:
+    reload = case.memory.reload
     if reload is None or not reload.between("withdraw", "verify"):
         return None
-    return {
-        key for vendor in facts.vendors if vendor.name == reload.vendor for key in wait_flags(facts, vendor)
-    }
+    reloaded = (vendor for vendor in case.facts.vendors if vendor.name == reload.vendor)
+    return {key for vendor in reloaded for key in wait_flags(case.facts, vendor, case.config)}

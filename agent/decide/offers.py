@@ -19,7 +19,7 @@ from agent.offer import Offer, OfferedDevice
 from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed
 from probes.facts import Device, VendorFacts
-from probes.profile import Profile, Resource
+from probes.profile import Profile, Resource, matches
 
 _REPLICA = "::"
 
@@ -77,14 +77,16 @@ def card_stock(
             own = _partition_resource(resource, part.shape) if mixed else name
             units.setdefault(own, []).append(_partition(whole, part))
             shapes.add(part.shape)
-    shared = resource.replicas > 1
     offers, trouble = [], None
     for name, some in sorted(units.items()) or [(resource.name, [])]:
+        own_count = (count for glob, count in wanted.replicas_by_resource.items() if matches(name, [glob]))
+        replicas = next(own_count, resource.replicas)
+        shared = replicas > 1
         name += ".shared" * (shared and wanted.rename_shared)
         key = f"vendors.{vendor.name}.replicas"
-        excess = too_many(name, some, resource.replicas, _REPLICA, key) if shared else None
+        excess = too_many(name, some, replicas, _REPLICA, key) if shared else None
         offer = replace(
-            make_offer(vendor, name, () if excess else _replicas(some, resource)),
+            make_offer(vendor, name, () if excess else _replicas(some, replicas)),
             env=resource.env,
             pack=wanted.replica_policy == "pack",
             one_per_container=shared and wanted.one_per_container,
@@ -146,14 +148,10 @@ def _partition(whole: OfferedDevice, part: Partition) -> OfferedDevice:
     )
 
 
-def _replicas(units: Sequence[OfferedDevice], resource: Resource) -> Sequence[OfferedDevice]:
-    if resource.replicas == 1:
+def _replicas(units: Sequence[OfferedDevice], count: int) -> Sequence[OfferedDevice]:
+    if count == 1:
         return units
-    return [
-        replace(unit, id=f"{unit.id}{_REPLICA}{index}")
-        for unit in units
-        for index in range(resource.replicas)
-    ]
+    return [replace(unit, id=f"{unit.id}{_REPLICA}{index}") for unit in units for index in range(count)]
 
 
 def _offered(card_id: str, card: Card, state: DeviceState) -> OfferedDevice:

@@ -16,7 +16,7 @@ from agent.decide.holders import attribute, held_by_others, withhold
 from agent.decide.nic_pools import nic_stocks
 from agent.decide.offers import Stock, card_stock, resource_of
 from agent.decide.rivals import Rivals
-from agent.memory import Memory
+from agent.memory import Memory, NodeChoice
 from agent.offer import DRA_DRIVER, Offer
 from agent.state import KubeletFacts, VendorState
 from modules.policy import Policy, opted_out
@@ -36,6 +36,7 @@ class Serving(Struct):
     rivals: Rivals
     dra: Verdict | None  # what is wrong with publishing slices or with serving claims
     taken: set[str] = set()  # a pool's name may match the NICs of two vendors
+    choice: NodeChoice = NodeChoice()
 
     def judge(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
         """Adds the offers, the owners of their devices, and the `device-plugin` component."""
@@ -119,11 +120,18 @@ class Serving(Struct):
     def _unwanted(self, state: VendorState) -> Verdict | None:
         if state.components["driver"].state == "skipped":
             return state.components["driver"]
+        if not self.choice.known:
+            message = "the Node has not been read yet, and its labels choose what is offered"
+            return waiting("node-unread", message, "Check the agent's access to the API server.")
         if self.config.allocation.mode == "off":
             return skipped("disabled", "allocation.mode is off")
         if not self.config.vendor(state.name).device_plugin:
             return skipped("disabled", f"vendors.{state.name}.devicePlugin is false")
-        return opted_out(state.name, "device-plugin", self.policy)
+        if verdict := opted_out(state.name, "device-plugin", self.policy):
+            return verdict
+        if state.name in self.choice.unserved:
+            return failed("bad-plugin-config", self.choice.errors[state.name], "Correct it.")
+        return None
 
 
 def _awaits_claims(vendor: str, memory: Memory) -> Verdict | None:

@@ -16,6 +16,7 @@ from agent.decide.claims import claims_of
 from agent.decide.intents import EVERY_VENDOR, asked_holds
 from agent.decide.labels import wait_flags
 from agent.decide.offers import resource_of
+from agent.maintenance.install import Install
 from agent.memory import Memory
 from agent.state import NodeState, VendorState
 from modules.plan import unusable_rule
@@ -40,6 +41,7 @@ class Plan(Section, frozen=True):
     pods: tuple[str, ...] = ()
     services: tuple[str, ...] = ()  # of these, the ones that run
     modules: tuple[str, ...] = ()
+    install: tuple[str, ...] = ()  # the command, which makes the new version unknown
 
 
 class Users(Struct, frozen=True):
@@ -63,6 +65,14 @@ class Subject(Struct, frozen=True):
     def containerised(self) -> bool:
         return self.vendor.name in self.state.policy.containerised
 
+    def install(self, options: ReloadOptions, token: str = "") -> Install | None:
+        """A driver container brings its own files."""
+        command = self.config.vendor(self.vendor.name).install_command
+        if not (command and options.install) or self.containerised:
+            return None
+        seconds = self.config.maintenance.install_timeout_seconds
+        return Install(self.host, command, seconds, self.vendor.name, token)
+
     def users(self) -> Users:
         """Blocks. Raises ApiError."""
         pods = list_pods(self.api, self.node) if self.api else []
@@ -76,7 +86,12 @@ class Subject(Struct, frozen=True):
             for module in (*vendor.modules, *vendor.peer_modules)
             if module.file and not self.containerised
         }
-        objections = [*_standing(self), *_unloadable(self, files)]
+        objections, install = list(_standing(self)), self.install(options)
+        # A driver that works must be able to come back if the install fails. Any other can only gain by it.
+        if not install or vendor.loaded:
+            objections += _unloadable(self, files)
+        if install and self.host.live and not install.is_there:
+            objections.append(f"this host has no {install.command[0]}, which installCommand names")
         users = Users((), ())
         try:
             users = self.users()
@@ -90,10 +105,11 @@ class Subject(Struct, frozen=True):
             loaded_version=vendor.driver.version,
             new_version=self.config.vendor(vendor.name).driver_image
             if self.containerised
-            else next((file.version for file in files.values()), None),
+            else next((file.version for file in files.values() if not install), None),
             pods=tuple(map(str, users.pods)),
             services=vendor.profile.driver.services,
             modules=tuple(removal_order(vendor, self.state.facts.kernel)),
+            install=tuple(install.command) if install else (),
         )
 
     def _lifelines(self) -> dict[str, str]:
@@ -196,7 +212,7 @@ def irremovable(subject: Subject, users: Users, options: ReloadOptions) -> Itera
     if subject.api is None:
         for owner in sorted({"/".join(o[:2]) for device in subject.verdicts.devices for o in device.owners}):
             yield f"the pod {owner} holds a device, and without a kubeconfig it cannot be evicted"
-    flags = wait_flags(subject.state.facts, subject.vendor)
+    flags = wait_flags(subject.state.facts, subject.vendor, subject.config)
     for pod in (pod for pod in users.pods if not pod.terminating):
         if pod.controller == "DaemonSet" and any(pod.node_selector.get(key) == "false" for key in flags):
             continue  # its controller deletes it when the flag goes up

@@ -16,6 +16,7 @@ from agent.config import Config
 from agent.configuration.text import KEPT_COPIES
 from agent.decide.intents import RELOAD
 from agent.local.cdi import OWN_SPECS
+from agent.maintenance import shutdown_hook
 from agent.offer import OWN_SOCKETS
 from agent.settings import Settings
 
@@ -53,7 +54,7 @@ _REMOVALS: dict[str, Removal] = {
     "our labels": _own_labels,
     "the labels that we kept for other projects": lambda node, config: writes.share(node, {}, config),
     "our annotations": _annotations,
-    f"the condition {writes.CONDITION}": _condition,
+    f"the condition {writes.CONDITION} and the fault condition": _condition,
     "the startup taint": _taints,
     "our cordon": lambda node, _: cordon.uncordon(node),
 }
@@ -88,6 +89,16 @@ def _remove(api: Api, name: str, config: Config, removal: Removal, *, dry_run: b
     return write is not None
 
 
+async def clean_units(settings: Settings, *, dry_run: bool) -> list[str]:
+    """Before `clean_host`, since the hook makes its files when it stops."""
+    hook = settings.run_dir and shutdown_hook.ShutdownHook.of(settings.host, settings.run_dir)
+    if not (hook and await hook.is_there()):
+        return []
+    if not dry_run:
+        await hook.stop()
+    return [f"the unit {hook.unit}"]
+
+
 def clean_host(settings: Settings, *, dry_run: bool) -> Iterator[Path]:
     """By name, never a whole tree: any of these directories may be one that others use too."""
     kubelet = settings.kubelet and settings.kubelet.following(settings.host)
@@ -98,6 +109,8 @@ def clean_host(settings: Settings, *, dry_run: bool) -> Iterator[Path]:
         (kubelet and kubelet.root / "plugins_registry", OWN_SOCKETS),
         (settings.run_dir, "ready/*"),
         (settings.run_dir, "control.sock"),
+        (settings.run_dir, shutdown_hook.NOTICE),
+        (settings.run_dir, shutdown_hook.LOCK),
         (settings.state_dir, "state.json*"),
         (settings.config_copy.parent if settings.config_copy else None, KEPT_COPIES),
     ]

@@ -19,6 +19,7 @@ from agent.cluster.turns import Turns
 from agent.concurrency import Broadcast, backoff, in_thread
 from agent.decide.intents import is_still_asked
 from agent.maintenance.assess import Subject, countermanded
+from agent.maintenance.install import KILL_AFTER
 from agent.maintenance.steps import StepError, Steps
 from agent.memory import RELOAD_STEPS, Memory, Outcome, Reload, ReloadStep
 from agent.settings import Settings
@@ -31,6 +32,10 @@ log = logging.getLogger(__name__)
 _POLL = 2.0
 _LOOKS_PER_LEASE = 5  # thousands of nodes may be waiting for their turn
 _UNLOAD_PATIENCE = 20.0  # for the kernel to let go of processes that have just ended
+
+
+class _WithdrawnError(StepError):
+    pass
 
 
 class Agent(Protocol):
@@ -71,7 +76,14 @@ def dismiss(vendor: str, memory: Memory) -> Memory:
 def _way_back(reload: Reload) -> ReloadStep:
     if reload.between("turn", "evict"):
         return "load" if reload.has_taken_away else "uncordon"
-    return "load" if reload.between("stop", "unload") else _after(reload.step)
+    return "load" if reload.between("stop", "install") else _after(reload.step)
+
+
+def _ahead(reload: Reload) -> Reload:
+    if reload.step == "install":  # a package's scripts may have started a service or loaded the old module
+        return replace(reload, step="stop", progress="", installs=False)
+    skips = reload.step == "unload" and not reload.installs
+    return replace(reload, step="load" if skips else _after(reload.step), progress="")
 
 
 def _after(step: ReloadStep) -> ReloadStep:
@@ -111,11 +123,20 @@ class Reloader:
     async def _walk(self, reload: Reload) -> None:
         """One step, until it is done, has failed, or the journal has been changed from outside."""
         options, began, tries = reload.options, time.monotonic(), 0
-        patience = _UNLOAD_PATIENCE if reload.step == "unload" else options.timeout_seconds
+        install_seconds = self._agent.settings.config.maintenance.install_timeout_seconds
+        own_patience = {"unload": _UNLOAD_PATIENCE, "install": install_seconds + 2 * KILL_AFTER}
+        patience = own_patience.get(reload.step, options.timeout_seconds)
+        if reload.installs and reload.between("withdraw", "install") and self._has_rebooted(reload):
+            # The old driver may be in use again.
+            return await self._rewrite(
+                reload, replace(reload, step="withdraw", boot_id=self._agent.memory.boot.id)
+            )
         while (current := self._agent.memory.reload) and replace(current, progress=reload.progress) == reload:
             try:
                 pending = await self._attempt(current)
             except StepError as error:
+                if isinstance(error, _WithdrawnError) and not reload.has_taken_away:
+                    return await self._close(current, None, str(error))
                 if not (reload.stranded and error.driverless):
                     return await self._fail(current, str(error), driverless=error.driverless)
                 pending = str(error)
@@ -137,6 +158,9 @@ class Reloader:
             await self._pause(backoff(tries, longest) if reload.step == "turn" else _POLL, reload)
         return None
 
+    def _has_rebooted(self, reload: Reload) -> bool:
+        return reload.boot_id != self._agent.memory.boot.id
+
     async def _pause(self, seconds: float, reload: Reload) -> None:
         """The steps that wait for the loop go on as soon as it has turned."""
         agent, state, journal = self._agent, self._agent.state, self._agent.memory.reload
@@ -151,7 +175,7 @@ class Reloader:
             raise StepError(f"this host has no {reload.vendor} card")
         if reload.step == "turn":
             return await self._take_turn(reload, subject)
-        if reload.between("withdraw", "unload") and reload.boot_id != agent.memory.boot.id:
+        if reload.between("withdraw", "unload") and self._has_rebooted(reload):
             return None  # a reboot has done the work
         if reload.between("withdraw", "evict") and (reason := countermanded(subject)):
             raise StepError(reason)
@@ -160,7 +184,7 @@ class Reloader:
 
     async def _take_turn(self, reload: Reload, subject: Subject) -> str | None:
         if not is_still_asked(reload, subject.config, subject.memory):
-            raise StepError("the request was withdrawn")
+            raise _WithdrawnError("the request was withdrawn")
         if reload.takes_turn and (turns := self._turns):
             if reload.vendor in subject.state.policy.holds:
                 return "waiting for the hold to be released"
@@ -172,13 +196,14 @@ class Reloader:
         return None
 
     async def _advance(self, reload: Reload) -> None:
-        agent, ahead = self._agent, replace(reload, step=_after(reload.step), progress="")
+        agent, ahead = self._agent, _ahead(reload)
         subject = subject_of(agent, reload.vendor)
         if ahead.step == "withdraw":
             ahead = replace(
                 ahead,
                 boot_id=agent.memory.boot.id,
                 draining=reload.options.drain and not reload.options.evict,
+                installs=bool(subject and subject.install(reload.options)),
             )
         if ahead.step == "stop" and subject:  # what is to be put back is written down before it is taken away
             services = await Steps(subject, reload, None, True).running_services()
@@ -211,7 +236,7 @@ class Reloader:
             return self._ready_to_load(memory, after) if after.step == "load" != before.step else memory
 
         # No step that takes something away begins before the journal says so.
-        if not await self._agent.commit(change) and after.between("withdraw", "unload"):
+        if not await self._agent.commit(change) and after.between("withdraw", "install"):
             await self._agent.commit(partial(_abandon, after))
             return
         if after.failure and after.takes_turn and (turns := self._turns):
@@ -234,8 +259,9 @@ class Reloader:
             await self._close(reload, "done", f"{version} is loaded and verified")
 
     async def _close(
-        self, reload: Reload, result: Literal["done", "refused", "failed"], message: str
+        self, reload: Reload, result: Literal["done", "refused", "failed"] | None, message: str
     ) -> None:
+        """One that was called off before it began leaves no outcome."""
         if turns := self._turns:
             try:
                 if result == "failed":
@@ -247,8 +273,8 @@ class Reloader:
                     return await asyncio.sleep(_POLL)
 
         def change(memory: Memory) -> Memory:
-            outcomes = memory.boot.reloads | {reload.vendor: Outcome(reload.token, result, message)}
-            return replace(memory, reload=None).with_boot(reloads=outcomes)
+            outcome = {reload.vendor: Outcome(reload.token, result, message)} if result else {}
+            return replace(memory, reload=None).with_boot(reloads=memory.boot.reloads | outcome)
 
         await self._agent.commit(change)
         return None

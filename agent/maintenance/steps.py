@@ -16,15 +16,18 @@ from agent.cluster.pods import Pod, evict, list_pods
 from agent.cluster.writes import Write
 from agent.concurrency import in_thread
 from agent.maintenance.assess import DRIVER_POD, Subject, would_lose
+from agent.maintenance.install import InstallError
 from agent.memory import Reload, ReloadStep
-from modules.command import Completed, run
+from modules.command import Completed
 from modules.explain import explain
 from modules.modprobe import Load, attempt_load
+from modules.systemd import systemctl
 from modules.unload import removal_order, remove_module
 from probes.kernel import read_kernel
 from probes.processes import find_users
 
 _SYSTEMCTL_DEADLINE = 120.0
+_NO_SUCH_UNIT = 5  # an install may have removed it
 
 
 class StepError(Exception):
@@ -48,6 +51,7 @@ class Steps(Struct, frozen=True):
             "evict": partial(in_thread, self._evict),
             "stop": self._stop,
             "unload": self._unload,
+            "install": self._install,
             "load": self._load,
             "start": self._start,
             "verify": self._verify,
@@ -93,7 +97,7 @@ class Steps(Struct, frozen=True):
     async def _stop(self) -> str | None:
         subject = self.subject
         for service in reversed(self.reload.services):
-            if (done := await self._systemctl("stop", service)).status != 0:
+            if (done := await self._systemctl("stop", service)).status not in (0, _NO_SUCH_UNIT):
                 raise StepError(f"{service} cannot be stopped: {done.output}")
         if subject.containerised and subject.api:
             selector = f"{DRIVER_POD}={self.reload.vendor}"
@@ -110,6 +114,14 @@ class Steps(Struct, frozen=True):
                 said = done.output.removeprefix("rmmod: ERROR: ") or f"rmmod {name} did not finish"
                 return said + "".join(f"; {process} has a device open" for process in users)
         return None
+
+    async def _install(self) -> str | None:
+        if (install := self.subject.install(self.reload.options, self.reload.token)) is None:
+            raise StepError("the configuration no longer has an installCommand")
+        try:
+            return await install.advance()
+        except InstallError as error:
+            raise StepError(str(error)) from None
 
     async def _load(self) -> str | None:
         """The loop loads the driver's own modules. Those that merely used it are put back here."""
@@ -150,8 +162,14 @@ class Steps(Struct, frozen=True):
                 raise StepError(f"{step.verdict.message}. {step.verdict.remedy}")
             if not step.verdict.done and step.verdict.reason != "held":
                 return step.verdict.message
+        health, was_down = components.get("health"), any(t.code == "rdma-port-down" for t in state.troubles)
+        if health and health.reason == "rdma-port-down" and not was_down:
+            return health.message
+        # Only the vendor's library can tell that the new driver has lost the cards.
+        if (readings := components.get("metrics")) and readings.reason == "starting":
+            return readings.message
         plugin = components.get("device-plugin")
         return plugin.message if plugin and plugin.reason in ("registering", "no-devices") else None
 
     async def _systemctl(self, verb: str, service: str) -> Completed:
-        return await run(self.subject.host, ["systemctl", verb, "--", service], _SYSTEMCTL_DEADLINE)
+        return await systemctl(self.subject.host, verb, "--", service, deadline=_SYSTEMCTL_DEADLINE)

@@ -17,7 +17,7 @@ from probes.profile import Profile
 from probes.vendors.profiles import load_profiles
 
 # These go to a module, a program or a container. No report depends on them.
-_PASSED_ON = frozenset(("moduleParameters", "env", "idleEnv", "arguments", "commands"))
+_PASSED_ON = frozenset(("moduleParameters", "env", "idleEnv", "arguments", "commands", "installCommand"))
 _REGULAR_EXPRESSIONS = ("pattern", "ready")
 _HARMLESS = re.compile(r"\{\w+\}|[0-9]{1,3}")
 

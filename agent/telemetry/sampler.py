@@ -131,6 +131,7 @@ class Sampler:
                 if telemetry.source and telemetry.kind == "sysfs":
                     sources()[telemetry.source].load().add_readings(entry, readings)
                 if card.role == "nic":
+                    sysfs.add_rdma_firmware(entry.at("infiniband"), readings)
                     sysfs.add_rdma_counters(entry.at("infiniband"), readings)
             except NoAnswerError:
                 raise

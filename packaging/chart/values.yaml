@@ -45,6 +45,9 @@ rdmaSharedConfig:
   existingConfigMap: ""
   key: config.json
 
+# By vendor, an existing ConfigMap with named configurations of its own device plugin, in the release's namespace.
+pluginConfigMaps: {}
+
 metrics:
   port: 9412
   # With either of these the agent listens on the node's address. Otherwise it keeps to loopback.

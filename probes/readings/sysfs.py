@@ -46,6 +46,11 @@ def add_hwmon(entry: HostRoot, readings: Readings) -> None:
     sources()["hwmon"].load().add_readings(entry, readings)
 
 
+def add_rdma_firmware(devices: HostRoot, readings: Readings) -> None:
+    for version in filter(None, devices.texts(devices.glob("*/fw_ver"))):
+        readings.traits["firmware"] = version
+
+
 def add_rdma_counters(devices: HostRoot, readings: Readings) -> None:
     for path in devices.glob("*/ports/*"):
         port = devices.at(path)

@@ -17,6 +17,7 @@ class Identity(Struct, frozen=True):
     product: str | None = None
     refusal: str | None = None  # why the driver will not serve it
     final: bool = True  # False: the driver may know more later, so ask again
+    firmware: str | None = None
 
 
 class NodeOwner(Struct, frozen=True):

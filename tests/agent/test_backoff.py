@@ -170,7 +170,7 @@ def test_node_writes_that_fail_back_off_however_often_the_node_is_listed(cluster
     server.fault = lambda request: refusal(500) if request.verb == "write" else None
     run(lambda: clock.now >= 70, cluster.write(), pass_time())
     assert_backs_off([request for request in server.requests if request.resource == "status"])
-    assert len(server.requests) <= 2 * 9
+    assert len(server.requests) <= 3 * 9  # the labels, the summary and the conditions
     assert cluster.verdict.reason == "api-error"
 
 
@@ -374,7 +374,7 @@ def test_the_servers_words_reach_the_log_as_text(cluster, server, clock, caplog)
 
 def test_messages_are_cut_in_bytes(cluster, server):
     node, verdict = Node.from_json(NODE), failed("a", "卡" * 2000, "")
-    condition = writes.condition(node, SimpleNamespace(condition=verdict), "now").body["status"][
+    condition = writes.condition(node, SimpleNamespace(condition=verdict, repair=None), "now").body["status"][
         "conditions"
     ][0]
     assert condition["message"] == "卡" * 341

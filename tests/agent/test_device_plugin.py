@@ -59,6 +59,7 @@ def test_a_preference_ignores_what_it_does_not_know(plugin):
 def test_allocate_answers_while_the_loop_is_stuck(start, agent, host, kubelet):
     start(config=f"labels: {{featureFile: {agent.directory}/features}}")
     becomes(lambda: kubelet.health(GPU), HEALTHY)
+    eventually(lambda: "health=ok" in (agent.directory / "features").read_text())  # its last rewrite
     # Each turn of the loop ends by comparing that file, which now blocks as on a dead disk.
     with blocked(SimpleNamespace(root=agent.directory), "features"):
         eventually(lambda: "BREAKING" in lease_on(agent.directory / "features"))

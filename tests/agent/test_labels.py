@@ -54,7 +54,7 @@ def test_a_healthy_host(healthy):
 
 
 def test_a_host_without_cards_has_nothing_to_wait_for(host):
-    assert labels(host) == {"accelnode.io/wait": "false"}
+    assert labels(host) == {"accelnode.io/wait": "false", "accelnode.io/health": "ok"}
 
 
 @given(st.text())

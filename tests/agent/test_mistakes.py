@@ -77,6 +77,11 @@ IN_FILE = [
         vendor("nvidia", "moduleParameters: {nvidia-uvm: {a: 1}, nvidia_uvm: {b: 1}}"),
         "same module",
     ),
+    (
+        "vendors.nvidia.replicasByResource.nvidia.com/gpus",
+        vendor("nvidia", "replicasByResource: {nvidia.com/gpus: 2, nvidia.com/mig-1g.5gb: 2}"),
+        "'nvidia.com/gpu'?",
+    ),
     ("rdma.pools", POOL + DRA, "dra"),
     ("rdma.sriov", SRIOV + DRA, "dra"),
     ("rdma.sriov[1]", SRIOV, "x.io/a comes first"),
@@ -137,17 +142,20 @@ OTHERS = {
         maintenance.remoteReloads maintenance.maxParallel maintenance.leaseSeconds metrics.enabled
         metrics.intervalSeconds metrics.timeoutSeconds metrics.vendorNames health.observeOnly
         health.quietSeconds monitors.enabled monitors.totalQuotaMebibytes monitors.minFreePercent
-        logFormat logLevel""",
+        logFormat logLevel labels.waitForPeermem maintenance.installTimeoutSeconds""",
     "the default of a flag of `accelnode reload`": """
         maintenance.evict maintenance.drain maintenance.force maintenance.podSelector
-        maintenance.timeoutSeconds maintenance.deleteEmptyDirData""",
+        maintenance.timeoutSeconds maintenance.deleteEmptyDirData maintenance.install""",
     "a wrong one is an error when the file is read": """
-        hostRoot vendorsDir topologyFile listen labels.families rdma.sharedConfig metrics.counters""",
+        hostRoot vendorsDir topologyFile listen labels.families rdma.sharedConfig metrics.counters
+        cluster.faultCondition""",
     "a wrong one shows as a failed or waiting component or output, or as a finding": """
         stateDir runDir nodeName kubeconfig kubeletDir devicePluginDir cdiDir vendors.driverRoot
         vendors.driverImage vendors.sharedNodes containerToolkit.runtime containerToolkit.configFile
         containerToolkit.socket maintenance.leaseNamespace labels.featureFile monitors.directory""",
     "it names a taint, and a Node without it is the goal": "cluster.startupTaint",
+    "a wrong one makes a reload refuse or fail": "vendors.installCommand",
+    "test_node_groups.py and test_plugin_configs.py have its tests": "nodeGroups vendors.pluginConfigs",
     "it has a test of its own below": "vendors.devicePlugin vendors.takeOver",
 }
 

@@ -33,6 +33,10 @@ def offered(state):
     return [device.healthy for device in state.offers["nvidia"].devices.values()]
 
 
+def with_health(state, health):
+    return {**state.labels, "own": {**state.labels["own"], "accelnode.io/health": health}}
+
+
 def findings(state):
     return {(each.code, each.severity, each.subject) for each in state.findings if "answer" in each.code}
 
@@ -45,11 +49,16 @@ def findings(state):
         (Silence("/sys/file", 2.0, False), False, "error"),
     ],
 )
-def test_a_silent_card_is_reported_then_withdrawn_and_no_label_moves(host, gpus, silence, healthy, severity):
+def test_a_silent_card_is_reported_then_withdrawn_and_only_the_health_label_moves(
+    host, gpus, silence, healthy, severity
+):
     before = decide(host).state
     for now in (1000.0, 2000.0):
         state = decide(host, now, silent_cards={FIRST: silence}).state
-    assert (offered(state), state.labels) == ([healthy, True], before.labels)
+    assert (offered(state), state.labels) == (
+        [healthy, True],
+        with_health(before, "ok" if healthy else "degraded"),
+    )
     assert findings(state) == {("card-not-answering", severity, FIRST)}
     assert state.components["nvidia.health"].done == state.condition.done == healthy
     assert offered(decide(host).state) == [True, True]
@@ -105,7 +114,7 @@ def test_after_a_restart_a_driver_that_does_not_answer_keeps_its_labels_and_its_
     for now in (1000.0, 2000.0):
         decision = host.decide(now=now, facts=facts, kubelet=KUBELET)
     state = decision.state
-    assert (offered(state), state.labels) == ([False, False], before.labels)
+    assert (offered(state), state.labels) == ([False, False], with_health(before, "degraded"))
     assert "nvidia" not in {**state.specs, **decision.actions}
     assert [each[:2] for each in findings(state)] == [("scan-not-answering", "error")]
 

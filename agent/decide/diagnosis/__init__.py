@@ -13,10 +13,10 @@ from agent.state import Diagnosis, Severity
 
 def diagnose(case: Case) -> Diagnosis:
     verdicts = tuple(resources.verdicts(case))
+    serving = (*resources.findings(case, verdicts), *containers.findings(case))
     found = (
         *drivers.findings(case),
-        *resources.findings(case, verdicts),
-        *containers.findings(case),
+        *serving,
         *peermem.findings(case),
         *paths.findings(case),
         *ports.findings(case),
@@ -25,4 +25,5 @@ def diagnose(case: Case) -> Diagnosis:
     addresses = {str(device.address) for device in case.facts.devices}.union(*case.missing.values())
     named = (replace(each, device=each.subject) if each.subject in addresses else each for each in found)
     findings = sorted(dict.fromkeys(named), key=lambda finding: get_args(Severity).index(finding.severity))
-    return Diagnosis(case.topology, verdicts, tuple(paths.verdicts(case)), tuple(findings))
+    of_serving = frozenset(each.code for each in serving)
+    return Diagnosis(case.topology, verdicts, tuple(paths.verdicts(case)), tuple(findings), of_serving)

@@ -30,6 +30,10 @@ def findings(case: Case, told: Collection[tuple[str, str]]) -> Iterator[Finding]
             keys.add(each.key)
             subject, evidence = safe_name(each.key), f"the setting does nothing: {each.cause}"
             yield Finding("setting-unused", "warning", subject, evidence, each.remedy)
+    for name, error in case.choice.errors.items():
+        if name in present and name not in case.choice.unserved:
+            remedy = "Correct it. The node goes on with the settings that it had."
+            yield Finding("plugin-config-unused", "warning", name, error, remedy)
     absent = {profile.name for profile in case.profiles} - present
     for key, cause in islice(refused_requests(case.memory).items(), MAX_MISTAKES):
         if vendor_named(key) not in absent:

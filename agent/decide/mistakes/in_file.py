@@ -9,10 +9,11 @@ from functools import lru_cache
 
 from agent.config import Config, HamiConfig, MonitorsConfig, VendorConfig
 from agent.decide.mistakes.mistake import Mistake, suggestion
+from agent.decide.offers import resource_of
 from agent.pools import Selectors
 from probes.fault_table import table_of
 from probes.kernel import module_name
-from probes.profile import Profile
+from probes.profile import Profile, matches
 
 _REMOVE = "Remove it."
 _IN_DRA = "allocation.mode is dra, which offers whole devices and no resource"
@@ -29,7 +30,7 @@ def _keys(kind: type[VendorConfig | HamiConfig]) -> dict[str, tuple[str, object]
 
 _VENDOR_KEYS, _HAMI_KEYS = _keys(VendorConfig), _keys(HamiConfig)
 _SHARING = ("rename_shared", "one_per_container", "replica_policy")
-_SHAPING = ("replicas", *_SHARING, "resource_by_model", "mig_strategy")
+_SHAPING = ("replicas", "replicas_by_resource", *_SHARING, "resource_by_model", "mig_strategy")
 
 
 def in_file(
@@ -42,6 +43,7 @@ def in_file(
             yield from _vendor(config, profile)
             yield from _modules(config, profile, profiles)
             yield from _shadowed_models(config, profile.name)
+            yield from _unknown_resources(config, profile)
     if any(profile.provides_rdma for profile in here):
         yield from _pools(config)
     yield from _allocation(config)
@@ -81,13 +83,14 @@ def _void_keys(config: Config, profile: Profile) -> Iterator[tuple[Sequence[str]
         yield ["device_plugin", "take_over", *_SHAPING], f"{name} has no resource", "Give it a resourceName."
     if profile.resource and profile.resource.pooled:
         cause = f"{name}'s cards are offered as a pool"
-        yield [*_SHARING, "resource_by_model"], cause, "Remove it, and divide the cards with rdma.pools."
+        fields: Sequence[str] = *_SHARING, "resource_by_model", "replicas_by_resource"
+        yield fields, cause, "Remove it, and divide the cards with rdma.pools."
         if config.rdma.pools:
             cause = "the configured RDMA pools replace the default one"
             yield ["resource_name", "replicas"], cause, "Remove it, and set it on a pool."
     if allocation.mode == "dra":
         yield _SHAPING, _IN_DRA, _AFTER_THE_CHANGE
-    if config.replicas(profile) == 1:
+    if max((config.replicas(profile), *config.vendor(name).replicas_by_resource.values())) == 1:
         # The policy also chooses among the MIG devices of several cards.
         fields = _SHARING if config.vendor(name).mig_strategy == "none" else _SHARING[:2]
         yield fields, "it applies only with more than one replica", "Set replicas, or remove it."
@@ -140,6 +143,18 @@ def _shadowed_models(config: Config, vendor: str) -> Iterator[Mistake]:
             )
         elif "*" in pattern and not re.search(r"[?\[]", pattern):
             wide = [*wide[-31:], pattern]  # keeps the cost linear
+
+
+def _unknown_resources(config: Config, profile: Profile) -> Iterator[Mistake]:
+    wanted = config.vendors[profile.name]
+    resource = resource_of(profile, config) if wanted.replicas_by_resource else None
+    names = tuple(name for name in (resource.aliases if resource else ()) if not name.endswith(".shared"))
+    for glob in wanted.replicas_by_resource if names else ():
+        if not any(matches(name, [glob]) or matches(glob, [name]) for name in names):
+            key = f"vendors.{profile.name}.replicasByResource.{glob}"
+            yield Mistake(
+                key, f"{profile.name} has no such resource; {suggestion(glob, names)}", "Correct it."
+            )
 
 
 def _pools(config: Config) -> Iterator[Mistake]:

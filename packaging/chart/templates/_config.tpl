@@ -14,12 +14,15 @@
 {{- end }}
 
 {{- /* Helm reads a bare `on` or `off` as a boolean. */}}
-{{- if eq (dig "allocation" "mode" "" $config | toString) "false" }}
-  {{- $_ := set $config.allocation "mode" "off" }}
-{{- end }}
-{{- range $family, $mode := dig "labels" "families" dict $config }}
-  {{- if kindIs "bool" $mode }}
-    {{- $_ := set $config.labels.families $family (ternary "on" "off" $mode) }}
+{{- range prepend ($config.nodeGroups | default list) (dict "config" $config) }}
+  {{- $each := .config | default dict }}
+  {{- if eq (dig "allocation" "mode" "" $each | toString) "false" }}
+    {{- $_ := set $each.allocation "mode" "off" }}
+  {{- end }}
+  {{- range $family, $mode := dig "labels" "families" dict $each }}
+    {{- if kindIs "bool" $mode }}
+      {{- $_ := set $each.labels.families $family (ternary "on" "off" $mode) }}
+    {{- end }}
   {{- end }}
 {{- end }}
 
@@ -29,6 +32,10 @@
 {{- end }}
 {{- if or .Values.rdmaSharedConfig.inline .Values.rdmaSharedConfig.existingConfigMap }}
   {{- $implied = append $implied (dict "rdma" (dict "sharedConfig" "/etc/accelnode/rdma-shared.json")) }}
+{{- end }}
+{{- range $vendor, $_ := .Values.pluginConfigMaps }}
+  {{- $keys := dict "pluginConfigs" (dict "directory" (printf "/etc/accelnode-plugins/%s" $vendor)) }}
+  {{- $implied = append $implied (dict "vendors" (dict $vendor $keys)) }}
 {{- end }}
 {{- range $vendor, $driver := .Values.drivers }}
   {{- if $driver.image }}
@@ -49,6 +56,17 @@
   {{- $config = mergeOverwrite $config . }}
 {{- end }}
 {{- toYaml $config }}
+{{- end }}
+
+{{/* Under `all`: the base, and what it becomes in each node group. */}}
+{{- define "accelnode.configs" -}}
+{{- $config := include "accelnode.config" . | fromYaml }}
+{{- $base := omit $config "nodeGroups" }}
+{{- $all := list $base }}
+{{- range $config.nodeGroups }}
+  {{- $all = append $all (mergeOverwrite (deepCopy $base) (.config | default dict)) }}
+{{- end }}
+{{- toYaml (dict "all" $all) }}
 {{- end }}
 
 {{/* What an agent reads only when it starts. It follows the other keys as they change. */}}

@@ -90,19 +90,27 @@ verbs: [use]
 {{- end }}
 
 {{- define "accelnode.reloads" -}}
-{{- $wanted := dig "maintenance" "remoteReloads" true .Values.config }}
-{{- range (include "accelnode.config" . | fromYaml).vendors }}
+{{- $wanted := false }}
+{{- range (include "accelnode.configs" . | fromYaml).all }}
+{{- $wanted = or $wanted (dig "maintenance" "remoteReloads" true .) }}
+{{- range .vendors }}
 {{- $wanted = or $wanted .driverImage }}
+{{- end }}
 {{- end }}
 {{- if $wanted }}true{{ end }}
 {{- end }}
 
 {{- define "accelnode.slices" -}}
-{{- if or (eq (include "accelnode.mode" .) "dra") .Values.dra.keepPermissions }}true{{ end }}
+{{- if or (include "accelnode.hasMode" (list . "dra")) .Values.dra.keepPermissions }}true{{ end }}
 {{- end }}
 
-{{- define "accelnode.mode" -}}
-{{- dig "allocation" "mode" "device-plugin" (include "accelnode.config" . | fromYaml) }}
+{{/* Takes (list $ MODE). Whether the base or any node group allocates in it. */}}
+{{- define "accelnode.hasMode" -}}
+{{- $modes := list }}
+{{- range (include "accelnode.configs" (first .) | fromYaml).all }}
+{{- $modes = append $modes (dig "allocation" "mode" "device-plugin" .) }}
+{{- end }}
+{{- if has (last .) $modes }}true{{ end }}
 {{- end }}
 
 {{- define "accelnode.leaseNamespace" -}}

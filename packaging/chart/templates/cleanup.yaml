@@ -142,7 +142,10 @@ spec:
         {{- $keys = concat (.taints | default list) $keys }}
         {{- end }}
         {{- $keys = concat (list "node-role.kubernetes.io/control-plane" "node.kubernetes.io/unschedulable") $keys }}
-        {{- range append $keys (dig "cluster" "startupTaint" "" .Values.config) | compact }}
+        {{- range (include "accelnode.configs" . | fromYaml).all }}
+        {{- $keys = append $keys (dig "cluster" "startupTaint" "" .) }}
+        {{- end }}
+        {{- range $keys | compact | uniq }}
         - {key: {{ . | quote }}, operator: Exists}
         {{- end }}
         {{- range .Values.tolerations }}

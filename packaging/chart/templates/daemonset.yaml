@@ -1,6 +1,6 @@
 {{- $name := include "accelnode.name" . }}
 {{- $exposed := include "accelnode.exposed" . }}
-{{- $hami := eq (include "accelnode.mode" .) "hami" }}
+{{- $hami := include "accelnode.hasMode" (list . "hami") }}
 {{- $hamiDirectory := dig "allocation" "hami" "directory" "/usr/local/vgpu" .Values.config }}
 {{- $probe := printf "%sport: metrics" (ternary "host: 127.0.0.1, " "" (empty $exposed)) }}
 {{- $annotations := deepCopy .Values.podAnnotations }}
@@ -107,6 +107,9 @@ spec:
             - {name: state, mountPath: /var/lib/accelnode}
             - {name: run, mountPath: /run/accelnode}
             - {name: config, mountPath: /etc/accelnode, readOnly: true}
+            {{- range $vendor, $_ := .Values.pluginConfigMaps }}
+            - {name: {{ $vendor }}-plugin, mountPath: /etc/accelnode-plugins/{{ $vendor }}, readOnly: true}
+            {{- end }}
       volumes:
         - name: host
           hostPath: {path: /, type: Directory}
@@ -115,6 +118,10 @@ spec:
         - name: run
           hostPath: {path: /run/accelnode, type: DirectoryOrCreate}
         - {{ include "accelnode.configVolume" (list . $name) | indent 10 | trim }}
+        {{- range $vendor, $configMap := .Values.pluginConfigMaps }}
+        - name: {{ $vendor }}-plugin
+          configMap: {name: {{ $configMap | quote }}}
+        {{- end }}
         {{- if $hami }}
         - name: vgpu
           hostPath: {path: {{ $hamiDirectory | quote }}, type: DirectoryOrCreate}

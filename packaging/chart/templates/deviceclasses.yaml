@@ -1,4 +1,4 @@
-{{- if eq (include "accelnode.mode" .) "dra" }}
+{{- if include "accelnode.hasMode" (list . "dra") }}
 {{- if semverCompare "<1.34.0-0" .Capabilities.KubeVersion.Version }}
 {{- fail (printf "config.allocation.mode: dra needs Kubernetes 1.34 or newer, and this is %s" .Capabilities.KubeVersion.Version) }}
 {{- end }}

@@ -1,5 +1,4 @@
-{{- $name := include "accelnode.name" . }}
-{{- $mode := include "accelnode.mode" . -}}
+{{- $name := include "accelnode.name" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -43,7 +42,7 @@ rules:
     resources: [pods/eviction]
     verbs: [create]
   {{- end }}
-  {{- if eq $mode "hami" }}
+  {{- if include "accelnode.hasMode" (list . "hami") }}
   # HAMi's scheduler locks the Node, and assigns devices in pod annotations.
   - apiGroups: [""]
     resources: [nodes]

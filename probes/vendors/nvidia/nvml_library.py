@@ -105,6 +105,7 @@ def _read_traits(gpu: Gpu) -> None:
         "product": ask(nvml.nvmlDeviceGetName),
         "uuid": ask(nvml.nvmlDeviceGetUUID),
         "serial": ask(nvml.nvmlDeviceGetSerial),
+        "firmware": ask(nvml.nvmlDeviceGetVbiosVersion) or None,
     }
     if "memory_total" in readings.values:
         traits["memory"] = int(readings.values["memory_total"]) // MIB

@@ -11,6 +11,7 @@ from probes.vendors.reader import DriverInfo, Identity, NodeOwner, VendorReader,
 
 _UUID = re.compile(r"GPU-[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 _VERSION = re.compile(r"(?<!\S)[0-9]+\.[0-9]+(\.[0-9]+)?(?!\S)")
+_VBIOS = re.compile(r"[0-9A-F]{2}(\.[0-9A-F]{2}){4}")
 _DMABUF_KERNEL = (5, 12)
 
 
@@ -20,12 +21,14 @@ class Reader(VendorReader):
         # Until something has opened the GPU, the UUID can be absent or all question marks.
         uuid = _UUID.fullmatch(fields.get("GPU UUID", ""))
         product = fields.get("Model", "Unknown")
+        firmware = _VBIOS.fullmatch(fields.get("Video BIOS", "").upper())  # in NVML's spelling
         return Identity(
             uuid=uuid[0] if uuid else None,
             minor=small_number(fields.get("Device Minor")),
             product=None if product == "Unknown" else product,
             refusal="NVreg_ExcludedGpus lists it" if fields.get("GPU Excluded") == "Yes" else None,
             final=uuid is not None and product != "Unknown",
+            firmware=firmware[0] if firmware else None,
         )
 
     def driver(self, host: HostRoot, kernel: Kernel, cards: list[Identity]) -> DriverInfo:

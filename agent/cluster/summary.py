@@ -1,0 +1,69 @@
+"""The node state as the Node's summary annotation. Pure.
+
+Only what stays the same on an idle node goes into it, since each change is a write to the API server.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from agent import __version__
+from agent.config import Config
+from agent.fleet.keys import RELOAD
+from agent.fleet.summary import FORMAT_VERSION, Cards, Summary, Vendor
+from agent.memory import Card
+from agent.state import NodeState, VendorState
+from probes.facts import Device, VendorFacts
+from probes.utf8 import cut_to_bytes
+
+_NAME_BYTES = 100
+
+
+def summary_of(state: NodeState, config: Config, namespace: str | None) -> Summary:
+    maintenance = config.maintenance
+    pairs = zip(state.facts.vendors, state.vendors, strict=False)
+    return Summary(
+        format_version=FORMAT_VERSION,
+        agent=__version__,
+        kernel=_short(state.facts.kernel.release),
+        namespace=namespace,
+        lease_namespace=maintenance.lease_namespace if maintenance.remote_reloads else None,
+        vendors=tuple(_vendor(state, config, facts, vendor) for facts, vendor in pairs if facts.cards),
+        findings=state.troubles,
+    )
+
+
+def _vendor(state: NodeState, config: Config, facts: VendorFacts, vendor: VendorState) -> Vendor:
+    alike = Counter(_card(state, card) for card in facts.cards)
+    return Vendor(
+        name=vendor.name,
+        driver=_short(vendor.driver_version),
+        gpudirect=vendor.gpudirect,
+        cards=tuple(replace(cards, count=count) for cards, count in alike.most_common()),
+        held=any(hold.vendor in (vendor.name, "all") and hold.by != "reload" for hold in state.holds),
+        installs=bool(config.vendor(vendor.name).install_command),
+        token=state.tokens.get(RELOAD + vendor.name),
+    )
+
+
+def _card(state: NodeState, device: Device) -> Cards:
+    known = state.cards.get(str(device.address), Card(device.vendor))
+    link = state.facts.routes[device.address].card.current
+    return Cards(
+        model=_short(known.product or device.model or device.function.device_id) or "unknown",
+        role=device.role,
+        count=1,
+        firmware=_short(known.traits.get("firmware")),
+        width=link.width if link else None,
+        ports=tuple(0 if port.up is False else _whole(port.gigabits) for port in device.ports),
+    )
+
+
+def _whole(rate: float | None) -> int | None:
+    return round(rate) if rate and rate < 1e6 else None
+
+
+def _short(text: str | None) -> str | None:
+    return cut_to_bytes(text, _NAME_BYTES) if text else None

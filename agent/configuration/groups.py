@@ -1,0 +1,81 @@
+"""Node groups: settings that are merged over the base on the Nodes that a selector matches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from msgspec import Struct
+
+from agent.config import READ_AT_START, Config
+from agent.configuration.selector import Selector, read_selector
+from agent.fleet.keys import NODE_GROUP
+from probes.document import Document
+from probes.profile import Profile
+
+MAX_GROUPS = 64
+
+_EARLY = "an agent needs it before it has read its Node"
+_SHARED = "all nodes take their turns through the same Leases"
+_ONE_POD = "the chart makes one pod for all nodes"
+FIXED = {
+    **dict.fromkeys(READ_AT_START.values(), _EARLY),
+    **{f"maintenance.{key}": _SHARED for key in ("maxParallel", "leaseNamespace", "leaseSeconds")},
+    "labels.featureFile": "it is for hosts without a cluster, where the base applies",
+    "allocation.hami.directory": _ONE_POD,
+    "nodeGroups": "groups do not nest",
+}
+_FIXED_FOR_VENDORS = dict.fromkeys(("driverImage", "pluginConfigs.directory"), _ONE_POD)
+# A label with one of these changes with the group, which would then no longer match.
+_OUTCOMES = ("{replicas}", "{sharing}", "{product}", "{migStrategy}")
+
+
+class Group(Struct, frozen=True):
+    name: str
+    selector: Selector
+    config: Config  # with the base
+
+    def matches(self, labels: Mapping[str, str]) -> bool:
+        return all(requirement.is_met(labels) for requirement in self.selector)
+
+
+def read_groups(
+    document: Document,
+    base: Config,
+    profiles: Sequence[Profile],
+    complete: Callable[[Config, Document], Config],
+) -> tuple[Group, ...]:
+    """`base` is what `document` was decoded to. Raises DocumentError."""
+    if len(base.node_groups) > MAX_GROUPS:
+        raise document.error("nodeGroups", f"more than the limit of {MAX_GROUPS} groups")
+    groups: dict[str, Group] = {}
+    for given, (place, part) in zip(base.node_groups, group_parts(document), strict=True):
+        if given.name in groups:
+            raise document.error(f"{place}.name", f"another group is named {given.name!r}")
+        selector = read_selector(document.part(f"{place}.selector"))
+        if cause := _feedback(selector, profiles):
+            raise document.error(f"{place}.selector", cause)
+        config = part.decode(Config, base)
+        fixed = {f"vendors.{v}.{key}": why for v in config.vendors for key, why in _FIXED_FOR_VENDORS.items()}
+        for key, why in (FIXED | fixed).items():
+            if part.has_read(key):
+                raise part.error(key, f"it cannot differ by node, because {why}")
+        groups[given.name] = Group(given.name, selector, complete(config, part))
+    return tuple(groups.values())
+
+
+def group_parts(document: Document) -> Iterator[tuple[str, Document]]:
+    """Each group's place in a document that has been decoded, and its `config`."""
+    for place in document.places_of("nodeGroups"):
+        yield place, document.part(f"{place}.config")
+
+
+def _feedback(selector: Selector, profiles: Sequence[Profile]) -> str | None:
+    keys = {requirement.key for requirement in selector}
+    if NODE_GROUP in keys:
+        return f"{NODE_GROUP} names the group that was chosen, so it cannot choose one"
+    for profile in profiles:
+        for key, template in (pair for family in profile.labels.values() for pair in family.items()):
+            if key in keys and any(outcome in template for outcome in _OUTCOMES):
+                other = f"accelnode.io/{profile.name}.model"
+                return f"a group's settings can change {key}; select on {other}, or on a label of your own"
+    return None

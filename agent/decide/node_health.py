@@ -1,0 +1,130 @@
+"""The node's health in one word, and the findings behind it.
+
+A start, a hold and a reload all take drivers away for a while, which says nothing about the node. So each
+vendor keeps its last findings until it has settled. Only a card's fault or absence counts at any time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from agent.decide.diagnosis.case import Case
+from agent.decide.grace import Grace
+from agent.decide.silence import NOT_ANSWERING
+from agent.fleet.summary import NodeHealth, Trouble, rank, worst
+from agent.state import Diagnosis, Finding, VendorState
+from modules.verdict import Verdict
+from probes.utf8 import cut_to_bytes
+
+_HOST = ""  # stands for the vendor of a finding that is about none
+_CERTAIN = ("card-missing", "device-fault")
+_PATIENCE = 300.0  # for a driver that is on its way, as when its firmware starts
+_MOST_TROUBLES = 16  # of one vendor
+_SUBJECT_BYTES, _MESSAGE_BYTES = 100, 200
+
+Troubles = dict[str, tuple[Trouble, ...]]  # by vendor, of those that have had a verdict
+
+
+def judge_node(
+    case: Case, vendors: Sequence[VendorState], diagnosis: Diagnosis, grace: Grace
+) -> tuple[NodeHealth | None, tuple[Trouble, ...], Troubles]:
+    """The health, which is None before the first verdict; the findings; and those to remember."""
+    before = case.memory.boot.troubles
+    unsettled = {vendor.name for vendor in vendors if _is_unsettled(case, vendor, grace)}
+    if not case.facts.bus_readable:
+        unsettled |= {*before, _HOST}
+    if unsettled or any(map(_is_registering, vendors)):
+        unsettled.add(_HOST)
+    certain, current = (
+        list[Trouble](),
+        {name: list[Trouble]() for name in (*(v.name for v in vendors), _HOST)},
+    )
+    for name, trouble in _troubles(case, vendors, diagnosis):
+        (certain if trouble.code in _CERTAIN else current[name]).append(trouble)
+    kept = {name: _worst_first(some) for name, some in current.items() if name not in unsettled}
+    kept |= {name: before[name] for name in unsettled if name in before}
+    troubles = _worst_first([*certain, *(trouble for name in sorted(kept) for trouble in kept[name])])
+    health = worst(trouble.health for trouble in troubles)
+    return None if health == "ok" and _HOST not in kept else health, troubles, kept
+
+
+def _worst_first(troubles: Sequence[Trouble]) -> tuple[Trouble, ...]:
+    ordered = sorted(dict.fromkeys(troubles), key=lambda each: (rank(each.health), each.severity != "error"))
+    return tuple(ordered[:_MOST_TROUBLES])
+
+
+def _is_unsettled(case: Case, vendor: VendorState, grace: Grace) -> bool:
+    reload, parts = case.memory.reload, vendor.components
+    if reload and reload.vendor == vendor.name and reload.step != "turn":
+        return not reload.stranded
+    if case.shutting_down:
+        return True
+    if vendor.name in case.policy.holds:
+        # A driver that works can be judged for a first verdict, but not by its closed library.
+        return vendor.name in case.memory.boot.troubles or not parts["driver"].done
+    if any(part.reason in ("installer-at-work", "held", "reloading") for part in parts.values()):
+        return True
+    if "driver" in parts and parts["driver"].state == "failed":
+        return False
+    verdicts = [parts[name] for name in ("driver", "peermem", "fabric", "health", "metrics") if name in parts]
+    if any(verdict.reason == NOT_ANSWERING for verdict in verdicts):
+        return False
+    return any(map(_is_on_its_way, verdicts)) and grace.holds(f"{vendor.name} settles", _PATIENCE)
+
+
+def _is_on_its_way(verdict: Verdict) -> bool:
+    return verdict.state == "waiting" and verdict.reason != "unknown"
+
+
+def _is_registering(vendor: VendorState) -> bool:
+    return any(verdict.reason == "registering" for verdict in vendor.resources.values())
+
+
+def _troubles(
+    case: Case, vendors: Sequence[VendorState], diagnosis: Diagnosis
+) -> Iterator[tuple[str, Trouble]]:
+    """Each with its vendor."""
+    alarms = [finding for finding in diagnosis.findings if finding.severity != "info"]
+    owners = _owners(case, vendors) if alarms else {}
+    broken = {vendor.name: _broken_driver(case, vendor) for vendor in vendors}
+    told = set()
+    for finding in alarms:
+        name = owners.get(finding.device or finding.subject, _HOST)
+        driver = broken.get(name)
+        if driver and driver.reason == finding.code:
+            told.add(name)
+            yield name, _trouble("failed", finding)
+        else:
+            yield name, _trouble(_effect(finding, diagnosis), finding)
+    for name, driver in broken.items():
+        if driver and name not in told:
+            yield name, _trouble("failed", Finding(driver.reason, "error", name, driver.message, ""))
+
+
+def _owners(case: Case, vendors: Sequence[VendorState]) -> Mapping[str, str]:
+    """The vendor of each subject that a finding may have."""
+    owners = {vendor.name: vendor.name for vendor in vendors}
+    owners |= {module.name: vendor.name for vendor in case.facts.vendors for module in vendor.all_modules}
+    return owners | {str(device.address): device.vendor for device in case.facts.devices}
+
+
+def _broken_driver(case: Case, vendor: VendorState) -> Verdict | None:
+    """A GPU on a switch does no work without its fabric, so that counts as a part of the driver."""
+    reload = case.memory.reload
+    names = ["driver", "fabric"] + ["reload"] * bool(reload and reload.stranded)
+    parts = (part for name, part in vendor.components.items() if name in names)
+    return next((part for part in parts if part.state == "failed"), None)
+
+
+def _effect(finding: Finding, diagnosis: Diagnosis) -> NodeHealth:
+    if finding.code in _CERTAIN:
+        return "failed"
+    if finding.fault or finding.code == "rdma-port-down":
+        return "degraded"
+    return "degraded" if finding.severity == "error" and finding.code not in diagnosis.of_serving else "ok"
+
+
+def _trouble(health: NodeHealth, finding: Finding) -> Trouble:
+    message = cut_to_bytes(finding.evidence.partition(" | ")[0], _MESSAGE_BYTES)
+    subject = cut_to_bytes(finding.subject, _SUBJECT_BYTES)
+    return Trouble(health, finding.severity, finding.code, subject, message)

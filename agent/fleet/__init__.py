@@ -1,0 +1,1 @@
+"""What agents say on their Nodes, and the views of a fleet that follow. Pure, and runs on any system."""

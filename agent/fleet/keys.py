@@ -1,0 +1,15 @@
+"""The names on a Node and on a Lease through which agents and `kubectl accelnode` talk."""
+
+DOMAIN = "accelnode.io/"
+
+HEALTH = "accelnode.io/health"
+NODE_GROUP = "accelnode.io/node-group"
+SUMMARY = "accelnode.io/summary"
+READY_CONDITION = "AcceleratorsReady"
+
+# The vendor's name follows each.
+RELOAD = "accelnode.io/reload."
+RELOAD_STATUS = "accelnode.io/reload-status."
+
+LEASE_LABEL = "accelnode.io/reload-turn"
+LEASE_FAILED = "accelnode.io/failed"

@@ -1,0 +1,36 @@
+"""The host's systemd, for work that has to outlive the agent or its pod."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from modules.command import Completed, run
+from probes.root import HostRoot, parse_fields
+
+_DEADLINE = 30.0
+
+
+def runs_systemd(host: HostRoot) -> bool:
+    """The test of sd_booted(3)."""
+    return host.live and host.exists("/run/systemd/system")
+
+
+async def systemctl(host: HostRoot, *arguments: str, deadline: float = _DEADLINE) -> Completed:
+    return await run(host, ["systemctl", *arguments], deadline)
+
+
+async def unit_state(host: HostRoot, unit: str) -> dict[str, str]:
+    """Raises OSError. A unit that does not exist has the LoadState `not-found`."""
+    done = await systemctl(host, "show", "--property=LoadState,SubState,ExecMainCode,ExecMainStatus", unit)
+    state = parse_fields(done.output, "=")
+    if "LoadState" not in state:
+        raise OSError(f"systemctl show {unit}: {done.output or 'no answer'}")
+    return state
+
+
+async def start_transient(host: HostRoot, unit: str, options: Sequence[str], command: Sequence[str]) -> None:
+    """The unit stays after its command has ended, until it is stopped. Raises OSError."""
+    arguments = (each.replace("$", "$$") for each in command)  # systemd would expand variables
+    starter = "systemd-run", "--quiet", f"--unit={unit}", "--remain-after-exit", *options, "--"
+    if (done := await run(host, [*starter, *arguments], _DEADLINE)).status != 0:
+        raise OSError(f"systemd-run {unit}: {done.output or 'no answer'}")
