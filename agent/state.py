@@ -127,13 +127,14 @@ class Change(Struct, frozen=True):
 
     @property
     def notable(self) -> bool:
-        """An outcome, or the loss of one. The steps on the way are not."""
+        """An outcome, or the loss of one. The steps on the way are not, nor what a reload takes away."""
         if self.finding:
             return True
         if self.name.endswith((".health", ".metrics")):  # their usual state is no achievement
             return any(each and each.state == "failed" for each in (self.verdict, self.before))
         if self.verdict.state == "waiting":
-            return self.before is not None and self.before.state == "ready"
+            was_ready = self.before is not None and self.before.state == "ready"
+            return was_ready and self.verdict.reason != "reloading"
         return (
             self.verdict.state != "skipped"
             or self.before is not None

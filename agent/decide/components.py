@@ -59,7 +59,14 @@ def judge_vendor(
     has_accelerator = any(device.role == "accelerator" for device in vendor.devices)
     if has_accelerator:
         peermem = _peermem(facts, vendor, steps, policy)
-        components["peermem"] = stack if stack and reloading and peermem.state == "ready" else peermem
+        if stack and reloading and peermem.state == "ready":
+            peermem = stack
+        # Reloading the RDMA stack unloads every vendor's peer memory too.
+        elif peermem.state == "waiting" and any(
+            is_reloading(memory, each.name) for each in (vendor, *facts.rdma_vendors)
+        ):
+            peermem = _until_reloaded(peermem)
+        components["peermem"] = peermem
     states = {card: each.traits.get("fabric") for card, each in (sample.devices if sample else {}).items()}
     pending = [card for card, state in states.items() if state == "pending"]
     # With no switch on the bus only the library tells of a fabric, and its silence changes nothing.
@@ -67,6 +74,9 @@ def judge_vendor(
     joined = "joined" in states.values() or (last is not None and last.reason == "joined")
     unseen = ready("joined", "its cards have joined the fabric") if joined else None
     if fabric := verify_fabric(vendor, facts.kernel, boot.modules, pending) or unseen:
+        # A reload stops the fabric's service. If that does not come back, the reload fails and this ends.
+        if not fabric.done and is_reloading(memory, vendor.name) and not (last and last.state == "failed"):
+            fabric = _until_reloaded(fabric)
         components["fabric"] = left_alone(vendor, policy) or fabric
     if stack and stack.reason == NOT_ANSWERING:
         # Its last answer is in what was reported, so that a restart moves no wait flag.
@@ -75,6 +85,18 @@ def judge_vendor(
     return VendorState(
         vendor.name, vendor.driver.version, tuple(devices), components, gpudirect, readable=stack is None
     )
+
+
+def is_reloading(memory: Memory, vendor: str) -> bool:
+    """A reload has taken the vendor's driver out of service, and has not given up on bringing it back."""
+    if (reload := memory.reload) is None or reload.stranded:
+        return False
+    return reload.vendor == vendor and reload.between("withdraw", "verify")
+
+
+def _until_reloaded(verdict: Verdict) -> Verdict:
+    """The same message, with no remedy, and with the reason that makes no Event and no warning."""
+    return waiting("reloading", verdict.message)
 
 
 def _verdict(facts: HostFacts, step: Step) -> Verdict:
@@ -166,7 +188,11 @@ def judge_reload(state: VendorState, memory: Memory) -> VendorState:
                 "reload-refused" if outcome.result == "refused" else "reload-failed", outcome.message, remedy
             )
     annotations = {**state.annotations, RELOAD_STATUS + state.name: note}
-    return replace(state, components={**state.components, "reload": verdict}, annotations=annotations)
+    components: dict[Component, Verdict] = {**state.components, "reload": verdict}
+    plugin = components.get("device-plugin")
+    if plugin and plugin.reason == "no-devices" and components["driver"].reason == "reloading":
+        components["device-plugin"] = _until_reloaded(plugin)
+    return replace(state, components=components, annotations=annotations)
 
 
 def summarise(facts: HostFacts, verdicts: Mapping[str, Verdict]) -> Verdict:

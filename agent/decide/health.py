@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import Config
+from agent.decide.components import is_reloading
 from agent.decide.faults import advice, below_par, port_counters
 from agent.decide.faults.concerned import Concerned
 from agent.decide.faults.ledger import Ledger, severity_by
@@ -23,7 +24,7 @@ from probes.profile import Profile
 from probes.readings import Readings
 from probes.topology import Topology
 
-_PORT_PATIENCE = 300.0  # seconds from the boot, for a link to train and a subnet manager to answer
+_PORT_PATIENCE = 300.0  # seconds from a boot or a reload, for a link to train and a subnet manager to answer
 
 
 def severity_of(code: str, profile: Profile, config: Config) -> FaultSeverity:
@@ -228,9 +229,23 @@ def with_lost_ports(
         return state
     verdict = summary([failed(each.code, f"{each.subject}: {each.evidence}", each.remedy) for each in lost])
     worked = {key.partition("/")[0] for key in memory.boot.ports}
-    if (facts.kernel.uptime or _PORT_PATIENCE) < _PORT_PATIENCE and worked.isdisjoint(f.device for f in lost):
+    booting = (facts.kernel.uptime or _PORT_PATIENCE) < _PORT_PATIENCE
+    if (booting and worked.isdisjoint(f.device for f in lost)) or _just_reloaded(state.name, facts, memory):
         verdict = replace(verdict, state="waiting")
     return replace(state, components={**state.components, "health": verdict})
+
+
+def _just_reloaded(name: str, facts: HostFacts, memory: Memory) -> bool:
+    """A reload does not wait for the ports, so their links may still be training when it has ended."""
+    if is_reloading(memory, name):
+        return True
+    if name not in memory.outcomes and not (memory.reload and memory.reload.vendor == name):
+        return False
+    modules = {module.name for vendor in facts.vendors if vendor.name == name for module in vendor.modules}
+    # A module that a driver container loaded has only the time of its removal.
+    times = (past.loaded_at or past.gone_at for each, past in memory.boot.modules.items() if each in modules)
+    since, uptime = max(filter(None, times), default=None), facts.kernel.uptime
+    return since is not None and uptime is not None and uptime < since + _PORT_PATIENCE
 
 
 def summary(troubles: list[Verdict]) -> Verdict:

@@ -30,7 +30,7 @@ def findings(case: Case) -> Iterator[Finding]:
             if (verdict := state.components.get(name)) and verdict.state == "failed":
                 yield from_verdict(verdict, vendor.name, "warning")
         fabric = state.components.get("fabric")
-        if fabric and fabric.reason not in ("running", "joined", "after-driver"):
+        if fabric and fabric.reason not in ("running", "joined", "after-driver", "reloading"):
             yield from_verdict(fabric, vendor.name)
     for path, why in case.facts.modprobe.unreadable.items() if case.facts.vendors else ():
         yield unknown(path, f"it cannot be read ({why}), so a blacklist or an option in it is not seen")

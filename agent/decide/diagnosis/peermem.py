@@ -16,9 +16,11 @@ from probes.rdma import PEER_CLIENTS
 
 
 def findings(case: Case) -> Iterator[Finding]:
-    for vendor, _ in case.in_use():
+    for vendor, state in case.in_use():
         step = next((s for s in case.steps if s.vendor == vendor.name and s.part == "peermem"), None)
         if step is None or step.verdict.state == "skipped":
+            continue
+        if (peermem := state.components.get("peermem")) and peermem.reason == "reloading":
             continue
         if not needs_peer_memory(case.facts, vendor, case.topology) and not case.policy.force_peermem:
             continue
