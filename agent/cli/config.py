@@ -8,7 +8,7 @@ from itertools import chain, islice
 import click
 
 from agent.cli.imports import importing
-from agent.cli.options import with_settings
+from agent.cli.options import config_argument, with_settings
 from agent.config import Config
 from agent.configuration.by_node import ByNode
 from agent.configuration.groups import group_parts
@@ -27,9 +27,12 @@ def config() -> None:
 
 
 @config.command()
+@config_argument
 @with_settings
 def check(settings: Settings) -> int:
     """Check the configuration file, the vendor profiles and the counters file.
+
+    FILE is the same as --config FILE.
 
     A setting that does nothing fails too, such as one that names a card which its vendor does not have here.
     """

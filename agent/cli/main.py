@@ -43,7 +43,10 @@ class _Commands(UserDict[str, Any]):
             return getattr(import_module(f"agent.cli.{self.data[name]}"), name.replace("-", "_"))
 
 
-@click.group(commands=_Commands(_MODULES), context_settings={"max_content_width": 110})
+@click.group(
+    commands=_Commands(_MODULES),
+    context_settings={"max_content_width": 110, "help_option_names": ["-h", "--help"]},
+)
 @click.help_option("-h", "--help")
 @click.version_option(__version__)
 def accelnode() -> None:

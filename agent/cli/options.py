@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 from agent import logs
 from agent.config import Config, LogFormat, LogLevel
@@ -107,6 +109,21 @@ def with_settings(command: Command, *, resolver: Callable[[Options], Settings] =
     for decorate in reversed(_COMMON):
         decorated = decorate(decorated)
     return decorated
+
+
+def config_argument(command: Command) -> Command:
+    """Takes FILE for `--config FILE`. It goes above `with_settings`."""
+
+    @functools.wraps(command)
+    def wrapper(file: str | None, config: str | None, **given: Any) -> int:
+        if file == "":  # as from an unset shell variable; the default file would be checked in its place
+            raise SettingsError("FILE is empty: name a file, or leave it out")
+        flagged = click.get_current_context().get_parameter_source("config") is ParameterSource.COMMANDLINE
+        if file and config and flagged and os.path.abspath(file) != os.path.abspath(config):
+            raise SettingsError(f"give one configuration file, not both {file} and --config {config}")
+        return command(config=file or config, **given)
+
+    return click.argument("file", required=False, type=click.Path(readable=False))(wrapper)
 
 
 def check_vendors(settings: Settings, names: Iterable[str]) -> list[str]:
