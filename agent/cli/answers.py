@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from functools import partial
 
-import click
 import msgspec
 from msgspec import Struct
 
@@ -30,10 +29,10 @@ class Answer(Struct, frozen=True):
         """The source goes into the JSON if that is `tagged`, and otherwise to standard error."""
         body, tagged = self.report.body, tagged and output != "table"
         for warning in self.report.warnings:
-            click.echo(f"warning: {warning}", err=True)
+            render.warn(warning)
         render.emit(body | {"source": self.source} if tagged and self.source else body, output, draw)
         if self.source and not tagged:
-            click.echo(self.origin, err=True)
+            render.say(self.origin, err=True)
 
     @property
     def has_error(self) -> bool:
@@ -59,7 +58,7 @@ def _resolve_or_rely_on_agent(options: Options) -> Settings:
             broken_there_too = False
         if not broken_there_too:
             raise
-        click.echo(f"warning: {error}", err=True)
+        render.warn(error)
         return settings
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 import click
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from agent.decide.diagnosis import driver_files
 from agent.local.cdi import COMPATIBLE, publish_specs, spec_json, spec_path
 from agent.offer import CdiSpec
 from agent.settings import Settings
+from agent.state import VendorState
 
 
 @click.group()
@@ -52,7 +54,7 @@ def generate(
             if settings.host.live and os.geteuid()
             else "this is a snapshot"
         )
-        click.echo(f"warning: nothing was written, because {why}; give --cdi-dir", err=True)
+        render.warn(f"nothing was written, because {why}; give --cdi-dir")
     report = [
         {"path": directory and str(spec_path(directory, name)), "spec": spec_json(spec)}
         for name, spec in specs.items()
@@ -61,8 +63,20 @@ def generate(
     render.emit({"specs": report}, output, render.draw_specs)
     written = (facts for facts in state.facts.vendors if specs.get(facts.name))
     for finding in (each for facts in written for each in driver_files.findings(facts, expected=True)):
-        click.echo(render.printable(f"warning: {finding.evidence}. {finding.remedy}"), err=True)
+        render.warn(f"{finding.evidence}. {finding.remedy}")
+    for fault in (each for vendor in state.vendors if specs.get(vendor.name) for each in _faults(vendor)):
+        render.warn(fault)
     lacking = {name: why for name, why in lacking.items() if not specs.get(name)}
     for name, why in lacking.items():
-        click.echo(f"warning: no spec for {name}: {render.printable(why)}", err=True)
+        render.warn(f"no spec for {name}: {why}")
     return int(bool(lacking) or not (directory or dry_run))
+
+
+def _faults(vendor: VendorState) -> Iterator[str]:
+    """A spec keeps a faulted card, so that the containers which have it can restart."""
+    for each in (each for each in vendor.devices if each.healthy is False and each.device.role != "switch"):
+        own = (
+            finding.evidence.partition(" | ")[0] for finding in each.findings if finding.severity == "error"
+        )
+        fault = next(own, f"{each.device.address}: {each.verdict.message}")
+        yield f"{fault}. The spec does not keep containers off it; `accelnode doctor` says what to do."

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
 import click
 from msgspec.structs import replace
 
-from agent.cli import answers, render
+from agent.cli import answers, render_top
 from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import option, output_option
+from agent.cli.render_top import active_faults
 from agent.daemon.once import look_once
 from agent.daemon.reports import Report
 from agent.decide.health import clear_faults
@@ -21,8 +21,6 @@ from agent.memory import Memory
 from agent.report import Json
 from agent.settings import Settings, SettingsError
 from probes.pci import PciAddress
-
-_HEADERS = "ADDRESS MODEL HEALTH UTIL MEMORY TEMP POWER PODS"
 
 
 def _ask(settings: Settings) -> answers.Answer:
@@ -33,54 +31,10 @@ def _ask(settings: Settings) -> answers.Answer:
         device
         for vendor in status["vendors"]
         for device in vendor["devices"]
-        if device["role"] in ("accelerator", "nic") or _active_faults(device)
+        if device["role"] in ("accelerator", "nic") or active_faults(device)
     ]
     body = {"devices": devices, "missing": status["missing"], "findings": status["findings"]}
     return replace(answer, report=Report(body))
-
-
-def _active_faults(device: Json) -> list[str]:
-    return [fault["code"] for fault in device.get("faults", ()) if fault["active"]]
-
-
-def _health(device: Json) -> str:
-    codes = [*device.get("findings", ()), *(_active_faults(device) if device["healthy"] is False else ())]
-    if device["reason"] == "switch-fault" or (device["state"] != "ready" and not codes):
-        codes = [device["reason"], *codes]
-    if codes:
-        return ",".join(dict.fromkeys(codes))
-    return "ok" if device["healthy"] else "unknown"
-
-
-def _verdict(report: Json) -> str:
-    alarming = any(finding["severity"] != "info" for finding in report["findings"])
-    return f"{render.tally(report['findings'])}: run `accelnode doctor`." if alarming else ""
-
-
-def _draw(report: Json) -> None:
-    render.table(_HEADERS, _rows(report))
-    if verdict := _verdict(report):
-        click.echo(verdict, err=True)
-
-
-def _shown(readings: Json, template: str, *names: str, scale: float = 1) -> str | None:
-    known = readings.keys() >= set(names)
-    return template.format(*(readings[name] * scale for name in names)) if known else None
-
-
-def _rows(report: Json) -> Iterator[list[object]]:
-    for device in report["devices"]:
-        shown = partial(_shown, device["readings"])
-        yield [
-            *(device["address"], (device["model"] or device["vendor"])[:24], _health(device)),
-            shown("{:.0f}%", "utilization", scale=100),
-            shown("{:.1f}/{:.0f}G", "memoryUsed", "memoryTotal", scale=2**-30),
-            shown("{:.0f}C", "temperature"),
-            shown("{:.0f}W", "power"),
-            " ".join(dict.fromkeys(f"{owner['namespace']}/{owner['pod']}" for owner in device["pods"])),
-        ]
-    for card in report["missing"]:
-        yield [card["address"], card["vendor"], "missing", *[None] * 5]
 
 
 @click.command()
@@ -92,17 +46,15 @@ def top(settings: Settings, interval: float, once: bool, output: str) -> int:
     """Show each device's health, usage and pods, live. A single table exits 1 on an error."""
     if once or output != "table" or not sys.stdout.isatty():
         answer = _ask(settings)
-        answer.show(output, _draw)
+        answer.show(output, render_top.draw)
         return int(answer.has_error)
     from rich.live import Live
 
     with Live(auto_refresh=False) as live, suppress(KeyboardInterrupt):
         while True:
             answer = _ask(settings)
-            grid = render.grid(_HEADERS, _rows(answer.report.body))
-            origin = render.printable(answer.origin) if answer.source else ""
-            grid.caption = f"{_verdict(answer.report.body)} {origin}".strip() or None
-            live.update(grid, refresh=True)
+            caption = answer.origin if answer.source else ""
+            live.update(render_top.view(answer.report.body, caption), refresh=True)
             time.sleep(interval)
     return 0
 
@@ -144,7 +96,7 @@ def _caught_up(settings: Settings) -> Memory:
 
 
 def _cleared(device: Json) -> str:
-    if not (codes := _active_faults(device)):
+    if not (codes := active_faults(device)):
         return "had no fault"
     ongoing = any(fault["active"] and fault.get("ongoing") for fault in device["faults"])
     return f"cleared {', '.join(codes)}" + "; what a check still reports comes back" * ongoing

@@ -36,9 +36,9 @@ def load(settings: Settings, names: tuple[str, ...], dry_run: bool, force: bool,
         try:
             _tell_agent(settings, [step.module for step in steps if step.module])
         except (OSError, AgentRunningError) as error:
-            click.echo(f"warning: the agent may still hold these modules back: {error}", err=True)
+            render.warn(f"the agent may still hold these modules back: {error}")
     elif not dry_run and any(step.load for step in steps):
-        click.echo(f"warning: {settings.host.directory} is a snapshot, so nothing was loaded", err=True)
+        render.warn(f"{settings.host.directory} is a snapshot, so nothing was loaded")
     report = {
         "modules": list(map(step_json, steps)),
         "devices": [
@@ -48,7 +48,7 @@ def load(settings: Settings, names: tuple[str, ...], dry_run: bool, force: bool,
     render.emit(report, output, render.draw_load)
     absent = [name for name in asked if name not in vendors]
     if absent:
-        click.echo(f"warning: this host has no {' or '.join(absent)} card", err=True)
+        render.warn(f"this host has no {' or '.join(absent)} card")
     modules_fine = all(step.verdict.done or (dry_run and step.load) for step in steps)
     return 0 if modules_fine and not absent and all(v.components["driver"].done for v in checked) else 1
 

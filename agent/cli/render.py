@@ -1,9 +1,12 @@
-"""Reports for people. Each is drawn from the same JSON that `-o json` prints."""
+"""Reports for people. Each is drawn from the same JSON that `-o json` prints.
+
+The `render*` modules also run away from the node, on the JSON of any release. So they import only each
+other, and take a field that the first release lacked as optional.
+"""
 
 from __future__ import annotations
 
 import json
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -11,17 +14,19 @@ from typing import TYPE_CHECKING
 import click
 import yaml
 
-from agent.report import Json
+from agent.cli.render_layout import COLOURS, terminal_width, wrap
+from agent.cli.render_layout import grid as grid
+from agent.cli.render_layout import printable as printable
+from agent.cli.render_layout import say as say
+from agent.cli.render_layout import table as table
+from agent.cli.render_layout import warn as warn
 
 if TYPE_CHECKING:
-    from rich.table import Table
+    from agent.report import Json
 
-_COLOURS = {
-    **dict.fromkeys(("ready", "loaded", "yes", "ok"), "green"),
-    **dict.fromkeys(("waiting", "would-load", "warning", "degraded"), "yellow"),
-    **dict.fromkeys(("failed", "error", "no", "broken", "missing"), "red"),
-}
-_PIPE_WIDTH = 1000  # a pipe gets whole lines, for grep
+# A resource has no reason code in the JSON, so only its message tells that the kubelet is missing.
+_NO_KUBELET = "no kubelet listens at "
+_KUBELET_NOT_ASKED = "its devices are usable; the kubelet could not be asked"
 
 
 def emit(report: Json, output: str, draw: Callable[[Json], None]) -> None:
@@ -33,31 +38,15 @@ def emit(report: Json, output: str, draw: Callable[[Json], None]) -> None:
         draw(report)
 
 
-def printable(text: object) -> str:
-    """Text from a host or a snapshot must not drive the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in str(text))
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
-def grid(headers: str, rows: Iterable[Sequence[object]]) -> Table:
-    from rich.table import Table
-    from rich.text import Text
-
-    drawn, names = Table(box=None, pad_edge=False), headers.split()
-    for name in names:
-        drawn.add_column(name, no_wrap=name != names[-1], overflow="fold")
-    for row in rows:
-        cells = ["-" if cell in (None, "") else printable(cell) for cell in row]
-        drawn.add_row(*(Text(cell, style=_COLOURS.get(cell, "")) for cell in cells))
-    return drawn
-
-
-def table(headers: str, rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-
-    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
-    with console.capture() as captured:
-        console.print(grid(headers, rows))
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))
+def _evidence_and_remedy(evidence: Iterable[str], remedy: str) -> None:
+    for line in evidence:
+        say(line, "  > ")
+    if remedy:
+        say(remedy, "  Fix: ")
 
 
 def _advice(verdicts: Iterable[tuple[str, Json]]) -> None:
@@ -65,15 +54,14 @@ def _advice(verdicts: Iterable[tuple[str, Json]]) -> None:
     for subject, verdict in verdicts:
         if verdict["remedy"] and verdict["remedy"] not in given:
             given.add(verdict["remedy"])
-            click.echo(f"\n{printable(subject)}: {printable(verdict['message'])}")
-            for line in verdict["evidence"]:
-                click.echo(f"  > {printable(line)}")
-            click.echo(f"  Fix: {printable(verdict['remedy'])}")
+            click.echo()
+            say(f"{subject}: {verdict['message']}")
+            _evidence_and_remedy(verdict["evidence"], verdict["remedy"])
 
 
 def draw_devices(report: Json) -> None:
     if not report["devices"]:
-        click.echo("No supported card was found.")
+        say("No supported card was found.")
         return
     table("ADDRESS VENDOR ROLE ID NUMA DRIVER RDMA MODEL", map(_device_row, report["devices"]))
     if ports := [port for device in report["devices"] for port in device["ports"] if port["guid"]]:
@@ -101,7 +89,7 @@ def _device_row(device: Json) -> list[object]:
 
 def draw_load(report: Json) -> None:
     if not report["modules"]:
-        click.echo("No supported card was found, so there is nothing to load.")
+        say("No supported card was found, so there is nothing to load.")
         return
     rows = (
         (
@@ -117,22 +105,22 @@ def draw_load(report: Json) -> None:
     blamed = {step["message"] for step in report["modules"]}
     for device in report["devices"]:
         if device["state"] in ("failed", "waiting") and device["message"] not in blamed:
-            click.echo(f"\n{device['vendor']}: {printable(device['message'])}")
-            if device["remedy"]:
-                click.echo(f"  Fix: {printable(device['remedy'])}")
+            click.echo()
+            say(f"{device['vendor']}: {device['message']}")
+            _evidence_and_remedy((), device["remedy"])
 
 
 def draw_specs(report: Json) -> None:
     if not report["specs"]:
-        click.echo("No device is ready, so there is no spec.")
+        say("No device is ready, so there is no spec.")
     for each in report["specs"]:
-        click.echo(each["path"] or "(not written)")
+        click.echo(printable(each["path"] or "(not written)"))
         for device in each["spec"]["devices"]:
-            click.echo(f"  {each['spec']['kind']}={printable(device['name'])}")
+            click.echo(printable(f"  {each['spec']['kind']}={device['name']}"))
 
 
 def draw_labels(labels: Json) -> None:
-    click.echo("".join(f"{key}={value}\n" for key, value in labels.items()), nl=False)
+    click.echo("".join(printable(f"{key}={value}") + "\n" for key, value in labels.items()), nl=False)
 
 
 def draw_status(status: Json) -> None:
@@ -145,8 +133,13 @@ def draw_status(status: Json) -> None:
         if v["reason"] not in ("written", "no-monitors")
     ]
     devices = [device for vendor in status["vendors"] for device in vendor["devices"]]
+    titles = {"nodeGroup": "Node group", "health": "Health"}
+    if heading := [f"{title}: {status[key]}" for key, title in titles.items() if status.get(key) is not None]:
+        for line in heading:
+            say(line)
+        click.echo()
     if not components:
-        click.echo(f"{status['condition']['message'].capitalize()}.")
+        say(f"{_sentence(status['condition']['message'])}.")
     if components or outputs:
         rows = ((owner, name, v["state"], v["message"]) for owner, name, v in (*components, *outputs))
         table("VENDOR COMPONENT STATE DETAIL", rows)
@@ -171,12 +164,28 @@ def draw_status(status: Json) -> None:
     draw_findings(f for f in status["findings"] if f["severity"] != "info" and f["code"] not in told)
 
 
-def draw_diagnosis(report: Json) -> None:
-    if report["resources"]:
+def _draw_resources(resources: Sequence[Json]) -> None:
+    """A missing kubelet is the same for every resource, and is usual outside Kubernetes: it is said once."""
+    absent = [each for each in resources if each["message"].startswith(_NO_KUBELET)]
+    unasked = [each for each in resources if each["message"] == _KUBELET_NOT_ASKED]
+    if others := [each for each in resources if each not in (*absent, *unasked)]:
         answers = {True: "yes", False: "no", None: "unknown"}
-        rows = ((r["name"], answers[r["allocatable"]], r["step"], r["message"]) for r in report["resources"])
+        rows = ((r["name"], answers[r["allocatable"]], r["step"], r["message"]) for r in others)
         table("RESOURCE ALLOCATABLE STOPS-AT DETAIL", rows)
         click.echo()
+    if absent:
+        names = ", ".join(each["name"] for each in absent)
+        say(f"{_sentence(absent[0]['message'])}, which is normal outside Kubernetes.")
+        say(f"Not offered to pods: {names}.")
+        click.echo()
+    if unasked:
+        names = ", ".join(each["name"] for each in unasked)
+        say(f"The kubelet could not be asked. These have usable devices: {names}.")
+        click.echo()
+
+
+def draw_diagnosis(report: Json) -> None:
+    _draw_resources(report["resources"])
     if report["gpudirect"]:
         keys = "accelerator", "vendor", "nic", "distance", "verdict", "message"
         table(
@@ -184,10 +193,10 @@ def draw_diagnosis(report: Json) -> None:
             ([path[key] for key in keys] for path in report["gpudirect"]),
         )
     draw_findings(report["findings"])
-    if any(report.values()):
+    if report["resources"] or report["gpudirect"] or report["findings"]:
         click.echo(f"\n{tally(report['findings'])}.")
     else:
-        click.echo("No supported card is in use, so there is nothing to check.")
+        say("No supported card is in use, so there is nothing to check.")
 
 
 def tally(findings: Iterable[Json]) -> str:
@@ -197,8 +206,9 @@ def tally(findings: Iterable[Json]) -> str:
 
 def draw_findings(findings: Iterable[Json]) -> None:
     for finding in findings:
-        severity = click.style(finding["severity"], fg=_COLOURS.get(finding["severity"]))
-        click.echo(f"\n{severity} {finding['code']}: {printable(finding['subject'])}")
-        summary, *quoted = printable(finding["evidence"]).split(" | ")
-        click.echo("\n  > ".join([f"  {summary}", *quoted]))
-        click.echo(f"  Fix: {printable(finding['remedy'])}")
+        severity = printable(finding["severity"])
+        heading = "\n".join(wrap(f"{severity} {finding['code']}: {finding['subject']}", terminal_width()))
+        click.echo("\n" + heading.replace(severity, click.style(severity, fg=COLOURS.get(severity)), 1))
+        summary, *quoted = finding["evidence"].split(" | ")
+        say(summary, "  ")
+        _evidence_and_remedy(quoted, finding["remedy"])

@@ -1,38 +1,56 @@
-"""`accelnode topo` for people: a matrix and a tree, in 100 columns."""
+"""`accelnode topo` for people: a matrix and a tree."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 import click
 
-from agent.cli.render import printable
-from agent.report import Json
+from agent.cli.render_layout import fill, printable, say, terminal_width
 
-_WIDTH = 100
-_LEGEND = """\
-* its pair   PIX one switch   PXB several switches   PHB one root complex
-NODE one NUMA node   SYS across NUMA nodes, or not known to be nearer"""
+if TYPE_CHECKING:
+    from agent.report import Json
+
+_PIPED_MATRIX_WIDTH = 100
+_LEGEND = (
+    ("* its pair", "PIX one switch", "PXB several switches", "PHB one root complex"),
+    ("NODE one NUMA node", "SYS across NUMA nodes, or not known to be nearer"),
+)
 
 
 def draw(report: Json) -> None:
     if not report["devices"]:
-        click.echo("No accelerator or NIC was found.")
+        say("No accelerator or NIC was found.")
         return
     names = {device["address"]: device["name"] for device in report["devices"]}
     pairs = {pair["accelerator"]: pair for pair in report["pairs"]}
-    click.echo(
-        "\n".join([*_matrix(report, names, pairs), _LEGEND, "", *_roots(report["devices"], names, pairs)])
-    )
+    width = terminal_width()
+    lines = [
+        *_matrix(report, names, pairs, width or _PIPED_MATRIX_WIDTH),
+        *(line for entries in _LEGEND for line in fill(entries, width, "", "", gap="   ")),
+        "",
+        *_roots(report["devices"], names, pairs, width),
+    ]
+    click.echo("\n".join(map(printable, lines)))
     if report["hidden"]:
-        click.echo(
-            "\nNo switch shows above the accelerators, as in a VM that hides them. The pairs are a guess."
-        )
-        click.echo("Give the cloud's NCCL topology file as --topology-file.")
+        click.echo()
+        _explain_hidden([device for device in report["devices"] if device["role"] == "accelerator"])
 
 
-def _matrix(report: Json, names: Mapping[str, str], pairs: Mapping[str, Json]) -> Iterator[str]:
+def _explain_hidden(accelerators: list[Json]) -> None:
+    alone = [device["address"] for device in accelerators if not device["switches"]]
+    if len(alone) == len(accelerators):
+        say("No switch shows above the accelerators, as in a VM that hides them. The pairs are a guess.")
+        say("Give the cloud's NCCL topology file as --topology-file.")
+    else:
+        guess = "its pair is" if len(alone) == 1 else "their pairs are"
+        say(f"No switch shows above {', '.join(alone)}. If a VM hides switches, {guess} a guess.")
+        say("In that case, give the cloud's NCCL topology file as --topology-file.")
+
+
+def _matrix(report: Json, names: Mapping[str, str], pairs: Mapping[str, Json], width: int) -> Iterator[str]:
     def cell(row: str, column: str) -> str:
         paired = row in pairs and pairs[row]["nic"] == column
         return "-" if row == column else str(report["distances"][row][column]) + "*" * paired
@@ -44,11 +62,11 @@ def _matrix(report: Json, names: Mapping[str, str], pairs: Mapping[str, Json]) -
     }
     rows, groups = list(names), [list(names)]
     accelerators = [device["address"] for device in report["devices"] if device["role"] == "accelerator"]
-    if accelerators and label + sum(widths.values()) > _WIDTH:  # few care how far one NIC is from another
+    if accelerators and label + sum(widths.values()) > width:  # few care how far one NIC is from another
         rows, groups = accelerators, [accelerators, list(names)[len(accelerators) :]]
-    fitting = (_WIDTH - label) // max(widths.values())
+    fitting = max(1, (width - label) // max(widths.values()))
     for group in groups:
-        step = len(group) if label + sum(widths[column] for column in group) <= _WIDTH else fitting
+        step = len(group) if label + sum(widths[column] for column in group) <= width else fitting
         for block in (group[start : start + step] for start in range(0, len(group), step or 1)):
             yield " " * label + "".join(f" {names[column]:{widths[column] - 1}}" for column in block).rstrip()
             for row in rows:
@@ -57,12 +75,13 @@ def _matrix(report: Json, names: Mapping[str, str], pairs: Mapping[str, Json]) -
             yield ""
 
 
-def _roots(devices: list[Json], names: Mapping[str, str], pairs: Mapping[str, Json]) -> Iterator[str]:
-    def describe(device: Json) -> str:
+def _roots(
+    devices: list[Json], names: Mapping[str, str], pairs: Mapping[str, Json], width: int | None
+) -> Iterator[str]:
+    def describe(device: Json) -> Iterator[str]:
         pair = pairs.get(device["address"])
         ending = f"-> {names[pair['nic']]} {pair['distance']}" if pair else ",".join(device["rdmaDevices"])
-        words = device["name"], device["address"], (device["model"] or "")[:28], device["link"], ending
-        return printable("  ".join(filter(None, words)))
+        return filter(None, (device["name"], device["address"], device["model"], device["link"], ending))
 
     def branches(below: list[Json], depth: int, indent: str) -> Iterator[str]:
         # A switch with one card below it tells nothing of who is near whom.
@@ -73,7 +92,8 @@ def _roots(devices: list[Json], names: Mapping[str, str], pairs: Mapping[str, Js
         for index, (name, group) in enumerate(groups, 1):
             twig, trunk = ("└─ ", "   ") if index == len(groups) else ("├─ ", "│  ")
             if len(group) == 1:
-                yield indent + twig + describe(group[0])
+                hanging = indent + trunk + " " * (len(group[0]["name"]) + 2)
+                yield from fill(describe(group[0]), width, indent + twig, hanging, gap="  ")
             else:
                 yield f"{indent}{twig}switch {name}"
                 yield from branches(group, depth + 1, indent + trunk)

@@ -25,7 +25,7 @@ _WAIT_POLL = 0.2
 
 def warn_of_blind_spots(settings: Settings, facts: HostFacts) -> None:
     for warning in blind_spots(settings, facts):
-        click.echo(f"warning: {warning}", err=True)
+        render.warn(warning)
 
 
 @click.command()
@@ -53,7 +53,7 @@ def status(settings: Settings, output: str) -> int:
     """Ask the agent how each component is doing. Exits 1 on an error, or unless all are ready or skipped."""
     answer = answers.status(settings)
     if answer.source == "host" and output != "table":  # a table ends with the same
-        click.echo(f"warning: {answer.why_not_agent}; this is what the host looks like now", err=True)
+        render.warn(f"{answer.why_not_agent}; this is what the host looks like now")
     answer.show(output, render.draw_status)
     return 0 if answer.source != "host" and answer.report.body["ready"] and not answer.has_error else 1
 

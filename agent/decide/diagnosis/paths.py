@@ -86,12 +86,15 @@ def _access_control(case: Case, pairs: list[Pair]) -> Iterator[Finding]:
 
 
 def _placement(pairs: list[Pair]) -> Iterator[Finding]:
-    if any(pair.accelerator.hidden for pair in pairs):
+    if hidden := [str(pair.accelerator.device.address) for pair in pairs if pair.accelerator.hidden]:
+        every = len(hidden) == len(pairs)
         yield Finding(
             "topology-hidden",
             "info",
             "PCIe",
-            "no switch shows above the accelerators, as in a VM that hides them, so pairs are a guess",
+            "no switch shows above the accelerators, as in a VM that hides them, so pairs are a guess"
+            if every
+            else f"no switch shows above {', '.join(hidden)}, as in a VM, so the NIC for each is a guess",
             "Give the cloud's NCCL topology file as --topology-file.",
         )
     for pair in pairs:
