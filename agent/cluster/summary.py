@@ -15,7 +15,7 @@ from agent.fleet.keys import RELOAD
 from agent.fleet.summary import FORMAT_VERSION, Cards, Summary, Vendor
 from agent.memory import Card
 from agent.state import NodeState, VendorState
-from probes.facts import Device, VendorFacts
+from probes.facts import Device
 from probes.utf8 import cut_to_bytes
 
 _NAME_BYTES = 100
@@ -23,25 +23,31 @@ _NAME_BYTES = 100
 
 def summary_of(state: NodeState, config: Config, namespace: str | None) -> Summary:
     maintenance = config.maintenance
-    pairs = zip(state.facts.vendors, state.vendors, strict=False)
+    vendors = (_vendor(state, config, vendor) for vendor in state.vendors)
     return Summary(
         format_version=FORMAT_VERSION,
         agent=__version__,
         kernel=_short(state.facts.kernel.release),
         namespace=namespace,
         lease_namespace=maintenance.lease_namespace if maintenance.remote_reloads else None,
-        vendors=tuple(_vendor(state, config, facts, vendor) for facts, vendor in pairs if facts.cards),
+        vendors=tuple(vendor for vendor in vendors if vendor.cards),
         findings=state.troubles,
     )
 
 
-def _vendor(state: NodeState, config: Config, facts: VendorFacts, vendor: VendorState) -> Vendor:
-    alike = Counter(_card(state, card) for card in facts.cards)
+def _vendor(state: NodeState, config: Config, vendor: VendorState) -> Vendor:
+    cards = (card for facts in state.facts.vendors if facts.name == vendor.name for card in facts.cards)
+    alike = Counter(_card(state, card) for card in cards)
+    # A node that has lost every card of a model is still of the same kind as its peers.
+    lost = {_short(state.cards[address].product) for address in state.missing.get(vendor.name, ())}
+    for model in sorted(filter(None, lost - {each.model for each in alike})):
+        alike[Cards(model, "accelerator", 0)] = 0
     return Vendor(
         name=vendor.name,
         driver=_short(vendor.driver_version),
         gpudirect=vendor.gpudirect,
         cards=tuple(replace(cards, count=count) for cards, count in alike.most_common()),
+        resources=tuple(offer.resource for offer in vendor.offers if offer.healthy and not offer.yielded),
         held=any(hold.vendor in (vendor.name, "all") and hold.by != "reload" for hold in state.holds),
         installs=bool(config.vendor(vendor.name).install_command),
         token=state.tokens.get(RELOAD + vendor.name),

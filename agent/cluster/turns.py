@@ -5,8 +5,8 @@ A Lease is never taken from another node. One that failed or expired stops the r
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, suppress
-from datetime import datetime, timedelta, timezone
+from contextlib import AbstractContextManager
+from datetime import datetime, timezone
 
 from msgspec import Struct
 
@@ -15,9 +15,9 @@ from agent.cluster.backoff import LONGEST_BACKOFF
 from agent.cluster.errors import printable
 from agent.config import MaintenanceConfig
 from agent.fleet.keys import LEASE_FAILED, LEASE_LABEL
+from agent.fleet.leases import TIME, failure_of, holder, leases_path, trouble
 from probes.utf8 import cut_to_bytes
 
-_TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 _FAILURE_BYTES = 1024
 
 
@@ -30,7 +30,7 @@ class Turns(Struct, frozen=True):
 
     @property
     def _path(self) -> str:
-        return f"/apis/coordination.k8s.io/v1/namespaces/{self.config.lease_namespace}/leases"
+        return leases_path(self.config.lease_namespace)
 
     def take(self) -> str | None:
         """Returns why not. A node that failed may try again in its own slot."""
@@ -42,9 +42,9 @@ class Turns(Struct, frozen=True):
         if self._keep(leases, None):
             return None
         for name, lease in leases.items():
-            if trouble := _trouble(lease, now):
+            if why := trouble(lease, now):
                 command = f"kubectl -n {self.config.lease_namespace} delete lease {printable(name)}"
-                return f"the rollout has stopped: {printable(_holder(lease))} {trouble}. To go on: {command}"
+                return f"the rollout has stopped: {printable(f'{holder(lease)} {why}')}. To go on: {command}"
         slots = [f"accelnode-reload-{number}" for number in range(self.config.max_parallel)]
         for name in [slot for slot in slots if slot not in leases][: max(len(slots) - len(leases), 0)]:
             body = {"metadata": {"name": name, "labels": {LEASE_LABEL: "true"}}, "spec": self._spec()}
@@ -68,7 +68,7 @@ class Turns(Struct, frozen=True):
     def give_up(self, *, even_if_failed: bool = True, dry_run: bool = False) -> list[str]:
         with self._attempt("deleting the Lease"):
             own = self._own(self._leases())
-            names = [name for name, lease in own.items() if even_if_failed or not _failure(lease)]
+            names = [name for name, lease in own.items() if even_if_failed or not failure_of(lease)]
             for name in () if dry_run else names:
                 guard = {"preconditions": {"uid": own[name]["metadata"]["uid"]}}
                 self.api.request("DELETE", f"{self._path}/{name}", None, guard)
@@ -92,31 +92,11 @@ class Turns(Struct, frozen=True):
         return {lease["metadata"]["name"]: lease for lease in items or ()}
 
     def _own(self, leases: dict[str, Json]) -> dict[str, Json]:
-        return {name: lease for name, lease in leases.items() if _holder(lease) == self.node}
+        return {name: lease for name, lease in leases.items() if holder(lease) == self.node}
 
     def _spec(self) -> Json:
         return {
             "holderIdentity": self.node,
             "leaseDurationSeconds": self.config.lease_seconds,
-            "renewTime": datetime.now(timezone.utc).strftime(_TIME),
+            "renewTime": datetime.now(timezone.utc).strftime(TIME),
         }
-
-
-def _holder(lease: Json) -> str:
-    return str(lease.get("spec", {}).get("holderIdentity"))
-
-
-def _failure(lease: Json) -> str | None:
-    failure: str | None = lease["metadata"].get("annotations", {}).get(LEASE_FAILED)
-    return failure
-
-
-def _trouble(lease: Json, now: datetime) -> str | None:
-    """Clocks may differ, but one that is wrong can only make a node wait."""
-    if failure := _failure(lease):
-        return f"failed ({printable(failure)})"
-    with suppress(KeyError, ValueError):
-        renewed = datetime.strptime(lease["spec"]["renewTime"], _TIME).replace(tzinfo=timezone.utc)
-        if now < renewed + timedelta(seconds=lease["spec"]["leaseDurationSeconds"]):
-            return None
-    return "has fallen silent during its turn"

@@ -19,6 +19,7 @@ MAX_BYTES = 4096
 
 NodeHealth = Literal["failed", "degraded", "ok"]  # the worst first
 Count = Annotated[int, Meta(ge=0, le=1_000_000)]
+Namespace = Annotated[str, Meta(pattern=r"\A[a-z0-9][-a-z0-9]{0,62}\Z")]  # it goes into a URL
 
 
 class Cards(Section, frozen=True, omit_defaults=True):
@@ -26,7 +27,7 @@ class Cards(Section, frozen=True, omit_defaults=True):
 
     model: str
     role: str
-    count: Count
+    count: Count  # 0 for a model whose cards are all missing
     firmware: str | None = None
     width: Count | None = None  # of the PCIe link. Its speed is left out, as an idle card lowers that.
     ports: tuple[Count | None, ...] = ()  # Gb/s; 0 is down, and None unknown
@@ -37,6 +38,7 @@ class Vendor(Section, frozen=True, omit_defaults=True):
     driver: str | None = None
     gpudirect: str | None = None
     cards: tuple[Cards, ...] = ()
+    resources: tuple[str, ...] = ()  # of which it offers the kubelet a healthy device
     held: bool = False
     installs: bool = False  # a reload runs an install command
     token: str | None = None  # of the last reload that the Node asked for and the agent took up
@@ -56,8 +58,8 @@ class Summary(Section, frozen=True, omit_defaults=True):
     format_version: int
     agent: str | None = None
     kernel: str | None = None
-    namespace: str | None = None  # of the agent's pod
-    lease_namespace: str | None = None  # None: the Node's annotation starts no reload
+    namespace: Namespace | None = None  # of the agent's pod
+    lease_namespace: Namespace | None = None  # None: the Node's annotation starts no reload
     vendors: tuple[Vendor, ...] = ()
     findings: tuple[Trouble, ...] = ()  # the worst first
     truncated: bool = False

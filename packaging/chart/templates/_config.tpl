@@ -75,6 +75,14 @@
 {{- with .Values.profiles }}
   {{- $_ := set $keys "profiles" . }}
 {{- end }}
+{{- /* So that no node has the last install command once `helm upgrade --wait` has returned. */}}
+{{- range (include "accelnode.configs" . | fromYaml).all }}
+  {{- range .vendors }}
+    {{- with .installCommand }}
+      {{- $_ := set $keys "install" (append ($keys.install | default list) .) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- /* An agent that loses these permissions cannot delete its slices. The kubelet does, once it is gone. */}}
 {{- if include "accelnode.slices" . }}
   {{- $_ := set $keys "slices" true }}

@@ -1,0 +1,134 @@
+"""Finds a node's agent, and runs a command in its container."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from agent.cli import render
+from agent.cli.kubectl.client import Kubectl, PluginError
+from probes.document import Section
+
+if TYPE_CHECKING:
+    from agent.report import Json
+
+_CONTAINER = "accelnode"
+_EXIT_NOTICE = "command terminated with exit code "  # kubectl's own last line
+_MOST_LINES = 200
+
+
+class _Container(Section, frozen=True):
+    name: str
+    args: tuple[str, ...] = ()
+
+
+class _Spec(Section, frozen=True, rename={"host_pid": "hostPID"}):
+    containers: tuple[_Container, ...]
+    host_pid: bool = False
+
+
+class _ContainerStatus(Section, frozen=True):
+    name: str
+    state: dict[str, dict[str, object]] = {}
+
+
+class _Status(Section, frozen=True):
+    phase: str = "Pending"
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+
+
+class _Metadata(Section, frozen=True):
+    name: str
+    namespace: str
+
+
+class _Pod(Section, frozen=True):
+    metadata: _Metadata
+    spec: _Spec
+    status: _Status = _Status()
+
+    @property
+    def is_agent(self) -> bool:
+        """Its labels depend on the release's name. Only a pod that is root on the node has `hostPID`."""
+        runs = (each.name == _CONTAINER and each.args[:1] == ("run",) for each in self.spec.containers)
+        return self.spec.host_pid and any(runs)
+
+    @property
+    def trouble(self) -> str | None:
+        states = next((each.state for each in self.status.container_statuses if each.name == _CONTAINER), {})
+        if "running" in states:
+            return None
+        return str(
+            next((state["reason"] for state in states.values() if "reason" in state), self.status.phase)
+        )
+
+
+class Agent(Struct, frozen=True):
+    kubectl: Kubectl
+    node: str
+    namespace: str
+    pod: str
+
+    @classmethod
+    def find(cls, kubectl: Kubectl, node: str) -> Agent:
+        namespace = kubectl.namespace or _namespace_of(kubectl, node)
+        path = f"/api/v1/namespaces/{namespace}/pods" if namespace else "/api/v1/pods"
+        try:
+            pods = [
+                p for p in kubectl.items(path, _Pod, {"fieldSelector": f"spec.nodeName={node}"}) if p.is_agent
+            ]
+        except PluginError as error:
+            advice = "" if namespace else ". Name the agents' namespace with -n"
+            raise PluginError(f"the agent of {node} cannot be found, as {error}{advice}") from None
+        if not pods:
+            where = f" in the namespace {namespace}" if namespace else ""
+            raise PluginError(
+                f"{node} has no agent's pod{where}. Under systemd, run `accelnode` on the host."
+            )
+        pod = min(pods, key=lambda each: each.trouble is not None)
+        if pod.trouble:
+            name = f"{pod.metadata.namespace}/{pod.metadata.name}"
+            raise PluginError(f"the agent of {node} is away: its pod {name} is {pod.trouble}")
+        return cls(kubectl, node, pod.metadata.namespace, pod.metadata.name)
+
+    def run(self, *command: str) -> tuple[int, bytes]:
+        """Returns its status and output, and prints its errors as text."""
+        target = f"--namespace={self.namespace}", f"--container={_CONTAINER}", self.pod
+        done = self.kubectl.run("exec", *target, "--", *command, quiet=True)
+        lines = done.stderr.decode(errors="replace").splitlines()
+        if done.returncode and not any(line.startswith(_EXIT_NOTICE) for line in lines):
+            raise PluginError(
+                f"the agent of {self.node} cannot be reached: {lines[-1] if lines else 'no answer'}"
+            )
+        for line in lines[:_MOST_LINES]:
+            if not line.startswith(_EXIT_NOTICE):
+                render.say(line, err=True)
+        return done.returncode, done.stdout
+
+    def report(self, *arguments: str) -> tuple[int, Json]:
+        """As JSON, which is drawn here: only this end knows the terminal, and it trusts no node with it."""
+        status, output = self.run("accelnode", *arguments, "--output=json")
+        try:
+            report = json.loads(output)
+        except (ValueError, RecursionError):
+            report = None
+        if not isinstance(report, dict):
+            raise PluginError(f"the agent of {self.node} gave no report")
+        return status, report
+
+    def draw(self, draw: Callable[[], object]) -> None:
+        try:
+            draw()
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise PluginError(f"the report of {self.node} cannot be drawn ({error!r}); try -o json") from None
+
+
+def _namespace_of(kubectl: Kubectl, name: str) -> str | None:
+    """An agent of the first release does not say, and is looked for in every namespace."""
+    found = kubectl.nodes(name=name)
+    if not found:
+        raise PluginError(f"the cluster has no Node named {name}")
+    return found[0].summary.namespace if found[0].summary else None

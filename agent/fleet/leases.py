@@ -1,0 +1,42 @@
+"""What a Lease of a rollout says. agent/cluster/turns.py writes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from agent.fleet.keys import LEASE_FAILED
+
+TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
+
+Lease = Mapping[str, Any]
+
+
+def leases_path(namespace: str) -> str:
+    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+
+
+def holder(lease: Lease) -> str:
+    return str(lease.get("spec", {}).get("holderIdentity"))
+
+
+def failure_of(lease: Lease) -> str | None:
+    text: str | None = lease["metadata"].get("annotations", {}).get(LEASE_FAILED)
+    return text
+
+
+def has_expired(lease: Lease, now: datetime) -> bool:
+    """Clocks may differ, but one that is wrong can only make a node wait."""
+    with suppress(KeyError, ValueError):
+        renewed = datetime.strptime(lease["spec"]["renewTime"], TIME).replace(tzinfo=timezone.utc)
+        return now >= renewed + timedelta(seconds=lease["spec"]["leaseDurationSeconds"])
+    return True
+
+
+def trouble(lease: Lease, now: datetime) -> str | None:
+    """Why it stops the rollout, to follow its holder's name."""
+    if why := failure_of(lease):
+        return f"failed ({why})"
+    return "has fallen silent during its turn" if has_expired(lease, now) else None

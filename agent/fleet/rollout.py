@@ -1,0 +1,94 @@
+"""How far a rollout is, from the Nodes' annotations and the Leases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Literal, get_args
+
+from agent.fleet import leases
+from agent.fleet.keys import RELOAD, RELOAD_STATUS
+from agent.fleet.nodes import Node
+from probes.document import Section
+
+# In the order in which they are listed. `asked`: no agent has taken the request up.
+State = Literal["failed", "refused", "running", "asked", "waiting", "done"]
+UNFINISHED = ("running", "asked", "waiting")
+_OUTCOMES: Mapping[str, State] = {"failed": "failed", "refused": "refused", "done": "done", "turn": "waiting"}
+
+
+class Progress(Section, frozen=True):
+    name: str
+    vendor: str
+    state: State
+    detail: str
+    driver: str | None
+
+
+class Stop(Section, frozen=True):
+    node: str
+    why: str
+    lease: str | None = None  # its name and namespace, if the Leases could be read
+    namespace: str | None = None
+
+
+def progress_of(nodes: Iterable[Node], vendor: str | None) -> list[Progress]:
+    found = (
+        _progress(node, name) for node in nodes for name in _vendors_named(node) if vendor in (None, name)
+    )
+    return sorted(filter(None, found), key=lambda each: (get_args(State).index(each.state), each.name))
+
+
+def _vendors_named(node: Node) -> set[str]:
+    named = {key.partition(".io/")[2].partition(".")[2] for key in node.annotations}
+    return {vendor for vendor in named if node.has_cards_of(vendor)}
+
+
+def _progress(node: Node, vendor: str) -> Progress | None:
+    asked = " ".join(node.annotations.get(RELOAD + vendor, "").split())
+    status = node.annotations.get(RELOAD_STATUS + vendor, "")
+    is_answer = bool(asked) and status.startswith(f"{asked}: ")
+    rest = status[len(asked) + 2 :] if is_answer else status.partition(": ")[2]
+    word, _, detail = rest.partition(": ")
+    state = _OUTCOMES.get(word, "running") if word else None
+    if state == "running":  # also one that has been cancelled too late, or was started on the node
+        detail = rest
+    elif not asked:
+        return None
+    elif not (is_answer and state):
+        state, detail = _unanswered(node, vendor, asked)
+    assert state
+    return Progress(node.name, vendor, state, detail, node.driver(vendor))
+
+
+def _unanswered(node: Node, vendor: str, token: str) -> tuple[State, str]:
+    known = node.summary and node.summary.vendor(vendor)
+    if known and known.token == token:
+        return "done", "the node has rebooted since, or its outcome was dismissed"
+    if known and known.held:
+        return "asked", "its driver is on hold"
+    return "asked", objection(node) or node.away or "its agent has not answered yet"
+
+
+def objection(node: Node) -> str | None:
+    ignores = node.summary is not None and node.summary.lease_namespace is None
+    return "it takes no requests, as maintenance.remoteReloads is false" if ignores else None
+
+
+def stops(progress: Sequence[Progress], held: Sequence[leases.Lease] | None, now: datetime) -> Iterator[Stop]:
+    """Without the Leases, every node that has failed is taken to have kept its own."""
+    if held is None:
+        yield from (Stop(each.name, f"failed ({each.detail})") for each in progress if each.state == "failed")
+        return
+    # A node that tries again does so in its own slot, which keeps the mark of the failure until it succeeds.
+    trying = {each.name for each in progress if each.state in UNFINISHED}
+    running = {each.name for each in progress if each.state == "running"}
+    for lease in held:
+        node, metadata = leases.holder(lease), lease["metadata"]
+        is_retry = (
+            leases.failure_of(lease)
+            and node in trying
+            and not (node in running and leases.has_expired(lease, now))
+        )
+        if (why := leases.trouble(lease, now)) and not is_retry:
+            yield Stop(node, why, metadata["name"], metadata["namespace"])
