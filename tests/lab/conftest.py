@@ -20,6 +20,7 @@ SECOND_LAB = {
         "test_dra",
         "test_old_cluster",
         "test_packages",
+        "test_runbook",
         "test_runtime",
         "test_soak",
         "test_turns",

@@ -2,9 +2,12 @@
 
 import base64
 import json
+import os
 import secrets
 import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
 
@@ -133,6 +136,7 @@ class ControlPlane:
             *("--service-account-issuer=lab", "--service-account-key-file=server.key"),
             *("--service-account-signing-key-file=server.key", "--audit-policy-file=audit.yaml"),
             *("--audit-log-path=audit.log", f"--feature-gates={self.gates}"),
+            "--kubelet-preferred-address-types=InternalIP",
         )
         eventually(lambda: self.kubectl("get", "--raw=/readyz"), 120, 0.5)
 
@@ -156,6 +160,18 @@ class ControlPlane:
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    @property
+    def environment(self):
+        """Of an administrator who has kubectl, helm and our wheel."""
+        path = f"{self.bin}:{Path(sys.executable).parent}:{os.defpath}"
+        return {"PATH": path, "HOME": str(self.directory), "KUBECONFIG": str(self.directory / "admin.conf")}
+
+    def plugin(self, *arguments):
+        command = [self.bin / "kubectl", "accelnode", *arguments]
+        done = subprocess.run(command, env=self.environment, capture_output=True, text=True, timeout=600)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
 
     def create(self, api_version, kind, name, annotations=None, **body):
         metadata = {"name": name, "annotations": annotations or {}}
@@ -182,6 +198,12 @@ class ControlPlane:
     def node(self, name="lab"):
         return self.get(f"/api/v1/nodes/{name}")
 
+    def history(self, name, version):
+        """Every version of the Node since, so that what went and came back shows too."""
+        query = f"watch=1&timeoutSeconds=1&fieldSelector=metadata.name={name}&resourceVersion={version}"
+        lines = self.kubectl("get", f"--raw=/api/v1/nodes?{query}").splitlines()
+        return [json.loads(line)["object"] for line in lines]
+
     def labels(self, name="lab"):
         return self.node(name)["metadata"].get("labels", {})
 
@@ -191,9 +213,9 @@ class ControlPlane:
     def is_cordoned(self, name="lab"):
         return self.node(name)["spec"].get("unschedulable", False)
 
-    def condition(self, name="lab"):
+    def condition(self, name="lab", kind="AcceleratorsReady"):
         conditions = self.node(name)["status"].get("conditions", [])
-        return next((each for each in conditions if each["type"] == "AcceleratorsReady"), {})
+        return next((each for each in conditions if each["type"] == kind), {})
 
     def events(self, name="lab"):
         items = self.get(f"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name={name}")[

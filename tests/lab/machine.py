@@ -16,6 +16,7 @@ from tests.support.agent import component, samples
 from tests.support.waiting import becomes, eventually
 
 PATIENCE = 240  # emulation is slow, and slower on a busy machine
+ADDRESS = "10.0.2.15"
 FORWARDED_PORT = 9500  # of the guest's address, and on our loopback
 CONFIG = "/etc/accelnode/config.yaml"
 ALLOCATABLE = {
@@ -61,6 +62,7 @@ class Guest:
     agent_address = "127.0.0.1:9412"
     layer = "guest"
     forwarded = {2222: 2222, FORWARDED_PORT: FORWARDED_PORT}  # the guest's port -> that on our loopback
+    direct = (10250,)  # ports that we reach at the guest's own address, as the API server does the kubelet
     # With fixed addresses, a new process runs the code that QEMU translated for the last one.
     kernel_options = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off norandmaps"
 
@@ -72,6 +74,8 @@ class Guest:
         files, console = CURRENT / self.layer, directory / "console.log"
         memory = [f"memory-backend-ram,id=ram{node},size=1536M" for node in (0, 1)]
         forwards = [f"hostfwd=tcp:127.0.0.1:{ours}-:{port}" for port, ours in self.forwarded.items()]
+        forwards += [f"hostfwd=tcp:{ADDRESS}:{port}-:{port}" for port in self.direct]
+        subprocess.run(["ip", "address", "replace", f"{ADDRESS}/32", "dev", "lo"], check=True)
         self._qemu = subprocess.Popen(
             [
                 *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-nodefaults", "-display", "none"),

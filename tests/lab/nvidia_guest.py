@@ -16,6 +16,7 @@ class NvidiaControlPlane(ControlPlane):
 class NvidiaGuest(Guest):
     layer = "nvidia_guest"
     forwarded = {2222: 2223}
+    direct = ()
     kernel_options = f"{Guest.kernel_options} memmap=64M$0x60000000"  # the RAM behind the card's BARs
 
     def json(self, command):

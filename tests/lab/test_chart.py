@@ -158,11 +158,8 @@ def test_an_upgrade_that_replaces_the_agent_disturbs_no_pod_and_no_label(node, c
     soon(node.is_healthy)
     assert [life(pod) != life(agent) for pod in pods(cluster)] == [True]
     assert life(node.pod("gpu")) == user
-    # Every version of the Node since, so that a label that went and came back shows too.
-    query = "watch=1&timeoutSeconds=1&fieldSelector=metadata.name=lab"
-    query += f"&resourceVersion={before['resourceVersion']}"
-    for line in cluster.kubectl("get", f"--raw=/api/v1/nodes?{query}").splitlines():
-        assert json.loads(line)["object"]["metadata"]["labels"] == before["labels"]
+    for each in cluster.history("lab", before["resourceVersion"]):
+        assert each["metadata"]["labels"] == before["labels"]
     assert cluster.labels() == before["labels"]
 
 
@@ -237,9 +234,10 @@ def test_uninstalling_leaves_nothing(node, cluster):
     after, cold = cluster.node(), node.cold["node"]
     assert after["metadata"]["labels"] == cold["metadata"]["labels"]
     assert after["metadata"]["annotations"] == cold["metadata"]["annotations"]
-    assert (cluster.condition(), after["spec"]) == ({}, {})
+    assert (cluster.condition(), cluster.condition(kind="AcceleratorFault"), after["spec"]) == ({}, {}, {})
     places = "/var/lib/accelnode /run/accelnode /run/cdi /var/lib/kubelet/device-plugins/accelnode*"
     assert node.sh(f"find {places} ! -type d 2>/dev/null || :") == ""
+    assert node.sh("systemctl list-units --quiet --all 'accelnode-*'") == ""
     kinds = "all,configmaps,secrets,serviceaccounts,roles,rolebindings,leases,servicemonitors"
     everywhere = (
         "clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings"

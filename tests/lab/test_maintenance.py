@@ -10,6 +10,7 @@ from tests.lab.prepare import DRIVER_VERSIONS
 
 OLD, NEW = DRIVER_VERSIONS
 LIBRARIES = "/usr/lib64/libnvidia-ml.so", "/usr/lib64/libcuda.so"
+STEPS = tuple(step for step in RELOAD_STEPS if step != "install")  # which needs an installCommand
 STATUS = "accelnode.io/reload-status"
 
 
@@ -60,8 +61,8 @@ def test_a_driver_is_upgraded_under_a_pod_and_goes_back_with_a_kill_at_every_ste
     node.configure(maintenance={"force": True}, metrics={"enabled": False})  # workers slow every restart
     with killed_at_every_step(node) as kills:
         cluster.annotate("lab", "accelnode.io/reload.nvidia=back")
-        for count in range(1, len(RELOAD_STEPS) + 1):  # each restart gets the whole patience
-            turns(lambda count=count: kills()[:count], RELOAD_STEPS[:count])
+        for count in range(1, len(STEPS) + 1):  # each restart gets the whole patience
+            turns(lambda count=count: kills()[:count], STEPS[:count])
         turns(lambda: cluster.annotations()[f"{STATUS}.nvidia"], f"back: done: {OLD} is loaded and verified")
     assert (loaded(node), node.pods(), cluster.is_cordoned()) == (OLD, ["bystander"], False)
     assert (fabric_manager() != "0", node.life("bystander")) == (True, bystander)

@@ -132,6 +132,8 @@ def reboot(node, cluster, dice):
     first = boot_id()
     cluster.kubectl("delete", "pod", "witness")
     node.sh("sync; systemctl --no-block reboot")
+    turns(lambda: cluster.labels()["accelnode.io/wait"], "true")
+    assert cluster.node()["status"]["nodeInfo"]["bootID"] == first
     soon(lambda: boot_id() != first)
     node.sh("mount -t 9p -o trans=virtio share /mnt")
     soon(lambda: cluster.node()["status"]["nodeInfo"]["bootID"] != first and node.is_healthy())

@@ -1,7 +1,8 @@
 """Three agents take turns on the real API server.
 
-They share the guest's kernel, so each has a Node and a vendor of its own. No kubelet ends the pods of
-these Nodes, which lets the test say how long a turn lasts.
+They share the guest's kernel, so each has a Node of its own, and a profile by which the vendor `acme` is
+another of the guest's drivers. No kubelet ends the pods of these Nodes, which lets a test say how long a turn
+lasts.
 """
 
 import json
@@ -12,14 +13,36 @@ from agent.cluster.turns import Turns
 from agent.config import MaintenanceConfig
 from tests.lab.machine import soon, turns
 
-RESOURCES = {"cambricon": "cambricon.com/mlu", "hygon": "hygon.com/dcu", "moffett": "moffett.ai/spu"}
+DRIVERS = {
+    "one": ("cabc", "1200", "cambricon_drv"),
+    "two": ("1d94", "0b40", "hycu"),
+    "three": ("1f36", "1200", "unnamed"),
+}
+SHIPPED = "cambricon", "hygon", "moffett", "nvidia", "mellanox"
 LEASES = "leases", "--namespace=accelnode"
+# It notes which of the three drivers are away while it runs.
+INSTALL = """\
+#!/bin/sh
+away=$(for each in cambricon_drv hycu unnamed; do test -d /sys/module/$each || echo $each; done)
+echo "$1 $2:" $away >>/tmp/installs
+test -e /tmp/broken || exit 0
+echo "E: Failed to fetch https://user:secret@mirror/acme.deb" >&2
+exit 100
+"""
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def fleet(agentless, cluster):
     try:
-        for name, resource in RESOURCES.items():
+        agentless.write("/tmp/install", INSTALL)
+        agentless.sh("chmod +x /tmp/install")
+        for name, (vendor, kind, module) in DRIVERS.items():
+            profile = {
+                "name": "acme",
+                "pci": {"vendor": vendor, "match": [{"role": "accelerator", "classes": [kind]}]},
+                "driver": {"modules": [{"names": [module]}]},
+                "resource": {"name": "acme.example/card"},
+            }
             config = {
                 "nodeName": name,
                 "kubeconfig": "/etc/kubernetes/accelnode.conf",
@@ -27,60 +50,81 @@ def fleet(agentless, cluster):
                 **dict.fromkeys(
                     ("stateDir", "runDir", "cdiDir", "kubeletDir", "devicePluginDir"), f"/tmp/{name}"
                 ),
-                "vendors": {each: {"enabled": each == name} for each in (*RESOURCES, "nvidia", "mellanox")},
+                "vendors": {each: {"enabled": False} for each in SHIPPED}
+                | {"acme": {"installCommand": ["/tmp/install", name, "$HOME;%n"]}},
                 "metrics": {"enabled": False},
                 "maintenance": {"force": True, "leaseSeconds": 30},
             }
-            cluster.create("v1", "Node", name)
-            agentless.create_pod(name, {resource: 1}, "true", nodeName=name)
-            agentless.write(f"/tmp/{name}.yaml", json.dumps(config))
+            cluster.create("v1", "Node", name, status={"conditions": [{"type": "Ready", "status": "True"}]})
+            agentless.write(f"/tmp/{name}/vendors.d/acme.yaml", json.dumps(profile))
+            agentless.write(f"/tmp/{name}/config.yaml", json.dumps(config))
             agentless.sh(
-                f"systemd-run --unit {name} /opt/accelnode/bin/accelnode run --config /tmp/{name}.yaml"
+                f"systemd-run --unit {name} /opt/accelnode/bin/accelnode run --config /tmp/{name}/config.yaml"
             )
+        for name in DRIVERS:
+            turns(lambda name=name: cluster.labels(name).get("accelnode.io/acme.wait"), "false")
         yield agentless
     finally:
-        for name in RESOURCES:
-            print(
-                agentless.attempt(f"systemctl stop {name}; journalctl -u {name} -n 25; rm -r /tmp/{name}")[1]
-            )
+        for name in DRIVERS:
+            print(agentless.attempt(f"systemctl stop {name}; journalctl -u {name} -n 40")[1])
+        agentless.sh(f"systemctl stop 'accelnode-shutdown-*'; cd /tmp; rm -rf install* broken {' '.join(DRIVERS)}")
         cluster.kubectl("delete", "pods", "--all", "--force")
-        cluster.kubectl("delete", "nodes", "--ignore-not-found", *RESOURCES)
+        cluster.kubectl("delete", "nodes", "--ignore-not-found", *DRIVERS)
         cluster.kubectl("delete", *LEASES, "--all")
 
 
-def test_one_node_goes_at_a_time_and_silence_or_a_failure_stops_the_rest(fleet, cluster):
+def cordoned(cluster):
+    return [name for name in DRIVERS if cluster.is_cordoned(name)]
+
+
+def test_a_rollout_installs_node_by_node_and_a_failed_install_stops_it(fleet, cluster):
+    fleet.sh("touch /tmp/broken")
+    stopped = cluster.plugin("rollout", "start", "acme", "-o", "json")
+    (stop,) = json.loads(stopped.stdout)["stoppedBy"]
+    assert (stopped.returncode, stop["lease"]) == (1, "accelnode-reload-0")
+    assert "/tmp/install exited with 100 (E: Failed to fetch https://redacted)" in stop["why"]
+    soon(lambda: "back in service" in cluster.plugin("rollout", "status").stdout)
+    assert (cordoned(cluster), len(fleet.sh("cat /tmp/installs").splitlines())) == ([], 1)
+
+    fleet.sh("rm /tmp/broken")
+    resumed = cluster.plugin("rollout", "start", "acme")
+    assert (resumed.returncode, resumed.stdout.splitlines()[-1]) == (0, "3 done."), resumed.stderr
+    assert all(f"{name}: done: " in resumed.stderr for name in DRIVERS)
+    # Each ran with its own driver away and no other, and got its arguments as they are written.
+    expected = [f"{name} $HOME;%n: {DRIVERS[name][2]}" for name in (stop["node"], *DRIVERS)]
+    assert sorted(fleet.sh("cat /tmp/installs").splitlines()) == sorted(expected)
+    assert (cordoned(cluster), cluster.kubectl("get", *LEASES, "--output=name")) == ([], "")
+
+
+def test_silence_or_a_cancelled_reload_stops_the_rest_and_cancel_calls_them_off(fleet, cluster):
+    def standing():
+        return json.loads(cluster.plugin("rollout", "status", "acme", "-o", "json").stdout)
+
+    def stops():
+        return [f"{each['node']} {each['why']}" for each in standing()["stoppedBy"]]
+
     def says(name, text):
-        def check():
-            assert text in cluster.annotations(name).get(f"accelnode.io/reload-status.{name}", "")
-            return True
+        soon(lambda: text in cluster.annotations(name).get("accelnode.io/reload-status.acme", ""))
 
-        soon(check)
-
-    def cordoned():
-        return [name for name in RESOURCES if cluster.is_cordoned(name)]
-
-    for name in RESOURCES:
-        cluster.annotate(name, f"accelnode.io/reload.{name}=v2")
-    (first,) = soon(cordoned)
-    for name in RESOURCES:
+    for name in DRIVERS:
+        fleet.create_pod(name, {"acme.example/card": 1}, "true", nodeName=name)
+    assert cluster.plugin("rollout", "start", "acme", "--no-wait").returncode == 0
+    (first,) = soon(lambda: cordoned(cluster))
+    others = sorted(DRIVERS.keys() - {first})
+    for name in DRIVERS:
         says(name, "to end" if name == first else "other nodes have their turn")
-    assert cordoned() == [first]
-    cluster.kubectl("delete", "pod", first, "--force")
-    says(first, "v2: done")
+    fleet.sh(f"systemctl kill --signal STOP {first}")
+    turns(stops, [f"{first} has fallen silent during its turn"])
+    says(others[0], f"{first} has fallen silent")
+    fleet.sh(f"systemctl kill --signal CONT {first}")
+    fleet.tell("/cancel-reload", f"/tmp/{first}")
+    says(others[0], f"{first} failed (it was cancelled)")
+    turns(lambda: cordoned(cluster), [])
 
-    (second,) = soon(cordoned)
-    (third,) = RESOURCES.keys() - {first, second}
-    fleet.sh(f"systemctl kill --signal STOP {second}")
-    says(third, f"{second} has fallen silent")
-    fleet.sh(f"systemctl kill --signal CONT {second}")
-    fleet.tell("/cancel-reload", f"/tmp/{second}")
-    says(third, f"{second} failed (it was cancelled)")
-    turns(cordoned, [])
-
-    cluster.kubectl("delete", "pod", third, "--force")
-    cluster.kubectl("delete", *LEASES, "accelnode-reload-0")
-    says(third, "v2: done")
-    assert (cordoned(), cluster.kubectl("get", *LEASES, "--output=name")) == ([], "")
+    assert json.loads(cluster.plugin("rollout", "cancel", "acme", "-o", "json").stdout)["calledOff"] == others
+    for name in others:
+        says(name, ": done: ")  # the outcome of the rollout before, and no refusal
+    assert (cordoned(cluster), len(fleet.pods())) == ([], 3)
 
 
 def test_as_many_nodes_go_at_once_as_are_allowed(cluster):

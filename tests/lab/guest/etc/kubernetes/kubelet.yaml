@@ -2,7 +2,9 @@ apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 cgroupDriver: systemd
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
-enableServer: false
+# For `kubectl exec` and `logs`. Only the lab's own network namespace reaches it.
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
 makeIPTablesUtilChains: false
 resolvConf: ""
 nodeStatusUpdateFrequency: 4s
