@@ -9,20 +9,16 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import click
 import yaml
 
-from agent.cli.render_layout import COLOURS, terminal_width, wrap
+from agent.cli.render_layout import COLOURS, Json, terminal_width, wrap
 from agent.cli.render_layout import grid as grid
 from agent.cli.render_layout import printable as printable
 from agent.cli.render_layout import say as say
 from agent.cli.render_layout import table as table
 from agent.cli.render_layout import warn as warn
-
-if TYPE_CHECKING:
-    from agent.report import Json
 
 # A resource has no reason code in the JSON, so only its message tells that the kubelet is missing.
 _NO_KUBELET = "no kubelet listens at "

@@ -7,13 +7,15 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderableType
     from rich.text import Text
+
+Json = dict[str, Any]
 
 COLOURS = {
     **dict.fromkeys(("ready", "loaded", "yes", "ok"), "green"),

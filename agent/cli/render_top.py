@@ -7,12 +7,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from agent.cli.render import tally
-from agent.cli.render_layout import grid, prose, say, table
+from agent.cli.render_layout import Json, grid, prose, say, table
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-
-    from agent.report import Json
 
 _HEADERS = "ADDRESS MODEL HEALTH UTIL MEMORY TEMP POWER PODS"
 

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 import click
 
-from agent.cli.render_layout import fill, printable, say, terminal_width
-
-if TYPE_CHECKING:
-    from agent.report import Json
+from agent.cli.render_layout import Json, fill, printable, say, terminal_width
 
 _PIPED_MATRIX_WIDTH = 100
 _LEGEND = (

@@ -110,9 +110,40 @@ def test_permissions_follow_the_features():
     assert permissions("") == base | reloading | monitoring
 
 
+def test_the_chart_grants_and_installs_what_any_node_group_needs():
+    base = {"maintenance": {"remoteReloads": False}, "monitors": {"enabled": False}}
+    for own in (
+        {"allocation": {"mode": "hami"}},
+        {"allocation": {"mode": "dra"}},
+        {"maintenance": {"remoteReloads": True}},
+    ):
+        groups = [{"name": "a", "selector": "a"}, {"name": "b", "selector": {"b": "c"}, "config": own}]
+        whole, grouped = (f"config: {json.dumps(base | more)}" for more in (own, {"nodeGroups": groups}))
+        assert permissions(grouped) == permissions(whole) != permissions(f"config: {json.dumps(base)}")
+        assert (render(grouped).keys(), pod(render(grouped))) == (render(whole).keys(), pod(render(whole)))
+
+
+def test_a_vendors_configmap_is_mounted_where_the_configuration_says():
+    objects = render(
+        "pluginConfigMaps: {nvidia: slices}\nconfig: {vendors: {nvidia: {pluginConfigs: {default: a}}}}"
+    )
+    wanted = yaml.safe_load(objects["ConfigMap/accelnode"]["data"]["config.yaml"])["vendors"]["nvidia"][
+        "pluginConfigs"
+    ]
+    spec = pod(objects)["spec"]
+    (mount,) = (
+        each for each in spec["containers"][0]["volumeMounts"] if each["mountPath"] == wanted["directory"]
+    )
+    assert (
+        {"name": mount["name"], "configMap": {"name": "slices"}} in spec["volumes"],
+        wanted["default"],
+    ) == (True, "a")
+
+
 def test_only_what_is_read_at_startup_restarts_the_agents():
     usual = pod(render())
     assert pod(render("config: {vendors: {nvidia: {replicas: 4}}}")) == pod(render(DRIVER)) == usual
+    assert pod(render("config: {vendors: {nvidia: {installCommand: [a]}}}")) != usual
     assert pod(render("config: {logLevel: debug}")) != usual
     assert pod(render("config: {monitors: {fileMebibytes: 1}}")) != usual
     assert pod(render("profiles: {nec: 'name: nec'}")) != pod(render("profiles: {nec: 'name: ve'}"))

@@ -67,7 +67,9 @@ def fleet(agentless, cluster):
     finally:
         for name in DRIVERS:
             print(agentless.attempt(f"systemctl stop {name}; journalctl -u {name} -n 40")[1])
-        agentless.sh(f"systemctl stop 'accelnode-shutdown-*'; cd /tmp; rm -rf install* broken {' '.join(DRIVERS)}")
+        agentless.sh(
+            f"systemctl stop 'accelnode-shutdown-*'; cd /tmp; rm -rf install* broken {' '.join(DRIVERS)}"
+        )
         cluster.kubectl("delete", "pods", "--all", "--force")
         cluster.kubectl("delete", "nodes", "--ignore-not-found", *DRIVERS)
         cluster.kubectl("delete", *LEASES, "--all")

@@ -21,6 +21,7 @@ def server(host, *, gpus=2, rates=(400, 400), firmware="28.43.2026", width=16, p
         host.write(f"{device}/fw_ver", firmware)
         host.write(f"{device}/ports/1/rate", f"{rate} Gb/sec (4X NDR)")
     host.load(*["nvidia_peermem"] * peermem)
+    host.write("/sys/kernel/mm/memory_peers/nv_mem/version")
     host.nic_sample = Sample(
         ready("sampling", ""), dict.fromkeys(NICS, Readings(traits={"firmware": firmware}))
     )

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from agent.cli import render
 from agent.cli.kubectl.client import Kubectl, PluginError
+from agent.cli.render_layout import Json
 from probes.document import Section
-
-if TYPE_CHECKING:
-    from agent.report import Json
 
 _CONTAINER = "accelnode"
 _EXIT_NOTICE = "command terminated with exit code "  # kubectl's own last line

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 import msgspec
@@ -12,10 +11,8 @@ import msgspec
 from agent.cli import render
 from agent.cli.kubectl import client
 from agent.cli.kubectl.options import connection_options, output_option, selector_option
+from agent.cli.render_layout import Json
 from agent.fleet.outliers import Outlier, find_outliers
-
-if TYPE_CHECKING:
-    from agent.report import Json
 
 
 @click.command()

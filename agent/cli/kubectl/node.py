@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -18,9 +17,7 @@ from agent.cli import render, render_top, render_topology
 from agent.cli.kubectl import client
 from agent.cli.kubectl.agents import Agent
 from agent.cli.kubectl.options import connection_options, node_argument, output_option
-
-if TYPE_CHECKING:
-    from agent.report import Json
+from agent.cli.render_layout import Json
 
 
 def _show(node: str, output: str, draw: Callable[[Json], None], *command: str) -> int:

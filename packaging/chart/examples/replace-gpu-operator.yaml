@@ -10,6 +10,8 @@ config:
   metrics:
     counters: default  # dcgm-exporter's names
 
+# For time-slicing by the operator's own ConfigMap, see docs/node-groups.md.
+
 # Runs only on nodes without a driver of their own. The tag names the nodes' distribution.
 drivers:
   nvidia:

@@ -1,0 +1,267 @@
+"""What the Node says of the node: the health label, the summary and the fault condition."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from agent.cluster import writes
+from agent.cluster.node import Node
+from agent.cluster.summary import summary_of
+from agent.config import ReloadOptions
+from agent.decide.health import clear_faults
+from agent.decide.intents import with_hold
+from agent.fleet import summary as summaries
+from agent.fleet.summary import Cards, Summary, Trouble, Vendor
+from agent.memory import RELOAD_STEPS, Hold, Reload
+from agent.report import labels_json
+from agent.state import Sample
+from modules.verdict import failed
+from probes.document import DocumentError
+from probes.readings import Readings
+from tests.support.agent import report
+from tests.support.faults import FIRST, HOUR, PASSING, SECOND, log, sampled, turn, xid
+from tests.support.fleet import server
+from tests.support.host import NVIDIA, parse_config
+
+HOT = sampled({FIRST: Readings(faults={"thermal-slowdown": "its clocks are held down"})})
+NO_FAULT = "False", "NoFault"
+
+
+def health(decision):
+    return labels_json(decision.state).get("accelnode.io/health")
+
+
+def conditions(state, config="", node=None):
+    node = Node.from_json(node or {"metadata": {"name": "a", "uid": "a", "resourceVersion": "1"}})
+    write = writes.condition(node, state, "now", parse_config(config).cluster)
+    return write and {each["type"]: each for each in write.body["status"]["conditions"]}
+
+
+def fault(decision):
+    found = conditions(decision.state)["AcceleratorFault"]
+    return found["status"], found["reason"]
+
+
+def summary(decision, config=""):
+    return summaries.encode(summary_of(decision.state, parse_config(config), "accelnode"))
+
+
+def unplug(host, address=SECOND):
+    host.remove(f"/sys/bus/pci/devices/{address}")
+
+
+@pytest.mark.parametrize(
+    ("damage", "samples", "expected"),
+    [
+        (lambda host: None, PASSING, "ok"),
+        (lambda host: log(host, xid(13)), PASSING, "ok"),  # an application's error
+        (lambda host: host.module_files(*NVIDIA), PASSING, "ok"),  # an upgrade that waits for its reload
+        (lambda host: None, HOT, "degraded"),
+        (lambda host: log(host, xid(63)), PASSING, "degraded"),
+        (lambda host: None, {"nvidia": Sample(failed("library-hung", "it hangs", ""), {})}, "degraded"),
+        (lambda host: log(host, xid(79)), PASSING, "failed"),
+        (lambda host: log(host, xid(142)), PASSING, "failed"),  # transient, but withdrawn
+        (unplug, PASSING, "failed"),
+        (lambda host: host.remove(f"/sys/bus/pci/devices/{SECOND}/driver"), PASSING, "failed"),
+    ],
+)
+def test_the_label_follows_the_worst_finding(gpus, damage, samples, expected):
+    assert health(turn(gpus)) == "ok"
+    damage(gpus)
+    assert health(turn(gpus, samples=samples)) == expected
+
+
+def test_peer_memory_that_cannot_load_is_below_par_and_a_driver_that_cannot_has_failed(host):
+    server(host, peermem=False).write("/etc/modprobe.d/a.conf", "blacklist nvidia_peermem")
+    assert health(host.decide()) == "degraded"
+    host.unload("nvidia_uvm")
+    host.write("/etc/modprobe.d/a.conf", "blacklist nvidia_uvm")
+    assert health(host.decide(now=HOUR)) == "failed"
+
+
+def test_the_command_shows_it_without_the_vendors_library_and_with_an_unused_setting(gpus, tmp_path):
+    (tmp_path / "config.yaml").write_text("vendors: {nvidia: {renameShared: true}}")
+    labels = report("labels", "--host-root", gpus.root, "--config", tmp_path / "config.yaml")
+    assert labels["accelnode.io/health"] == "ok"
+
+
+def test_there_is_no_label_before_the_first_verdict_of_a_boot(gpus):
+    assert [health(turn(gpus, samples=samples)) for samples in ({}, PASSING)] == [None, "ok"]
+    gpus.boot("second")
+    gpus.unload(*NVIDIA)
+    assert (health(decision := turn(gpus, samples={})), fault(decision)) == (None, NO_FAULT)
+
+
+def test_a_driver_that_never_becomes_ready_does_not_stay_ok(gpus):
+    turn(gpus)
+    gpus.remove("/dev/nvidiactl")
+    assert [health(turn(gpus, now)) for now in (1000, 1299, 1300, 1400)] == [
+        "ok",
+        "ok",
+        "degraded",
+        "degraded",
+    ]
+
+
+@pytest.mark.parametrize(("samples", "expected"), [(PASSING, "ok"), (HOT, "degraded")])
+def test_a_restart_a_hold_and_a_reload_move_neither_the_label_nor_the_findings(gpus, samples, expected):
+    def stays(**options):
+        decision = turn(gpus, HOUR, **options)
+        assert (health(decision), decision.state.troubles, fault(decision)) == (
+            expected,
+            first.state.troubles,
+            NO_FAULT,
+        )
+        return decision
+
+    first = turn(gpus, samples=samples)
+    assert summary(stays(samples={})) == summary(first)
+
+    gpus.memory = with_hold(gpus.memory, "nvidia", Hold("new packages"))
+    stays(samples={})
+    gpus.unload(*NVIDIA)
+    gpus.remove(f"/sys/bus/pci/devices/{FIRST}/driver")
+    stays(samples={})
+
+    gpus.memory = with_hold(gpus.memory, "nvidia", None)
+    for step in RELOAD_STEPS[1:]:
+        gpus.memory = replace(gpus.memory, reload=Reload("nvidia", "a", ReloadOptions(), False, step))
+        stays(samples={})
+    gpus.memory = replace(
+        gpus.memory, reload=replace(gpus.memory.reload, step="load", failure="no", stranded=True)
+    )
+    assert (health(decision := turn(gpus, HOUR, samples={})), fault(decision)) == ("failed", NO_FAULT)
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "expected"),
+    [
+        (xid(48), "", ("True", "ResetRequired")),
+        (xid(79), "", ("True", "RebootRequired")),
+        (xid(54), "", ("True", "ReplacementRequired")),
+        (xid(142), "", NO_FAULT),
+        (xid(63), "", NO_FAULT),
+        (xid(79), "health: {observeOnly: true}", NO_FAULT),
+        (xid(79), "vendors: {nvidia: {enabled: false}}", NO_FAULT),
+        (xid(79), f"vendors: {{nvidia: {{exclude: ['{FIRST}']}}}}", NO_FAULT),
+    ],
+)
+def test_the_condition_is_true_only_for_a_lasting_fault(gpus, line, config, expected):
+    log(gpus, line)
+    assert fault(turn(gpus, config=config)) == expected
+
+
+def test_a_fault_that_the_kernel_may_take_back_and_a_card_that_may_return_get_time(gpus):
+    turn(gpus)
+    log(gpus, f"nvidia {FIRST}: PCIe Bus Error: severity=Uncorrected (Fatal), type=Transaction Layer")
+    assert [fault(turn(gpus, now))[0] for now in (1000, 1059, 1060)] == ["False", "False", "True"]
+    gpus.memory = clear_faults(gpus.memory, frozenset([FIRST]), frozenset())
+    unplug(gpus)
+    assert [fault(turn(gpus, now)) for now in (2000, 2060)] == [NO_FAULT, ("True", "RebootRequired")]
+    gpus.boot("second")
+    gpus.remove("/dev/kmsg")
+    gpus.write("/proc/uptime", "200.0 1.0")
+    assert [fault(turn(gpus, now)) for now in (100, 200)] == [NO_FAULT, NO_FAULT]
+    gpus.write("/proc/uptime", "400.0 1.0")
+    assert [fault(turn(gpus, now)) for now in (400, 460)] == [NO_FAULT, ("True", "ReplacementRequired")]
+
+
+def test_a_hold_neither_raises_the_condition_nor_hides_an_earlier_fault(gpus):
+    turn(gpus)
+    gpus.memory = with_hold(gpus.memory, "all", Hold("a reset"))
+    log(gpus, xid(79))
+    unplug(gpus)
+    assert [fault(turn(gpus, now)) for now in (1000, HOUR)] == [NO_FAULT, NO_FAULT]
+    gpus.memory = with_hold(gpus.memory, "all", None)
+    assert fault(turn(gpus, HOUR))[0] == "True"
+    gpus.memory = with_hold(gpus.memory, "all", Hold("another"))
+    assert fault(turn(gpus, HOUR))[0] == "True"
+
+
+def test_an_unknown_is_no_fault(gpus):
+    turn(gpus)
+    hung = {"nvidia": Sample(failed("library-hung", "it hangs", ""), {})}
+    assert fault(turn(gpus, HOUR, samples=hung)) == NO_FAULT
+    gpus.remove("/sys/bus/pci")
+    assert [(fault(each := turn(gpus, now))[0], health(each)) for now in (HOUR, 2 * HOUR)] == [
+        ("Unknown", "degraded")
+    ] * 2
+
+
+def test_a_condition_keeps_its_time_while_the_other_changes(gpus):
+    log(gpus, xid(79))
+    state, config = turn(gpus).state, "cluster: {faultCondition: GpuBroken}"
+    written = [each | {"lastTransitionTime": "then"} for each in conditions(state, config).values()]
+    node = {"metadata": {"name": "a", "uid": "a", "resourceVersion": "1"}, "status": {"conditions": written}}
+    assert conditions(state, config, node) is None
+    written[0]["status"] = "True"
+    times = {name: each["lastTransitionTime"] for name, each in conditions(state, config, node).items()}
+    assert times == {"AcceleratorsReady": "now", "GpuBroken": "then"}
+
+
+@pytest.mark.parametrize("name", ["Ready", "AcceleratedHardwareReady", "gpuready", "DiskPressure", "a b"])
+def test_a_type_that_others_would_misread_is_refused(name):
+    with pytest.raises(DocumentError, match=f"config.yaml:1: cluster.*faultCondition: '{name}'"):
+        parse_config(f"cluster: {{faultCondition: {name}}}")
+
+
+def test_the_summary_has_the_inventory_and_the_findings(host):
+    server(host, rates=(400, 100))
+    information = f"/proc/driver/nvidia/gpus/{FIRST}/information"
+    host.write(information, (host.root / information[1:]).read_text() + "\nVideo BIOS: \t 92.00.45.00.0d")
+    samples = {"mellanox": host.nic_sample, **PASSING}
+    said = json.loads(summary(turn(host, samples=samples)))
+    nic, gpu = (
+        {"model": "ConnectX-7", "role": "nic", "count": 1, "firmware": "28.43.2026"},
+        {"model": "NVIDIA A100-SXM4-40GB", "role": "accelerator", "count": 1, "width": 16},
+    )
+    assert [(each["name"], each.get("driver"), each["cards"]) for each in said["vendors"]] == [
+        ("mellanox", None, [nic | {"ports": [400]}, nic | {"ports": [100]}]),
+        ("nvidia", "550.54.15", [gpu | {"firmware": "92.00.45.00.0D"}, gpu]),
+    ]
+    assert (said["formatVersion"], said["findings"][0]["code"], said["findings"][0]["health"]) == (
+        1,
+        "port-slow",
+        "degraded",
+    )
+
+    # An idle GPU slows its link down, and the readings change with every sample.
+    host.write(f"/sys/bus/pci/devices/{FIRST}/current_link_speed", "2.5 GT/s PCIe")
+    busy = samples | sampled({FIRST: Readings({"temperature": 70})})
+    assert json.loads(summary(turn(host, HOUR, samples=busy))) == said
+
+
+TEXT = st.text(max_size=100)
+CARDS = st.builds(Cards, TEXT, TEXT, st.just(1), TEXT)
+TROUBLES = st.builds(Trouble, st.just("failed"), st.just("error"), st.just("a"), TEXT, st.just("卡" * 66))
+
+
+@given(st.lists(st.lists(CARDS, max_size=12), max_size=4), st.lists(TROUBLES, max_size=16), st.integers(1, 5))
+def test_the_summary_is_bounded_and_keeps_its_worst_finding(cards, troubles, times):
+    vendors = tuple(Vendor("a", cards=tuple(some) * times) for some in cards)
+    whole = Summary(1, vendors=vendors, findings=tuple(troubles))
+    text = summaries.encode(whole)
+    read = summaries.decode(text)
+    assert len(text.encode()) <= 4096
+    assert (read.findings[:1], read.truncated) == (whole.findings[:1], read != whole)
+
+
+@given(st.data())
+def test_a_garbled_summary_is_an_error_in_words(data):
+    text = summaries.encode(
+        Summary(1, "0.1", vendors=(Vendor("a", cards=(Cards("b", "nic", 1, ports=(0,)),)),))
+    )
+    start = data.draw(st.integers(0, len(text)))
+    text = (
+        text[:start]
+        + data.draw(st.text('{}[]":,-019ae\\\ud800', max_size=4))
+        + text[start + data.draw(st.integers(0, 4)) :]
+    )
+    try:
+        outcome = summaries.decode(text).format_version
+    except ValueError as error:
+        outcome = str(error).split(" (")[0].split(",")[0].rstrip("-0123456789")
+    assert outcome in (1, "is garbled", "has format ")
