@@ -87,7 +87,8 @@ def test_the_plugin_lists_an_unwell_node_first(fleet, cluster):
 
 
 def test_an_outlier_is_named(fleet, cluster):
-    assert [" ".join(row) for row in rows(cluster.plugin("outliers", MINE))[:3]] == [
+    assert [" ".join(row) for row in rows(cluster.plugin("outliers", MINE))[:4]] == [
+        "gpu-faulty nvidia GPUDirect none; 4 of 5 have peermem",
         "gpu-short 1 NVIDIA A100-SXM4-40GB; 4 of 5 have 2",
         "gpu-slow ConnectX-7 firmware 28.39.1002; 4 of 5 have 28.43.2026",
         "gpu-slow ConnectX-7 ports at 1 x 100 Gb/s, 1 x 400 Gb/s; 4 of 5 have 2 x 400 Gb/s",
