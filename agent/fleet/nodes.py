@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from agent.fleet.summary import Summary
 from probes.document import Section
 
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+_KUBELET_LAG = 60.0
 _NO_AGENT = "no agent has published anything here"
 # In the order in which they are listed.
 _FAILED, _DEGRADED, _IN_DOUBT, _WITH_WARNINGS, _SOUND, _WITHOUT_CARDS, _WITHOUT_AGENT = range(7)
@@ -30,6 +32,7 @@ class _Condition(Section, frozen=True):
     type: str
     status: str = "Unknown"
     message: str = ""
+    last_transition_time: datetime | None = None
 
 
 class _Status(Section, frozen=True):
@@ -61,7 +64,7 @@ class Node(Struct, frozen=True):
     not_ready: str | None  # the message of our condition
 
     @classmethod
-    def read(cls, node: NodeObject) -> Node:
+    def read(cls, node: NodeObject, now: datetime) -> Node:
         metadata = node.metadata
         labels = {key: value for key, value in metadata.labels.items() if key.startswith(DOMAIN)}
         annotations = {key: value for key, value in metadata.annotations.items() if key.startswith(DOMAIN)}
@@ -72,8 +75,12 @@ class Node(Struct, frozen=True):
         away = None
         if "Ready" in conditions and conditions["Ready"].status != "True":
             away = "the Node is not Ready, so its agent may be away"
-        elif summary and not not_ready and (lost := _lost_resource(summary, node.status.allocatable)):
-            away = f"the kubelet has no usable {lost}, so its agent seems to be away"
+        elif (
+            summary
+            and _is_long_true(ours, now)
+            and (lost := _lost_resource(summary, node.status.allocatable))
+        ):
+            away = f"the kubelet has no usable {lost}, so its agent may be away"
         kind, cordoned = metadata.labels.get(_INSTANCE_TYPE), node.spec.unschedulable
         return cls(metadata.name, labels, annotations, kind, cordoned, summary, unread, away, not_ready)
 
@@ -154,6 +161,14 @@ def _read_summary(text: str | None, labels: Mapping[str, str]) -> tuple[Summary 
     if f"{DOMAIN}wait" in labels:
         return None, "its agent is of an earlier release, which publishes no health"
     return None, _NO_AGENT
+
+
+def _is_long_true(condition: _Condition | None, now: datetime) -> bool:
+    """The kubelet reports devices some seconds after the agent has."""
+    if condition is None or condition.status != "True":
+        return False
+    since = condition.last_transition_time
+    return since is None or now.timestamp() - since.timestamp() > _KUBELET_LAG
 
 
 def _lost_resource(summary: Summary, allocatable: Mapping[str, str]) -> str | None:

@@ -114,8 +114,11 @@ def test_nodes_lists_the_unwell_first_and_no_row_spoils_another(cluster, sound, 
     garbled, newer = (
         {"accelnode.io/summary": text} for text in (HOSTILE, '{"formatVersion": 2, "vendors": 1}')
     )
+    now = datetime.now(timezone.utc).strftime(TIME)
+    just_ready = {"type": "AcceleratorsReady", "status": "True", "lastTransitionTime": now}
     cluster.nodes = [
-        node_of("a-sound", sound),
+        # Its kubelet has yet to report the devices.
+        node_of("a-sound", sound, allocatable={"nvidia.com/gpu": "0"}, conditions=[just_ready]),
         node_of("b-garbled", sound, annotations=garbled),
         node_of("c-newer", sound, annotations=newer),
         node_of("d-away", sound, allocatable={"nvidia.com/gpu": "0"}),
@@ -134,7 +137,7 @@ def test_nodes_lists_the_unwell_first_and_no_row_spoils_another(cluster, sound, 
         "h-slow": "degraded 2 x NVIDIA A100-SXM4-40GB port-slow: 0000:4c:00.0: ?]0;title???/1 runs at 100",
         "b-garbled": "its summary is garbled",
         "c-newer": "its summary has format 2",
-        "d-away": "the kubelet has no usable nvidia.com/gpu, so its agent seems to be away",
+        "d-away": "the kubelet has no usable nvidia.com/gpu, so its agent may be away",
         "e-down": "the Node is not Ready",
         "f-first": "unknown - its agent is of an earlier release",
         "a-sound": "ok 2 x NVIDIA A100-SXM4-40GB -",

@@ -75,7 +75,8 @@ class Guest:
         memory = [f"memory-backend-ram,id=ram{node},size=1536M" for node in (0, 1)]
         forwards = [f"hostfwd=tcp:127.0.0.1:{ours}-:{port}" for port, ours in self.forwarded.items()]
         forwards += [f"hostfwd=tcp:{ADDRESS}:{port}-:{port}" for port in self.direct]
-        subprocess.run(["ip", "address", "replace", f"{ADDRESS}/32", "dev", "lo"], check=True)
+        # A route and no address: QEMU keeps a client's source, and the guest would drop its own.
+        subprocess.run(f"ip route replace local {ADDRESS} dev lo src 127.0.0.1".split(), check=True)
         self._qemu = subprocess.Popen(
             [
                 *("setpriv", "--pdeathsig=KILL", "qemu-system-x86_64", "-nodefaults", "-display", "none"),

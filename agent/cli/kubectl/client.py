@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timezone
 from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
@@ -71,7 +72,8 @@ class Kubectl(Struct, frozen=True):
     def nodes(self, selector: str = "", name: str = "", *, quiet: bool = False) -> list[Node]:
         """By a list, also for one `name`, so that no other permission is needed."""
         query = {"labelSelector": selector, "fieldSelector": name and f"metadata.name={name}"}
-        return list(map(Node.read, self.items("/api/v1/nodes", NodeObject, query, quiet=quiet)))
+        now = datetime.now(timezone.utc)
+        return [Node.read(node, now) for node in self.items("/api/v1/nodes", NodeObject, query, quiet=quiet)]
 
 
 def current() -> Kubectl:
