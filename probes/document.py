@@ -121,6 +121,17 @@ def decode_text(source: str, data: bytes) -> str:
     return text_of(source, data).replace("\xa0", " ")
 
 
+def _below(node: yaml.Node) -> Iterator[yaml.Node]:
+    """It and its values. An alias of an enclosing node makes this endless."""
+    waiting = [node]
+    while waiting:
+        yield (each := waiting.pop())
+        if isinstance(each, yaml.MappingNode):
+            waiting += (value for _, value in each.value)
+        elif isinstance(each, yaml.SequenceNode):
+            waiting += each.value
+
+
 class Document:
     _SYNTAX = "YAML"
     _SPACES = "\xa0"  # what else counts as a space outside quotes
@@ -153,6 +164,11 @@ class Document:
     @property
     def is_single_value(self) -> bool:
         return isinstance(self._top, yaml.ScalarNode)
+
+    @property
+    def has_empty_value(self) -> bool:
+        """Anywhere in a part. `decode` takes such a key for one that was left out."""
+        return self._top is not None and any(map(is_null, _below(self._top)))
 
     def has_key(self, key: str) -> bool:
         """At the top level, before the type of the whole is known."""
@@ -248,13 +264,9 @@ class Document:
 
     def _defer(self, node: yaml.Node, place: str) -> Deferred:
         """Its values count now, so that the limits hold for the whole and its parts together."""
-        self._deferred[place], waiting = node, [node]
-        while waiting:
-            self._count(place, each := waiting.pop())
-            if isinstance(each, yaml.MappingNode):
-                waiting += (value for _, value in each.value)
-            elif isinstance(each, yaml.SequenceNode):
-                waiting += each.value
+        self._deferred[place] = node
+        for each in _below(node):
+            self._count(place, each)
         return Deferred()
 
     def _enter(self, place: str, node: yaml.Node) -> str:

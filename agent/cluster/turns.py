@@ -15,7 +15,7 @@ from agent.cluster.backoff import LONGEST_BACKOFF
 from agent.cluster.errors import printable
 from agent.config import MaintenanceConfig
 from agent.fleet.keys import LEASE_FAILED, LEASE_LABEL
-from agent.fleet.leases import TIME, failure_of, holder, leases_path, trouble
+from agent.fleet.leases import TIME, failure_of, holder, trouble
 from probes.utf8 import cut_to_bytes
 
 _FAILURE_BYTES = 1024
@@ -30,7 +30,7 @@ class Turns(Struct, frozen=True):
 
     @property
     def _path(self) -> str:
-        return leases_path(self.config.lease_namespace)
+        return f"/apis/coordination.k8s.io/v1/namespaces/{self.config.lease_namespace}/leases"
 
     def take(self) -> str | None:
         """Returns why not. A node that failed may try again in its own slot."""

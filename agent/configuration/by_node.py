@@ -20,7 +20,9 @@ class ByNode(Struct, frozen=True):
     plugin_configs: Mapping[str, NamedConfigs]  # by vendor
 
     def choose(self, labels: Mapping[str, str], last: NodeChoice | None) -> NodeChoice:
-        group = next((group.name for group in self.groups if group.matches(labels)), None)
+        # A product's label gets this ending from sharing its cards, which is what many a group is for.
+        unshared = {key: value.removesuffix("-SHARED") for key, value in labels.items()}
+        group = next((group.name for group in self.groups if group.matches(unshared)), None)
         asked = {
             name: labels[each.label] for name, each in self.plugin_configs.items() if each.label in labels
         }

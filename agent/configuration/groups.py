@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from agent.config import READ_AT_START, Config
 from agent.configuration.selector import Selector, read_selector
-from agent.fleet.keys import NODE_GROUP
+from agent.fleet.keys import DOMAIN
 from probes.document import Document
 from probes.profile import Profile
 
@@ -25,8 +26,11 @@ FIXED = {
     "nodeGroups": "groups do not nest",
 }
 _FIXED_FOR_VENDORS = dict.fromkeys(("driverImage", "pluginConfigs.directory"), _ONE_POD)
-# A label with one of these changes with the group, which would then no longer match.
-_OUTCOMES = ("{replicas}", "{sharing}", "{product}", "{migStrategy}")
+# Our own labels that follow from the settings, and the same in a profile's templates.
+_OF_THE_OUTCOME = re.compile(
+    rf"{re.escape(DOMAIN)}(.*\.)?(node-group|health|wait|gpudirect|driver-container)"
+)
+_OUTCOMES = ("{replicas}", "{sharing}", "{migStrategy}", "{wait}")
 
 
 class Group(Struct, frozen=True):
@@ -52,9 +56,9 @@ def read_groups(
         if given.name in groups:
             raise document.error(f"{place}.name", f"another group is named {given.name!r}")
         selector = read_selector(document.part(f"{place}.selector"))
-        if cause := _feedback(selector, profiles):
-            raise document.error(f"{place}.selector", cause)
         config = part.decode(Config, base)
+        if cause := _feedback(selector, base, config, profiles):
+            raise document.error(f"{place}.selector", cause)
         fixed = {f"vendors.{v}.{key}": why for v in config.vendors for key, why in _FIXED_FOR_VENDORS.items()}
         for key, why in (FIXED | fixed).items():
             if part.has_read(key):
@@ -69,13 +73,17 @@ def group_parts(document: Document) -> Iterator[tuple[str, Document]]:
         yield place, document.part(f"{place}.config")
 
 
-def _feedback(selector: Selector, profiles: Sequence[Profile]) -> str | None:
+def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequence[Profile]) -> str | None:
+    """A label that the group itself changes would have a node leave and join it for ever."""
     keys = {requirement.key for requirement in selector}
-    if NODE_GROUP in keys:
-        return f"{NODE_GROUP} names the group that was chosen, so it cannot choose one"
+    changing = {key for key in keys if _OF_THE_OUTCOME.fullmatch(key)}
     for profile in profiles:
-        for key, template in (pair for family in profile.labels.values() for pair in family.items()):
-            if key in keys and any(outcome in template for outcome in _OUTCOMES):
-                other = f"accelnode.io/{profile.name}.model"
-                return f"a group's settings can change {key}; select on {other}, or on a label of your own"
-    return None
+        templates = {key: value for family in profile.labels.values() for key, value in family.items()}
+        changing |= {key for key in keys if any(each in templates.get(key, "") for each in _OUTCOMES)}
+        ours, theirs = config.vendor(profile.name), base.vendor(profile.name)
+        if (ours.enabled, ours.exclude, ours.include) != (theirs.enabled, theirs.exclude, theirs.include):
+            own = f"{DOMAIN}{profile.name}."
+            changing |= {key for key in keys if key in templates or key.startswith(own)} - {f"{own}present"}
+    return (
+        f"a group's settings can change {min(changing)}, so it cannot choose the group" if changing else None
+    )

@@ -68,6 +68,8 @@ def read_selector(document: Document) -> Selector:
             return parse_selector(document.decode(str))
         except ValueError as error:
             raise document.error("", str(error)) from None
+    if document.has_empty_value:  # leaving that key out would match more Nodes
+        raise document.error("", 'a key has no value; write "" for a label whose value is empty')
     if document.has_key("matchLabels") or document.has_key("matchExpressions"):
         given = document.decode(_LabelSelector)
     else:

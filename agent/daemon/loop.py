@@ -30,7 +30,7 @@ from agent.local.store import Store
 from agent.maintenance.reload import Reloader
 from agent.memory import Memory, NodeChoice, uptime
 from agent.metrics.registry import Metrics
-from agent.report import Json, status_json
+from agent.report import Json, labels_json, status_json
 from agent.settings import Settings
 from agent.snapshot.context import read_context, resume
 from agent.state import OWN_FAMILY, NodeState
@@ -180,7 +180,8 @@ class Daemon:
             return NodeChoice()
         if self.cluster and self.cluster.node and self.state:
             # With our own labels as they are about to be, so that a new Node does not pass through the base.
-            return by_node.choose({**self.cluster.node.labels, **self.state.labels[OWN_FAMILY]}, last)
+            labels = labels_json(self.state) | {**self.cluster.node.labels, **self.state.labels[OWN_FAMILY]}
+            return by_node.choose(labels, last)
         if self._written.cluster or self._only:
             return by_node.recall(last if self.memory.node_labels is not None else None)
         return by_node.without_cluster(last)

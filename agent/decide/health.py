@@ -129,7 +129,7 @@ class Health(Struct, frozen=True):
         if not (failing or ledger.codes):
             return
         answered = self._has_answered(vendor, device)
-        clear = bool(readings and readings.checked and "index" in readings.traits and not readings.faults)
+        clear = readings is not None and readings.is_all_clear
         ledger.check(
             failing, lambda code: answered or code in below_par.FROM_SYSFS, self.now, all_clear=clear
         )

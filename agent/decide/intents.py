@@ -79,6 +79,12 @@ def stands_down(memory: Memory) -> bool:
     return (memory.node_labels or {}).get(OPERANDS, "").lower() == "false"
 
 
+def is_opted_out(profile: Profile, config: Config, memory: Memory) -> bool:
+    """Of everything. Unlike the policy, this also knows a vendor whose cards have all gone."""
+    labels, keys = memory.node_labels or {}, _opt_out_keys(profile, config)
+    return any(labels.get(key, "").lower() == "false" for key, operand in keys.items() if operand == "all")
+
+
 def policy_of(facts: HostFacts, config: Config, memory: Memory, wall: float) -> Policy:
     labels = memory.node_labels or {}
     policy = Policy(

@@ -135,8 +135,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         case, grace, shown_holds(facts, policy, memory, situation.wall), unidentified
     )
     node_health, troubles, kept = judge_node(case, state.vendors, state.diagnosis, grace)
-    repair, to_repair = judge_repair(case, state.holds, grace)
-    state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair))
+    repair = judge_repair(case, state.holds, health.samples, grace)
+    state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair.verdict))
     times = [step.wake_at for step in steps if step.wake_at]
     times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
     times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
@@ -150,7 +150,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
             reported=reported,
             announced=announced,
             troubles=kept,
-            to_repair=to_repair,
+            to_repair=repair.named,
+            doubted=repair.doubted,
         ),
         actions={
             v.name: possible_actions(v, _steps_of(v, steps), policy) for v in current.vendors if facts.live

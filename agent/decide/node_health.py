@@ -19,6 +19,8 @@ from probes.utf8 import cut_to_bytes
 _HOST = ""  # stands for the vendor of a finding that is about none
 _CERTAIN = ("card-missing", "device-fault")
 _PATIENCE = 300.0  # for a driver that is on its way, as when its firmware starts
+_INSTALLER_PATIENCE = 1800.0  # it may have to compile the driver
+_INTERRUPTED = ("held", "reloading", "installer-at-work")
 _MOST_TROUBLES = 16  # of one vendor
 _SUBJECT_BYTES, _MESSAGE_BYTES = 100, 200
 
@@ -41,6 +43,10 @@ def judge_node(
     )
     for name, trouble in _troubles(case, vendors, diagnosis):
         (certain if trouble.code in _CERTAIN else current[name]).append(trouble)
+    for name in (v.name for v in vendors if _is_partly_seen(v) and v.name not in unsettled):
+        # What is new is added, and nothing that was found before is known to have ended.
+        own = [each for each in current[name] if each.code not in _INTERRUPTED or each.subject == name]
+        current[name] = [*before.get(name, ()), *own]
     kept = {name: _worst_first(some) for name, some in current.items() if name not in unsettled}
     kept |= {name: before[name] for name in unsettled if name in before}
     troubles = _worst_first([*certain, *(trouble for name in sorted(kept) for trouble in kept[name])])
@@ -55,25 +61,31 @@ def _worst_first(troubles: Sequence[Trouble]) -> tuple[Trouble, ...]:
 
 def _is_unsettled(case: Case, vendor: VendorState, grace: Grace) -> bool:
     reload, parts = case.memory.reload, vendor.components
+    driver = parts.get("driver")
     if reload and reload.vendor == vendor.name and reload.step != "turn":
         return not reload.stranded
     if case.shutting_down:
         return True
-    if vendor.name in case.policy.holds:
-        # A driver that works can be judged for a first verdict, but not by its closed library.
-        return vendor.name in case.memory.boot.troubles or not parts["driver"].done
-    if any(part.reason in ("installer-at-work", "held", "reloading") for part in parts.values()):
-        return True
-    if "driver" in parts and parts["driver"].state == "failed":
+    if driver and vendor.name in case.policy.holds:
+        # A driver that works can have its first verdict, though its library is closed.
+        return vendor.name in case.memory.boot.troubles or not driver.done
+    if driver and driver.reason == "installer-at-work":
+        return grace.holds(f"{vendor.name} is installed", _INSTALLER_PATIENCE)
+    if (driver and driver.state == "failed") or any(part.reason == NOT_ANSWERING for part in parts.values()):
         return False
-    verdicts = [parts[name] for name in ("driver", "peermem", "fabric", "health", "metrics") if name in parts]
-    if any(verdict.reason == NOT_ANSWERING for verdict in verdicts):
-        return False
-    return any(map(_is_on_its_way, verdicts)) and grace.holds(f"{vendor.name} settles", _PATIENCE)
+    on_its_way = any(part.reason not in _INTERRUPTED for part in _waiting(vendor))
+    return on_its_way and grace.holds(f"{vendor.name} settles", _PATIENCE)
 
 
-def _is_on_its_way(verdict: Verdict) -> bool:
-    return verdict.state == "waiting" and verdict.reason != "unknown"
+def _is_partly_seen(vendor: VendorState) -> bool:
+    """Its library has yet to answer, or the RDMA stack is away and has taken its peer memory along."""
+    return any(part.reason in ("starting", *_INTERRUPTED) for part in _waiting(vendor))
+
+
+def _waiting(vendor: VendorState) -> Iterator[Verdict]:
+    for name in ("driver", "peermem", "fabric", "health", "metrics"):
+        if (part := vendor.components.get(name)) and part.state == "waiting" and part.reason != "unknown":
+            yield part
 
 
 def _is_registering(vendor: VendorState) -> bool:

@@ -5,14 +5,14 @@ Cluster API and medik8s reboot or destroy a node for this, so every doubt counts
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from agent.decide.diagnosis.case import Case
 from agent.decide.faults.ledger import Ledger
 from agent.decide.grace import Grace
-from agent.decide.intents import EVERY_VENDOR, stands_down
-from agent.state import ShownHold
+from agent.decide.intents import EVERY_VENDOR, is_opted_out
+from agent.state import Sample, ShownHold, VendorState
 from modules.verdict import Verdict, failed, ready, waiting
 from probes.fault_table import table_of
 from probes.profile import matches
@@ -28,45 +28,65 @@ class _Fault(NamedTuple):
     reason: str
     message: str
     patience: float  # in case it passes by itself
+    lines: int = 0  # how often it has been logged or found
+    seems_mended: bool = False  # the vendor's library finds nothing, or has not been asked yet
+
+    @property
+    def key(self) -> str:
+        return f"{self.address} {self.lines}"
 
 
-def judge_repair(case: Case, holds: Sequence[ShownHold], grace: Grace) -> tuple[Verdict, frozenset[str]]:
-    """Also returns the cards that the verdict names. These stay in it through a hold and a reload."""
-    named = case.memory.boot.to_repair
+class Repair(NamedTuple):
+    verdict: Verdict
+    named: frozenset[str]  # the cards in the verdict, which stay in it through a hold and a reload
+    doubted: frozenset[str]
+
+
+def judge_repair(
+    case: Case, holds: Sequence[ShownHold], samples: Mapping[str, Sample], grace: Grace
+) -> Repair:
+    boot, reload = case.memory.boot, case.memory.reload
     if not case.facts.bus_readable:
-        return waiting("unknown", "the PCI bus cannot be read"), named
-    # Resetting a card or replacing its driver can log the very lines that a fault does.
-    reload = case.memory.reload
-    excused = {hold.vendor for hold in holds} | (
-        {reload.vendor} if reload and reload.step != "turn" else set()
-    )
+        return Repair(waiting("unknown", "the PCI bus cannot be read"), boot.to_repair, boot.doubted)
+    busy = {hold.vendor for hold in holds} | ({reload.vendor} if reload and reload.step != "turn" else set())
+    lasting, doubted = [], set()
+    for fault in _faults(case, samples):
+        interrupted = case.shutting_down or not busy.isdisjoint((fault.vendor, EVERY_VENDOR))
+        # A reset or an unload can log the very lines that a fault does, and the driver logs no reset. So a
+        # line from such a time, or from before the agent first looked, may be about a card that works.
+        if interrupted or fault.key in boot.doubted or fault.vendor not in boot.troubles:
+            doubted.add(fault.key)
+        in_doubt = interrupted or (fault.key in doubted and fault.seems_mended)
+        if fault.address in boot.to_repair or not (
+            in_doubt or grace.holds(f"{fault.address} may recover", fault.patience)
+        ):
+            lasting.append(fault)
+    verdict = ready("no-fault", "no card is known to have a lasting fault")
+    if lasting:
+        reason = max((fault.reason for fault in lasting), key=REASONS.index)
+        verdict = failed(reason, "; ".join(fault.message for fault in lasting), "")
+    return Repair(verdict, frozenset(fault.address for fault in lasting), frozenset(doubted))
 
-    def is_lasting(fault: _Fault) -> bool:
-        if fault.address in named:
-            return True
-        if case.shutting_down or excused & {fault.vendor, EVERY_VENDOR}:
-            return False
-        return not grace.holds(f"{fault.address} may recover", fault.patience)
 
-    faults = sorted(filter(is_lasting, _faults(case)), key=lambda fault: -REASONS.index(fault.reason))
-    if not faults:
-        return ready("no-fault", "no card has a lasting fault"), frozenset()
-    message = "; ".join(fault.message for fault in faults)
-    return failed(faults[0].reason, message, ""), frozenset(fault.address for fault in faults)
-
-
-def _faults(case: Case) -> Iterator[_Fault]:
+def _faults(case: Case, samples: Mapping[str, Sample]) -> Iterator[_Fault]:
     config, boot, grace = case.config, case.memory.boot, case.config.labels.grace_seconds
-    if config.health.observe_only or stands_down(case.memory):
+    if config.health.observe_only:
         return
     for vendor, state in case.in_use():
         for address in (str(each.device.address) for each in state.devices if each.healthy is False):
             active = Ledger(boot.faults.get(address, {}), vendor.profile, config).active
             if fatal := [each for each in active if each.severity == "fatal"]:
-                reason = _BY_ACTION.get(fatal[0].rule.action, _RESET)
-                may_pass = all(_can_be_taken_back(vendor.name, each.code) for each in fatal)
-                yield _Fault(vendor.name, address, reason, f"{address} has {fatal[0].code}", grace * may_pass)
+                yield _Fault(
+                    *(vendor.name, address, _BY_ACTION.get(fatal[0].rule.action, _RESET)),
+                    message=f"{address} has {fatal[0].code}",
+                    patience=grace * all(_can_be_taken_back(vendor.name, each.code) for each in fatal),
+                    lines=sum(each.fault.count for each in fatal),
+                    seems_mended=_seems_mended(state, samples.get(vendor.name), address),
+                )
+    if not case.missing:
+        return
     skipped = {vendor.name for vendor in case.vendors} - {vendor.name for vendor, _ in case.in_use()}
+    skipped |= {profile.name for profile in case.profiles if is_opted_out(profile, config, case.memory)}
     is_early = (case.facts.kernel.uptime or _LATE_CARDS) < _LATE_CARDS
     for name in sorted(case.missing.keys() - skipped):
         for address, verdict in case.missing[name].items():
@@ -74,6 +94,13 @@ def _faults(case: Case) -> Iterator[_Fault]:
                 yield _Fault(name, address, _REBOOT, verdict.message, grace)
             elif not is_early:
                 yield _Fault(name, address, _REPLACE, verdict.message, grace)
+
+
+def _seems_mended(state: VendorState, sample: Sample | None, address: str) -> bool:
+    if sample is None:
+        return "metrics" in state.components and state.components["metrics"].state == "waiting"
+    readings = sample.devices.get(address)
+    return readings is not None and readings.is_all_clear
 
 
 def _can_be_taken_back(vendor: str, code: str) -> bool:

@@ -14,10 +14,6 @@ TIME = "%Y-%m-%dT%H:%M:%S.%fZ"
 Lease = Mapping[str, Any]
 
 
-def leases_path(namespace: str) -> str:
-    return f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
-
-
 def holder(lease: Lease) -> str:
     return str(lease.get("spec", {}).get("holderIdentity"))
 

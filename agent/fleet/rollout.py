@@ -11,8 +11,8 @@ from agent.fleet.keys import RELOAD, RELOAD_STATUS
 from agent.fleet.nodes import Node
 from probes.document import Section
 
-# In the order in which they are listed. `asked`: no agent has taken the request up.
-State = Literal["failed", "refused", "running", "asked", "waiting", "done"]
+# In the order of the list. `asked`: no agent has taken the request up. `ended`: nobody knows how.
+State = Literal["failed", "refused", "running", "asked", "waiting", "ended", "done"]
 UNFINISHED = ("running", "asked", "waiting")
 _OUTCOMES: Mapping[str, State] = {"failed": "failed", "refused": "refused", "done": "done", "turn": "waiting"}
 
@@ -64,7 +64,7 @@ def _progress(node: Node, vendor: str) -> Progress | None:
 def _unanswered(node: Node, vendor: str, token: str) -> tuple[State, str]:
     known = node.summary and node.summary.vendor(vendor)
     if known and known.token == token:
-        return "done", "the node has rebooted since, or its outcome was dismissed"
+        return "ended", "its outcome is gone, as after a reboot"
     if known and known.held:
         return "asked", "its driver is on hold"
     return "asked", objection(node) or node.away or "its agent has not answered yet"
@@ -75,20 +75,18 @@ def objection(node: Node) -> str | None:
     return "it takes no requests, as maintenance.remoteReloads is false" if ignores else None
 
 
-def stops(progress: Sequence[Progress], held: Sequence[leases.Lease] | None, now: datetime) -> Iterator[Stop]:
+def stops(
+    progress: Sequence[Progress], held: Sequence[leases.Lease] | None, now: datetime, *, just_asked: bool
+) -> Iterator[Stop]:
     """Without the Leases, every node that has failed is taken to have kept its own."""
     if held is None:
         yield from (Stop(each.name, f"failed ({each.detail})") for each in progress if each.state == "failed")
         return
-    # A node that tries again does so in its own slot, which keeps the mark of the failure until it succeeds.
-    trying = {each.name for each in progress if each.state in UNFINISHED}
-    running = {each.name for each in progress if each.state == "running"}
+    states = {each.name: each.state for each in progress if each.state in UNFINISHED}
     for lease in held:
         node, metadata = leases.holder(lease), lease["metadata"]
-        is_retry = (
-            leases.failure_of(lease)
-            and node in trying
-            and not (node in running and leases.has_expired(lease, now))
-        )
+        # A node that tries again does so in its own slot, which keeps the failure until it succeeds.
+        state, is_renewed = states.get(node), not leases.has_expired(lease, now)
+        is_retry = leases.failure_of(lease) and state and (just_asked or (state != "asked" and is_renewed))
         if (why := leases.trouble(lease, now)) and not is_retry:
             yield Stop(node, why, metadata["name"], metadata["namespace"])

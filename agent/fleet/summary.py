@@ -105,6 +105,6 @@ def decode(text: str) -> Summary:
         version = msgspec.json.decode(text, type=_Header).format_version
         if version == FORMAT_VERSION:
             return msgspec.json.decode(text, type=Summary)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"is garbled ({error})") from None
     raise ValueError(f"has format {version}, which this version of the plugin cannot read")

@@ -55,6 +55,7 @@ class ShutdownHook:
         if not all(programs):
             raise OSError("the host lacks touch, flock or true")
         options = (
+            "--no-block",  # it starts only after those units, which may take minutes at a boot
             "--description=Raise accelnode's wait flags at shutdown",
             f"--property=After={_NEEDED}",
             f"--property=ExecStop=-{touch} {self._directory}/{NOTICE}",

@@ -23,6 +23,11 @@ class Readings:
     failures: dict[str, str] = field(default_factory=dict)  # a call that failed -> what it answered
     checked: bool = True  # False: a call failed on which its health depends, so that is unknown
 
+    @property
+    def is_all_clear(self) -> bool:
+        """The library has opened this very card, and has found nothing."""
+        return self.checked and "index" in self.traits and not self.faults
+
     def note_failure(self, call: str, answer: str, *, health: bool) -> None:
         """Not for a call that is unsupported. Give `health` if its answer could have been a fault."""
         self.errors += call not in self.failures

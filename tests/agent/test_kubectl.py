@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from agent.cli.kubectl import main, rollout
 from agent.cli.kubectl.client import Kubectl, PluginError
@@ -44,6 +45,8 @@ def cluster(monkeypatch):
         nodes=[], pods=[], leases=[], commands=[], answer=(0, b"", b""), on_list=lambda: None
     )
 
+    cluster.server = "https://cluster:6443/"
+
     def listing(url):
         query, items = dict(parse_qsl(url.query)), getattr(cluster, url.path.rpartition("/")[2])
         if items is None:
@@ -55,6 +58,8 @@ def cluster(monkeypatch):
         return 0, json.dumps({"metadata": metadata, "items": items[start : start + 2]}).encode(), b""
 
     def run(kubectl, *arguments, quiet=False):
+        if arguments[0] == "config":
+            return subprocess.CompletedProcess(arguments, 0, cluster.server.encode())
         cluster.commands.append([*kubectl.flags, *arguments])
         if arguments[0] == "annotate":
             key, _, value = arguments[-1].partition("=")
@@ -64,7 +69,8 @@ def cluster(monkeypatch):
                 metadata["annotations"].update({key: value}) if value else metadata["annotations"].pop(
                     key[:-1]
                 )
-        answer = listing(urlsplit(arguments[1][len("--raw=") :])) if arguments[0] == "get" else cluster.answer
+        is_raw = arguments[1].startswith("--raw=")
+        answer = listing(urlsplit(arguments[1].removeprefix("--raw="))) if is_raw else cluster.answer
         return subprocess.CompletedProcess(arguments, *answer)
 
     monkeypatch.setattr(Kubectl, "run", run)
@@ -259,7 +265,8 @@ def lease(holder, failure=None, renewed=None):
         ("t: failed: it broke", None, "b failed (it broke). That stops the rollout."),
         ("t: failed: it broke", [], None),  # its Lease has been deleted
         ("t: evict", [lease("b", renewed=datetime(2020, 1, 1))], "b has fallen silent during its turn."),
-        ("s: failed: it broke", [lease("b", "it broke")], None),  # it has been asked to try again
+        ("t: evict", [lease("b", "it broke")], None),  # it tries again
+        ("s: failed: it broke", [lease("b", "it broke")], "b failed (it broke)."),  # it has not answered
     ],
 )
 def test_status_says_which_node_has_stopped_a_rollout(cluster, sound, status, leases, stop):
@@ -291,6 +298,21 @@ def test_start_asks_only_the_nodes_that_need_it(cluster, sound):
     assert asked("--dry-run") == []
     assert asked("--version=550.54.15", "--no-wait") == ["failed"]
     assert asked("--version=580.82.07", "--no-wait") == ["current"]
+
+
+def test_a_node_that_failed_and_has_rebooted_is_not_done_and_is_asked_again(cluster, sound):
+    cluster.nodes = [node_of("a", replace(sound, tokens={ASKED: "t"}), annotations={ASKED: "t"})]
+    cluster.leases = [lease("a", "it broke")]
+    assert rows(plugin("rollout", "status")[1])["1"] == "ended."
+    assert plugin("rollout", "start", "nvidia", "--version=550.54.15", "--no-wait")[0] == 0
+    assert cluster.nodes[0]["metadata"]["annotations"][ASKED] != "t"
+
+
+def test_a_server_below_a_path_is_not_asked_by_raw_requests(cluster, sound):
+    cluster.server = "https://rancher/k8s/clusters/c-abc"
+    cluster.answer = 0, json.dumps({"items": [node_of("a", sound)], "metadata": {}}).encode(), b""
+    assert rows(plugin("nodes", "-l", "a=b")[1])["a"].startswith("ok")
+    assert [each[:4] for each in cluster.commands] == [["get", "nodes", "--all-namespaces", "--selector=a=b"]]
 
 
 def test_a_node_that_ends_with_another_version_calls_the_rest_off(cluster, sound):

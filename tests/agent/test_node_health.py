@@ -95,6 +95,33 @@ def test_there_is_no_label_before_the_first_verdict_of_a_boot(gpus):
     assert (health(decision := turn(gpus, samples={})), fault(decision)) == (None, NO_FAULT)
 
 
+@pytest.mark.parametrize("meanwhile", ["it waits for its turn", "the RDMA stack is held"])
+def test_a_driver_that_fails_is_seen_although(host, meanwhile):
+    samples = {"mellanox": server(host).nic_sample, **PASSING}
+    assert health(turn(host, samples=samples)) == "ok"
+    if "turn" in meanwhile:
+        host.memory = replace(host.memory, reload=Reload("nvidia", "a", ReloadOptions(), True))
+    else:
+        host.memory = with_hold(host.memory, "mellanox", Hold("new cables"))
+        host.unload("nvidia_peermem")
+    assert health(turn(host, HOUR, samples=samples)) == "ok"
+    host.remove(f"/sys/bus/pci/devices/{SECOND}/driver")
+    assert health(turn(host, HOUR, samples=samples)) == "failed"
+
+
+def test_a_restart_drops_no_finding_of_a_driver_that_has_failed(gpus):
+    gpus.remove(f"/sys/bus/pci/devices/{SECOND}/driver")
+    first = turn(gpus, samples={"nvidia": Sample(failed("library-hung", "it hangs", ""), {})})
+    assert [each.code for each in first.state.troubles] == ["unbound", "library-hung"]
+    assert summary(turn(gpus, samples={})) == summary(first)
+
+
+def test_an_installer_that_never_finishes_does_not_leave_the_node_ok(gpus):
+    turn(gpus)
+    gpus.write("/run/nvidia/nvidia-driver.pid")
+    assert [health(turn(gpus, now)) for now in (1000, 2799, 2800)] == ["ok", "ok", "degraded"]
+
+
 def test_a_driver_that_never_becomes_ready_does_not_stay_ok(gpus):
     turn(gpus)
     gpus.remove("/dev/nvidiactl")
@@ -150,8 +177,35 @@ def test_a_restart_a_hold_and_a_reload_move_neither_the_label_nor_the_findings(g
     ],
 )
 def test_the_condition_is_true_only_for_a_lasting_fault(gpus, line, config, expected):
+    turn(gpus, config=config)
     log(gpus, line)
     assert fault(turn(gpus, config=config)) == expected
+
+
+@pytest.mark.parametrize("when", ["before the first start", "in a reload"])
+def test_a_line_that_a_reset_may_have_followed_counts_only_without_the_librarys_all_clear(gpus, when):
+    if when == "in a reload":
+        turn(gpus)
+        gpus.memory = replace(gpus.memory, reload=Reload("nvidia", "a", ReloadOptions(), False, "unload"))
+    log(gpus, xid(119))
+    assert fault(turn(gpus, samples={})) == NO_FAULT
+    gpus.memory = replace(gpus.memory, reload=None)
+    assert [(fault(each := turn(gpus, now)), health(each)) for now in (1000, HOUR)] == [
+        (NO_FAULT, "failed")
+    ] * 2
+    doubting = gpus.memory
+    assert fault(turn(gpus, HOUR, samples=sampled({}))) == ("True", "ResetRequired")
+    gpus.memory = doubting
+    log(gpus, xid(119))
+    assert fault(turn(gpus, HOUR)) == ("True", "ResetRequired")
+
+
+def test_cards_of_a_vendor_that_has_opted_out_may_all_go(gpus):
+    turn(gpus)
+    gpus.memory = replace(gpus.memory, node_labels={"accelnode.io/deploy.nvidia": "false"})
+    unplug(gpus, FIRST)
+    unplug(gpus)
+    assert [fault(turn(gpus, now)) for now in (1000, HOUR)] == [NO_FAULT] * 2
 
 
 def test_a_fault_that_the_kernel_may_take_back_and_a_card_that_may_return_get_time(gpus):
@@ -176,7 +230,7 @@ def test_a_hold_neither_raises_the_condition_nor_hides_an_earlier_fault(gpus):
     unplug(gpus)
     assert [fault(turn(gpus, now)) for now in (1000, HOUR)] == [NO_FAULT, NO_FAULT]
     gpus.memory = with_hold(gpus.memory, "all", None)
-    assert fault(turn(gpus, HOUR))[0] == "True"
+    assert fault(turn(gpus, HOUR, samples=sampled({})))[0] == "True"
     gpus.memory = with_hold(gpus.memory, "all", Hold("another"))
     assert fault(turn(gpus, HOUR))[0] == "True"
 
@@ -192,6 +246,7 @@ def test_an_unknown_is_no_fault(gpus):
 
 
 def test_a_condition_keeps_its_time_while_the_other_changes(gpus):
+    turn(gpus)
     log(gpus, xid(79))
     state, config = turn(gpus).state, "cluster: {faultCondition: GpuBroken}"
     written = [each | {"lastTransitionTime": "then"} for each in conditions(state, config).values()]

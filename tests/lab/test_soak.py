@@ -7,6 +7,8 @@ import json
 import os
 import random
 
+import pytest
+
 from tests.lab.control_plane import SERVICE_ADDRESS
 from tests.lab.machine import CONFIG, soon, turns
 
@@ -171,6 +173,7 @@ def descriptors(node):
     return node.attempt(f"ls -l /proc/{pid}/fd; ss -Hxtanp | grep pid={pid},")[1]
 
 
+@pytest.mark.slow
 def test_after_every_fault_the_node_agrees_with_the_kernel_again(node, cluster):
     def leaks_nothing():
         now = held(node)

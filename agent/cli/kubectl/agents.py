@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from agent.cli import render
-from agent.cli.kubectl.client import Kubectl, PluginError
+from agent.cli.kubectl.client import Kubectl, PluginError, Query
 from agent.cli.render_layout import Json
 from probes.document import Section
 
@@ -72,11 +72,9 @@ class Agent(Struct, frozen=True):
     @classmethod
     def find(cls, kubectl: Kubectl, node: str) -> Agent:
         namespace = kubectl.namespace or _namespace_of(kubectl, node)
-        path = f"/api/v1/namespaces/{namespace}/pods" if namespace else "/api/v1/pods"
         try:
-            pods = [
-                p for p in kubectl.items(path, _Pod, {"fieldSelector": f"spec.nodeName={node}"}) if p.is_agent
-            ]
+            here = kubectl.items("pods", _Pod, Query(fields=f"spec.nodeName={node}"), namespace)
+            pods = [pod for pod in here if pod.is_agent]
         except PluginError as error:
             advice = "" if namespace else ". Name the agents' namespace with -n"
             raise PluginError(f"the agent of {node} cannot be found, as {error}{advice}") from None

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
-from typing import Any, Generic, TypeVar
+from functools import cached_property
+from typing import Any, Generic, TypeVar, cast
 from urllib.parse import urlencode
 
 import click
@@ -20,6 +21,7 @@ from msgspec import Struct, field
 from agent.fleet.nodes import Node, NodeObject
 
 _PAGE = 500
+_APIS = {"nodes": "/api/v1", "pods": "/api/v1", "leases": "/apis/coordination.k8s.io/v1"}
 
 T = TypeVar("T")
 
@@ -37,7 +39,12 @@ class _Page(Struct, Generic[T], frozen=True):
     metadata: _ListMetadata = _ListMetadata()
 
 
-class Kubectl(Struct, frozen=True):
+class Query(Struct, frozen=True):
+    labels: str = ""
+    fields: str = ""
+
+
+class Kubectl(Struct, frozen=True, dict=True):
     flags: Sequence[str] = ()
     namespace: str | None = None  # the agents', if it was given
 
@@ -50,30 +57,45 @@ class Kubectl(Struct, frozen=True):
             raise PluginError(f"kubectl cannot be run: {error.strerror}") from None
 
     def items(
-        self, path: str, kind: type[T], query: Mapping[str, str], *, quiet: bool = False
+        self, resource: str, kind: type[T], query: Query, namespace: str | None = None, *, quiet: bool = False
     ) -> Iterator[T]:
-        """A page at a time. `kubectl get` would gather all pages in memory before it printed one."""
-        query, what = {key: value for key, value in query.items() if value}, path.rpartition("/")[2]
-        page_of: Any = _Page
+        """In every namespace, unless one is given."""
+        token, page_of = "", cast(Any, _Page)
         while True:
-            done = self.run("get", f"--raw={path}?{urlencode({**query, 'limit': _PAGE})}", quiet=quiet)
+            done = self.run("get", *self._listing(resource, query, namespace, token), quiet=quiet)
             if done.returncode:
                 said = (done.stderr or b"").decode(errors="replace").strip().rpartition("\n")[2]
-                raise PluginError(f"the {what} cannot be listed" + f": {said}" * bool(said))
+                raise PluginError(f"the {resource} cannot be listed" + f": {said}" * bool(said))
             try:
                 page: _Page[T] = msgspec.json.decode(done.stdout, type=page_of[kind])
-            except (ValueError, RecursionError) as error:
-                raise PluginError(f"the answer is no list of {what}: {error}") from None
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise PluginError(f"the answer is no list of {resource}: {error}") from None
             yield from page.items or ()
-            if not page.metadata.token:
+            if not (token := page.metadata.token):
                 return
-            query["continue"] = page.metadata.token
+
+    def _listing(self, resource: str, query: Query, namespace: str | None, token: str) -> list[str]:
+        """The arguments for one page. A plain `get` gathers all pages in memory before it prints one."""
+        if self._server_has_path:  # as behind Rancher. Before 1.34, --raw would leave that path out.
+            place = f"--namespace={namespace}" if namespace else "--all-namespaces"
+            selectors = f"--selector={query.labels}", f"--field-selector={query.fields}"
+            return [resource, place, *selectors, f"--chunk-size={_PAGE}", "--output=json"]
+        path = f"{_APIS[resource]}{f'/namespaces/{namespace}' if namespace else ''}/{resource}"
+        parameters = {"labelSelector": query.labels, "fieldSelector": query.fields, "continue": token}
+        return [f"--raw={path}?{urlencode({k: v for k, v in parameters.items() if v} | {'limit': _PAGE})}"]
+
+    @cached_property
+    def _server_has_path(self) -> bool:
+        given = [flag.removeprefix("--server=") for flag in self.flags if flag.startswith("--server=")]
+        view = "config", "view", "--minify", "--output=jsonpath={.clusters[0].cluster.server}"
+        server = given[-1] if given else self.run(*view, quiet=True).stdout.decode(errors="replace")
+        return "/" in server.rpartition("://")[2].rstrip("/")
 
     def nodes(self, selector: str = "", name: str = "", *, quiet: bool = False) -> list[Node]:
         """By a list, also for one `name`, so that no other permission is needed."""
-        query = {"labelSelector": selector, "fieldSelector": name and f"metadata.name={name}"}
+        query = Query(selector, name and f"metadata.name={name}")
         now = datetime.now(timezone.utc)
-        return [Node.read(node, now) for node in self.items("/api/v1/nodes", NodeObject, query, quiet=quiet)]
+        return [Node.read(node, now) for node in self.items("nodes", NodeObject, query, quiet=quiet)]
 
 
 def current() -> Kubectl:

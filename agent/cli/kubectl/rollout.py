@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 import time
 from collections import Counter
@@ -17,10 +18,10 @@ from msgspec import Struct
 
 from agent.cli import render
 from agent.cli.kubectl import client
-from agent.cli.kubectl.client import Kubectl, PluginError
+from agent.cli.kubectl.client import Kubectl, PluginError, Query
 from agent.cli.kubectl.options import check_name, connection_options, output_option, selector_option
 from agent.fleet.keys import DOMAIN, LEASE_LABEL, RELOAD
-from agent.fleet.leases import Lease, leases_path
+from agent.fleet.leases import Lease
 from agent.fleet.nodes import Node
 from agent.fleet.rollout import UNFINISHED, Progress, Stop, objection, progress_of, stops
 
@@ -54,6 +55,7 @@ class Rollout(Struct):
     selector: str
     names: Sequence[str] = ()
     warned: bool = False
+    asked_at: float = -math.inf
 
     def nodes(self, *, quiet: bool = False) -> list[Node]:
         terms = self.selector, self.vendor and f"{DOMAIN}{self.vendor}.present=true"
@@ -63,7 +65,10 @@ class Rollout(Struct):
     def standing(self, nodes: Sequence[Node]) -> Standing:
         progress = progress_of(nodes, self.vendor)
         held = self._leases(nodes) if nodes else []
-        return Standing(progress, list(stops(progress, held, datetime.now(timezone.utc))))
+        just_asked = time.monotonic() - self.asked_at < _AGENT_PATIENCE
+        return Standing(
+            progress, list(stops(progress, held, datetime.now(timezone.utc), just_asked=just_asked))
+        )
 
     def annotate(self, names: Sequence[str], token: str | None) -> None:
         """None removes the request."""
@@ -72,19 +77,15 @@ class Rollout(Struct):
             some = names[start : start + _NAMES_PER_COMMAND]
             if self.kubectl.run("annotate", "--overwrite", "nodes", *some, change).returncode:
                 raise PluginError("not every Node could be annotated; `rollout status` lists those that are")
+        self.asked_at = time.monotonic()
 
     def _leases(self, nodes: Sequence[Node]) -> list[Lease] | None:
         """None if they cannot be read."""
         usual = self.kubectl.namespace or _DEFAULT_LEASES
         said = {node.summary.lease_namespace if node.summary else usual for node in nodes if node.has_agent}
-        query = {"labelSelector": LEASE_LABEL}
+        items = partial(self.kubectl.items, "leases", dict[str, Any], Query(LEASE_LABEL), quiet=True)
         try:
-            paths = (leases_path(name) for name in sorted(filter(None, said)))
-            return [
-                lease
-                for path in paths
-                for lease in self.kubectl.items(path, dict[str, Any], query, quiet=True)
-            ]
+            return [lease for namespace in sorted(filter(None, said)) for lease in items(namespace)]
         except PluginError as error:
             if not self.warned:
                 render.warn(f"a node that has fallen silent cannot be told, as {error}")
@@ -126,7 +127,9 @@ def start(
         raise PluginError(f"no Node with {vendor} cards is named {', '.join(sorted(lacking))}")
     if not nodes:
         raise PluginError(f"no Node{' that matches' * bool(selector)} has {vendor} cards")
-    states = {each.name: each.state for each in progress_of(nodes, vendor)}
+    standing = job.standing(nodes)
+    states: dict[str, str] = {each.name: each.state for each in standing.nodes}
+    states |= {stop.node: "failed" for stop in standing.stops if states.get(stop.node) not in UNFINISHED}
     chosen = [node for node in nodes if _is_due(node, vendor, states.get(node.name), version)]
     installing = sum(
         bool(known and known.installs) for n in chosen if (known := n.summary and n.summary.vendor(vendor))
