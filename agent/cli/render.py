@@ -29,9 +29,14 @@ def emit(report: Json, output: str, draw: Callable[[Json], None]) -> None:
     if output == "json":
         click.echo(json.dumps(report, indent=2))
     elif output == "yaml":
-        click.echo(yaml.safe_dump(report, sort_keys=False), nl=False)
+        click.echo(to_yaml(report), nl=False)
     else:
         draw(report)
+
+
+def to_yaml(tree: object) -> str:
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(tree, Dumper=dumper, sort_keys=False)
 
 
 def _sentence(text: str) -> str:

@@ -31,7 +31,9 @@ _CONTINUED = " \\"
 
 def printable(text: object) -> str:
     """Text from a host or a snapshot must not drive the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in str(text))
+    if (whole := str(text)).isprintable():
+        return whole
+    return "".join(character if character.isprintable() else "?" for character in whole)
 
 
 def terminal_width(*, err: bool = False) -> int | None:
@@ -46,6 +48,8 @@ def terminal_width(*, err: bool = False) -> int | None:
 
 def _length(text: str) -> int:
     """In columns of a terminal, where a Chinese character takes two."""
+    if text.isascii():
+        return len(text)
     return sum(1 + (unicodedata.east_asian_width(character) in ("W", "F")) for character in text)
 
 
@@ -110,6 +114,12 @@ def _column_widths(columns: Sequence[Sequence[str]], width: int | None) -> list[
     return widths
 
 
+def _styled(cell: str, *, is_header: bool) -> str:
+    if is_header:
+        return click.style(cell, bold=True)
+    return click.style(cell, fg=COLOURS[cell]) if cell in COLOURS else cell
+
+
 class _Grid:
     """A table in which a cell that has no room goes below its row, after the name of its column."""
 
@@ -117,25 +127,26 @@ class _Grid:
         self._names = printable(headers).split()
         self._rows = [[_EMPTY if cell in (None, "") else printable(cell) for cell in row] for row in rows]
 
-    def lines(self, width: int | None) -> Iterator[Text]:
-        from rich.text import Text
-
+    def lines(self, width: int | None) -> Iterator[str]:
+        """With the terminal's codes for their styles."""
         widths = _column_widths(list(zip(self._names, *self._rows, strict=True)), width)
         for row in (self._names, *self._rows):
-            line, below = Text(), []
+            line, below = "", []
             for name, cell, room in zip(self._names, row, widths, strict=True):
                 shown = cell if _length(cell) <= room else ""
                 if room:
-                    line.append(shown, "bold" if row is self._names else COLOURS.get(shown, ""))
-                    line.append(" " * (room - _length(shown)) + _GAP)
+                    line += (
+                        _styled(shown, is_header=row is self._names) + " " * (room - _length(shown)) + _GAP
+                    )
                 if not shown and cell != _EMPTY and row is not self._names:
                     below += wrap(cell, width, f"  {name.lower()}: ")
-            line.rstrip()
-            yield line
-            yield from map(Text, below)
+            yield line.rstrip()
+            yield from below
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
-        return self.lines(options.max_width)
+        from rich.text import Text
+
+        return map(Text.from_ansi, self.lines(options.max_width))
 
 
 class _Prose:
@@ -159,10 +170,5 @@ def grid(headers: str, rows: Iterable[Sequence[object]]) -> RenderableType:
 
 
 def table(headers: str, rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-
-    console = Console()
-    with console.capture() as captured:
-        for line in _Grid(headers, rows).lines(terminal_width()):
-            console.print(line, soft_wrap=True)
-    click.echo(captured.get(), nl=False)
+    lines = _Grid(headers, rows).lines(terminal_width())
+    click.echo("\n".join(lines), color=False if os.environ.get("NO_COLOR") else None)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import yaml
 from click.testing import CliRunner
 from msgspec.structs import replace
 
@@ -155,6 +156,7 @@ def test_nodes_lists_the_unwell_first_and_no_row_spoils_another(cluster, sound, 
     assert [("labelSelector=pool%3Da" in each[1], "limit=500" in each[1]) for each in cluster.commands] == [
         (True, True)
     ] * 5
+    assert yaml.safe_load(plugin("nodes", "-o", "yaml")[1]) == json.loads(plugin("nodes", "-o", "json")[1])
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def in_process(*arguments):
         ("probe", [MODEL, FAR, f"VF of {paired.NIC}", "cambricon-pci-drv_s1m1"]),
         ("status", [MODEL, FAR, "xid-119"]),
         ("top --once", [MODEL, FAR, "/".join(POD[:2]), "61.0/96G"]),
-        ("top", [MODEL, FAR, "/".join(POD[:2]), "`accelnode doctor`"]),
+        ("top --interval 0.1", [MODEL, FAR, "/".join(POD[:2]), "`accelnode doctor`"]),
         ("doctor", [FAR, "xid-119"]),
         ("topo", [MODEL, FAR]),
         ("load", ["/etc/modprobe.d/no.conf:1"]),
@@ -81,7 +81,7 @@ def in_process(*arguments):
 )
 def test_a_report_fits_80_columns_and_breaks_no_word(crowded, command, whole):
     arguments = *command.split(), "--host-root", crowded.root
-    shown = on_terminal(*arguments, until="accelnode doctor" if command == "top" else None)
+    shown = on_terminal(*arguments, until="accelnode doctor" if "--interval" in command else None)
     assert [line for line in shown.splitlines() if len(line) > 80] == []
     assert [text for text in whole if text not in shown] == []
     piped = in_process(*arguments).output

@@ -16,7 +16,11 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 
 
 def on_terminal(*arguments, columns=80, until=None):
-    """What standard output and standard error show, without colours. At the text `until`, it gets Ctrl-C."""
+    """What standard output and standard error show, without colours.
+
+    It gets Ctrl-C at the second frame that has the text `until`. A frame that is interrupted may be written
+    twice, and the first does not start by returning the cursor.
+    """
     ours, theirs = os.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 50, columns, 0, 0))
     variables = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
@@ -33,7 +37,7 @@ def on_terminal(*arguments, columns=80, until=None):
         with suppress(OSError):  # Linux ends a terminal with EIO
             while select.select([ours], [], [], 60)[0] and (data := os.read(ours, 65536)):
                 shown += data
-                if until and until.encode() in shown:
+                if until and shown.count(until.encode()) > 1:
                     process.send_signal(signal.SIGINT)
                     until = None
     finally:

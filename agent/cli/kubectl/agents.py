@@ -8,7 +8,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from agent.cli import render
-from agent.cli.kubectl.client import Kubectl, PluginError, Query
+from agent.cli.kubectl.client import Kubectl, PluginError, Query, last_line
 from agent.cli.render_layout import Json
 from probes.document import Section
 
@@ -95,9 +95,7 @@ class Agent(Struct, frozen=True):
         done = self.kubectl.run("exec", *target, "--", *command, quiet=True)
         lines = done.stderr.decode(errors="replace").splitlines()
         if done.returncode and not any(line.startswith(_EXIT_NOTICE) for line in lines):
-            raise PluginError(
-                f"the agent of {self.node} cannot be reached: {lines[-1] if lines else 'no answer'}"
-            )
+            raise PluginError(f"the agent of {self.node} cannot be reached: {last_line(done.stderr)}")
         for line in lines[:_MOST_LINES]:
             if not line.startswith(_EXIT_NOTICE):
                 render.say(line, err=True)

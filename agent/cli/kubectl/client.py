@@ -64,7 +64,7 @@ class Kubectl(Struct, frozen=True, dict=True):
         while True:
             done = self.run("get", *self._listing(resource, query, namespace, token), quiet=quiet)
             if done.returncode:
-                said = (done.stderr or b"").decode(errors="replace").strip().rpartition("\n")[2]
+                said = last_line(done.stderr)
                 raise PluginError(f"the {resource} cannot be listed" + f": {said}" * bool(said))
             try:
                 page: _Page[T] = msgspec.json.decode(done.stdout, type=page_of[kind])
@@ -96,6 +96,10 @@ class Kubectl(Struct, frozen=True, dict=True):
         query = Query(selector, name and f"metadata.name={name}")
         now = datetime.now(timezone.utc)
         return [Node.read(node, now) for node in self.items("nodes", NodeObject, query, quiet=quiet)]
+
+
+def last_line(errors: bytes | None) -> str:
+    return (errors or b"").decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def current() -> Kubectl:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 
 import click
 import msgspec
@@ -23,8 +24,22 @@ def nodes(selector: str, output: str) -> int:
     """List the fleet, the unwell first, each with its reason."""
     found = sorted(client.current().nodes(selector), key=lambda node: (node.urgency, node.name))
     report = {"nodes": [node.to_json() for node in found]}
-    render.emit(report, output, partial(_draw_nodes, wide=output == "wide"))
+    if output == "yaml" and found:
+        click.echo("".join(["nodes:\n", *map(_as_yaml_item, report["nodes"])]), nl=False)
+    else:
+        render.emit(report, output, partial(_draw_nodes, wide=output == "wide"))
     return 0
+
+
+def _as_yaml_item(node: Json) -> str:
+    """Writing YAML takes longer than listing the Nodes, and most of a fleet differs only in its names."""
+    rest = {key: value for key, value in node.items() if key != "name"}
+    return f"- {render.to_yaml({'name': node['name']})}{_indented_yaml(msgspec.json.encode(rest))}"
+
+
+@cache
+def _indented_yaml(encoded: bytes) -> str:
+    return textwrap.indent(render.to_yaml(msgspec.json.decode(encoded)), "  ")
 
 
 def _draw_nodes(report: Json, *, wide: bool) -> None:

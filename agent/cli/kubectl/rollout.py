@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
@@ -18,7 +19,7 @@ from msgspec import Struct
 
 from agent.cli import render
 from agent.cli.kubectl import client
-from agent.cli.kubectl.client import Kubectl, PluginError, Query
+from agent.cli.kubectl.client import Kubectl, PluginError, Query, last_line
 from agent.cli.kubectl.options import check_name, connection_options, output_option, selector_option
 from agent.fleet.keys import DOMAIN, LEASE_LABEL, RELOAD
 from agent.fleet.leases import Lease
@@ -28,7 +29,8 @@ from agent.fleet.rollout import UNFINISHED, Progress, Stop, objection, progress_
 _POLL = 2.0
 _POLL_SHARE = 0.2  # of the time, so that a large fleet is listed less often
 _AGENT_PATIENCE = 60.0
-_NAMES_PER_COMMAND = 100
+_NAMES_PER_COMMAND = 10  # past this burst, one kubectl keeps to five requests a second
+_COMMANDS_AT_ONCE = 4
 _DEFAULT_LEASES = "accelnode"  # for agents of the first release, which do not say
 
 
@@ -73,10 +75,15 @@ class Rollout(Struct):
     def annotate(self, names: Sequence[str], token: str | None) -> None:
         """None removes the request."""
         change = f"{RELOAD}{self.vendor}{'-' if token is None else f'={token}'}"
-        for start in range(0, len(names), _NAMES_PER_COMMAND):
+
+        def send(start: int) -> None:
             some = names[start : start + _NAMES_PER_COMMAND]
-            if self.kubectl.run("annotate", "--overwrite", "nodes", *some, change).returncode:
-                raise PluginError("not every Node could be annotated; `rollout status` lists those that are")
+            done = self.kubectl.run("annotate", "--overwrite", "nodes", *some, change, quiet=True)
+            if done.returncode:
+                raise PluginError(f"not every Node could be annotated: {last_line(done.stderr)}")
+
+        with ThreadPoolExecutor(_COMMANDS_AT_ONCE) as pool:
+            list(pool.map(send, range(0, len(names), _NAMES_PER_COMMAND)))
         self.asked_at = time.monotonic()
 
     def _leases(self, nodes: Sequence[Node]) -> list[Lease] | None:
