@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from agent.snapshot.free_text import without_secrets
 from modules.command import find_program, run
 from modules.systemd import runs_systemd, start_transient, systemctl, unit_state
 from probes.root import HostRoot
@@ -63,6 +62,8 @@ class Install(Struct, frozen=True):
     def _judge(self, status: int | None, output: str, more: str = "") -> str | None:
         if status == 0:
             return None
+        from agent.snapshot.free_text import without_secrets  # its expressions would slow every start
+
         if status is None:
             how = "could not be started"
         elif status == _TIMED_OUT:
