@@ -32,7 +32,7 @@ def test_a_healthy_host(healthy):
     healthy.write("/etc/os-release", 'ID=ubuntu\nVERSION_ID="24.04"')
     healthy.write("/sys/class/dmi/id/product_name", "PowerEdge XE9680")
     expected = """
-        accelnode.io/ gpudirect=peermem wait=false
+        accelnode.io/ gpudirect=peermem health=ok wait=false
         accelnode.io/mellanox. count=1 device-id=1021 model=ConnectX-7 present=true wait=false
         accelnode.io/ mellanox.reload-pending=false nvidia.reload-pending=false
         accelnode.io/nvidia. count=1 device-id=20b0 driver-version=550.54.15 gpudirect=peermem

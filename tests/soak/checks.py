@@ -40,6 +40,8 @@ def of_rest(view):
     for name, verdict in verdicts.items():
         if verdict["state"] not in ("ready", "skipped"):
             yield f"all faults are over, but {name} is {verdict['state']}: {verdict['message']}"
+    if view.status["health"] != "ok":
+        yield f"all faults are over, but the node's health is {view.status['health']}"
 
 
 def of_command(name, answer, status):
@@ -113,11 +115,17 @@ def _libraries(model, view):
 def _labels(model, view):
     labels, wanted = view.status["labels"], model.labels()
     yield from _differences("the status", {key: labels.get(key) for key in wanted}, "the model", wanted)
+    to_repair = view.status["faultCondition"]["state"] == "failed"
+    if to_repair and all(map(model.is_sound, model.cards)):
+        yield f"every card is sound, and a repairer is told: {view.status['faultCondition']['message']}"
+    if model.has(Unplug) and view.status["health"] == "ok" and view.status["missing"]:
+        yield "a card is missing, and the node's health is ok"
     if not model.has(ApiOutage):
         yield from _differences("the Node", view.node["metadata"]["labels"], "the status", labels)
         conditions = {each["type"]: each["status"] == "True" for each in view.node["status"]["conditions"]}
         ready = view.status["condition"]["state"] in ("ready", "skipped")
-        yield from _differences("the Node", conditions, "the status", {"AcceleratorsReady": ready})
+        said = {"AcceleratorsReady": ready, "AcceleratorFault": to_repair}
+        yield from _differences("the Node", conditions, "the status", said)
     if view.features is not None:
         own = {key: value for key, value in labels.items() if key.startswith("accelnode.io/")}
         yield from _differences("the feature file", view.features, "the status", own)

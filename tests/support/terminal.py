@@ -25,7 +25,8 @@ def on_terminal(*arguments, columns=80, until=None):
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 50, columns, 0, 0))
     variables = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES")}
     process = subprocess.Popen(
-        [ACCELNODE, *map(str, arguments)],
+        # A shell's background job ignores SIGINT, and so would its children.
+        ["env", "--default-signal=INT", ACCELNODE, *map(str, arguments)],
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
