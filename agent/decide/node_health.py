@@ -37,10 +37,8 @@ def judge_node(
         unsettled |= {*before, _HOST}
     if unsettled or any(map(_is_registering, vendors)):
         unsettled.add(_HOST)
-    certain, current = (
-        list[Trouble](),
-        {name: list[Trouble]() for name in (*(v.name for v in vendors), _HOST)},
-    )
+    certain: list[Trouble] = []
+    current: dict[str, list[Trouble]] = {_HOST: [], **{vendor.name: [] for vendor in vendors}}
     for name, trouble in _troubles(case, vendors, diagnosis):
         (certain if trouble.code in _CERTAIN else current[name]).append(trouble)
     for name in (v.name for v in vendors if _is_partly_seen(v) and v.name not in unsettled):

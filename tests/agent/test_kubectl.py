@@ -13,7 +13,7 @@ import yaml
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from agent.cli.kubectl import main, rollout
+from agent.cli.kubectl import main, rollout_progress
 from agent.cli.kubectl.client import Kubectl, PluginError
 from agent.cli.kubectl.options import without_switch_values
 from agent.fleet.leases import TIME
@@ -75,7 +75,9 @@ def cluster(monkeypatch):
         return subprocess.CompletedProcess(arguments, *answer)
 
     monkeypatch.setattr(Kubectl, "run", run)
-    monkeypatch.setattr(rollout, "time", SimpleNamespace(**vars(rollout.time) | {"sleep": lambda _: None}))
+    monkeypatch.setattr(
+        rollout_progress, "time", SimpleNamespace(**vars(rollout_progress.time) | {"sleep": lambda _: None})
+    )
     return cluster
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from msgspec import Struct
 
@@ -112,9 +113,11 @@ class Agent(Struct, frozen=True):
             raise PluginError(f"the agent of {self.node} gave no report")
         return status, report
 
-    def draw(self, draw: Callable[[], object]) -> None:
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """A report of another shape than we know ends in a plain line."""
         try:
-            draw()
+            yield
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise PluginError(f"the report of {self.node} cannot be drawn ({error!r}); try -o json") from None
 

@@ -91,11 +91,11 @@ class Kubectl(Struct, frozen=True, dict=True):
         server = given[-1] if given else self.run(*view, quiet=True).stdout.decode(errors="replace")
         return "/" in server.rpartition("://")[2].rstrip("/")
 
-    def nodes(self, selector: str = "", name: str = "", *, quiet: bool = False) -> list[Node]:
+    def nodes(self, selector: str = "", name: str = "") -> list[Node]:
         """By a list, also for one `name`, so that no other permission is needed."""
         query = Query(selector, name and f"metadata.name={name}")
         now = datetime.now(timezone.utc)
-        return [Node.read(node, now) for node in self.items("nodes", NodeObject, query, quiet=quiet)]
+        return [Node.read(node, now) for node in self.items("nodes", NodeObject, query)]
 
 
 def last_line(errors: bytes | None) -> str:

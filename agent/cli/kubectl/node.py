@@ -23,7 +23,8 @@ from agent.cli.render_layout import Json
 def _show(node: str, output: str, draw: Callable[[Json], None], *command: str) -> int:
     agent = Agent.find(client.current(), node)
     status, report = agent.report(*command)
-    agent.draw(partial(render.emit, report, output, draw))
+    with agent.drawing():
+        render.emit(report, output, draw)
     return status
 
 
@@ -82,7 +83,8 @@ def top(node: str, interval: float, once: bool, output: str) -> int:
     with Live(auto_refresh=False) as live, suppress(KeyboardInterrupt):
         while True:
             _, report = agent.report("top")
-            agent.draw(lambda: live.update(render_top.view(report), refresh=True))  # noqa: B023
+            with agent.drawing():
+                live.update(render_top.view(report), refresh=True)
             time.sleep(interval)
     return 0
 
