@@ -300,6 +300,8 @@ def test_start_asks_only_the_nodes_that_need_it(cluster, sound):
         return [name for each in cluster.commands if each[0] == "annotate" for name in each[3:-1]]
 
     assert asked("--dry-run") == []
+    said = plugin("rollout", "start", "nvidia", "current", "--dry-run")[1]
+    assert "Would ask 1 of 1 node to reload nvidia; 0 with an installCommand." in said
     assert asked("--version=550.54.15", "--no-wait") == ["failed"]
     assert asked("--version=580.82.07", "--no-wait") == ["current"]
 

@@ -60,10 +60,8 @@ def start(
         bool(known and known.installs) for n in chosen if (known := n.summary and n.summary.vendor(vendor))
     )
     verb = "Would ask" if dry_run else "Asking"
-    render.say(
-        f"{verb} {len(chosen)} of {len(nodes)} nodes to reload {vendor}; {installing} install first.",
-        err=True,
-    )
+    share = f"{len(chosen)} of {len(nodes)} node{'s' * (len(nodes) != 1)}"
+    render.say(f"{verb} {share} to reload {vendor}; {installing} with an installCommand.", err=True)
     if dry_run:
         report = {"nodes": [{"name": node.name, "driver": node.driver(vendor)} for node in chosen]}
         rows = [list(each.values()) for each in report["nodes"]]
