@@ -12,12 +12,14 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
+from agent.configuration.by_node import ByNode
+from agent.configuration.groups import read_groups
+from agent.configuration.plugin_configs import read_plugin_configs
 from agent.configuration.snapshot_paths import without_host_paths
 from agent.configuration.text import ConfigText, kept_copy, read_at_start, read_text
 from agent.hami import limiter_files
@@ -32,9 +34,6 @@ from probes.profile import Module, Profile
 from probes.root import HostRoot
 from probes.runtime import kubelet_root
 from probes.vendors.profiles import load_profiles, profile_files
-
-if TYPE_CHECKING:
-    from agent.configuration.by_node import ByNode
 
 log = logging.getLogger(__name__)
 
@@ -156,14 +155,11 @@ def _with_groups(
     given: Config, profiles: Sequence[Profile], document: Document
 ) -> tuple[Config, ByNode | None]:
     base = _complete(profiles, given, document)
-    if not (base.node_groups or any(vendor.plugin_configs for vendor in base.vendors.values())):
-        return base, None
-    from agent.configuration.by_node import ByNode  # a start without them does not wait for these
-    from agent.configuration.groups import read_groups
-    from agent.configuration.plugin_configs import read_plugin_configs
-
-    groups = read_groups(document, given, profiles, partial(_complete, profiles))
-    return base, ByNode(base, groups, read_plugin_configs(base))
+    groups, named = (
+        read_groups(document, given, profiles, partial(_complete, profiles)),
+        read_plugin_configs(base),
+    )
+    return base, ByNode(base, groups, named) if groups or named else None
 
 
 def _complete(profiles: Sequence[Profile], config: Config, document: Document) -> Config:

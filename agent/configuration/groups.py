@@ -27,9 +27,7 @@ FIXED = {
 }
 _FIXED_FOR_VENDORS = dict.fromkeys(("driverImage", "pluginConfigs.directory"), _ONE_POD)
 # Our own labels that follow from the settings, and the same in a profile's templates.
-_OF_THE_OUTCOME = re.compile(
-    rf"{re.escape(DOMAIN)}(.*\.)?(node-group|health|wait|gpudirect|driver-container)"
-)
+_OF_THE_OUTCOME = rf"{re.escape(DOMAIN)}(.*\.)?(node-group|health|wait|gpudirect|driver-container)"
 _OUTCOMES = ("{replicas}", "{sharing}", "{migStrategy}", "{wait}")
 
 
@@ -76,7 +74,7 @@ def group_parts(document: Document) -> Iterator[tuple[str, Document]]:
 def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequence[Profile]) -> str | None:
     """A label that the group itself changes would have a node leave and join it for ever."""
     keys = {requirement.key for requirement in selector}
-    changing = {key for key in keys if _OF_THE_OUTCOME.fullmatch(key)}
+    changing = {key for key in keys if re.fullmatch(_OF_THE_OUTCOME, key)}
     for profile in profiles:
         templates = {key: value for family in profile.labels.values() for key, value in family.items()}
         changing |= {key for key in keys if any(each in templates.get(key, "") for each in _OUTCOMES)}

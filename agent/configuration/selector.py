@@ -11,7 +11,7 @@ from probes.profile import LabelKey
 
 _KEY = r"(?:[-a-z0-9.]{1,253}/)?[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
 _VALUE = r"(?:[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?)?"
-_TERM = re.compile(
+_TERM = (  # compiled on first use, which most starts never reach
     rf"(?a)! ?(?P<absent>{_KEY})|(?P<key>{_KEY})"
     rf"(?: ?(?P<sign>[=!]?=|[<>]) ?(?P<value>{_VALUE})| (?P<word>(?i:in|notin)) ?\((?P<values>[^()]*)\))?"
 )
@@ -90,7 +90,7 @@ def parse_selector(text: str) -> Selector:
 
 
 def _requirement(term: str) -> Requirement:
-    found = _TERM.fullmatch(term)
+    found = re.fullmatch(_TERM, term)
     values = [each.strip() for each in (found["values"] or found["value"] or "").split(",")] if found else []
     if not found or not all(re.fullmatch(f"(?a){_VALUE}", each) for each in values):
         examples = "pool=a, pool!=a, pool in (a,b), pool or !pool"

@@ -1,7 +1,12 @@
 """The agent starts without what it does not need yet."""
 
+import importlib
+import inspect
+import pkgutil
 import subprocess
 import sys
+
+from msgspec import Struct
 
 from agent.cli.main import accelnode
 
@@ -26,6 +31,18 @@ def test_the_daemon_starts_without_the_heavy_libraries_and_the_other_commands():
         "pyroute2",
         "agent.cli.reload",
     }
+
+
+def test_no_put_off_import_hides_the_type_of_a_field():
+    """msgspec resolves them for `inspect.signature`, `help` and every conversion."""
+    packages = map(importlib.import_module, ("agent", "modules", "probes"))
+    found = [each.name for p in packages for each in pkgutil.walk_packages(p.__path__, f"{p.__name__}.")]
+    modules = [importlib.import_module(name) for name in found if not name.endswith("__main__")]
+    records = {each for module in modules for _, each in inspect.getmembers(module, inspect.isclass)}
+    records = {each for each in records if issubclass(each, Struct)}
+    assert len(records) > 100
+    for record in records:
+        assert set(inspect.signature(record).parameters) == set(record.__struct_fields__)
 
 
 def test_what_the_resting_daemon_asks_of_processes_needs_no_psutil():
