@@ -148,9 +148,7 @@ class BootMemory(Section, frozen=True):
     announced: dict[str, float | None] = {}  # findings that have had an Event, and when they ended
     troubles: dict[str, tuple[Trouble, ...]] = {}  # by vendor, as they were when it was last settled
     to_repair: frozenset[str] = frozenset()  # addresses of the cards that the fault condition names
-    doubted: frozenset[str] = (
-        frozenset()
-    )  # faults that it names only if the vendor's library has no all-clear
+    doubted: frozenset[str] = frozenset()  # faults that it names only without the library's all-clear
 
     def shifted(self, seconds: float) -> BootMemory:
         """For a clock that is `seconds` ahead of the one that it was written by."""

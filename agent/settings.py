@@ -10,7 +10,6 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -22,6 +21,7 @@ from agent.configuration.groups import read_groups
 from agent.configuration.plugin_configs import read_plugin_configs
 from agent.configuration.snapshot_paths import without_host_paths
 from agent.configuration.text import ConfigText, kept_copy, read_at_start, read_text
+from agent.fleet.keys import NAME_PATTERN
 from agent.hami import limiter_files
 from agent.memory import NodeChoice
 from agent.pools import read_shared_config
@@ -116,9 +116,7 @@ class Settings(Struct, frozen=True):
     @property
     def host_cdi_dir(self) -> str | None:
         """As the container runtime names it."""
-        if self.cdi_dir is None:
-            return None
-        return "/" + str(self.cdi_dir).removeprefix(self.host.directory).lstrip("/")
+        return self.host.path_on_host(self.cdi_dir) if self.cdi_dir else None
 
     def reread(self) -> Settings:
         """With the file as it is now. What the options say stays as it was. Raises DocumentError."""
@@ -154,15 +152,13 @@ def _with_ipoib(profile: Profile) -> Profile:
 def _with_groups(
     given: Config, profiles: Sequence[Profile], document: Document
 ) -> tuple[Config, ByNode | None]:
-    base = _complete(profiles, given, document)
-    groups, named = (
-        read_groups(document, given, profiles, partial(_complete, profiles)),
-        read_plugin_configs(base),
-    )
+    base = _complete(given, profiles, document)
+    groups = read_groups(document, given, profiles, _complete)
+    named = read_plugin_configs(base)
     return base, ByNode(base, groups, named) if groups or named else None
 
 
-def _complete(profiles: Sequence[Profile], config: Config, document: Document) -> Config:
+def _complete(config: Config, profiles: Sequence[Profile], document: Document) -> Config:
     if config.rdma.shared_config:
         pools = (*config.rdma.pools, *read_shared_config(Path(config.rdma.shared_config)))
         config = replace(config, rdma=replace(config.rdma, pools=pools))
@@ -298,6 +294,6 @@ def _cluster_access(host: HostRoot, kubeconfig: Path | None, name: str) -> Clust
     in_pod = host.live and "KUBERNETES_SERVICE_HOST" in os.environ
     if not kubeconfig and not in_pod:
         return None
-    if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", name):
+    if not re.fullmatch(NAME_PATTERN, name):
         raise SettingsError(f"--node-name: {name!r} is not a Node's name (lower case, digits, '-' and '.')")
     return ClusterAccess(name, kubeconfig, HostRoot.open("/").text(_POD_NAMESPACE) if in_pod else None)

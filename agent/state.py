@@ -88,6 +88,11 @@ class Finding(Section, frozen=True):
     device: str | None = None  # the address of the card that it is about
     fault: str | None = None  # the code of the fault that it is about
 
+    @property
+    def headline(self) -> str:
+        """The evidence without the lines that it quotes."""
+        return self.evidence.partition(" | ")[0]
+
 
 class PathVerdict(Struct, frozen=True):
     """Whether one accelerator can do GPUDirect RDMA."""

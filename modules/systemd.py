@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from modules.command import Completed, run
+from modules import command
 from probes.root import HostRoot, parse_fields
 
 _DEADLINE = 30.0
@@ -15,8 +15,8 @@ def runs_systemd(host: HostRoot) -> bool:
     return host.live and host.exists("/run/systemd/system")
 
 
-async def systemctl(host: HostRoot, *arguments: str, deadline: float = _DEADLINE) -> Completed:
-    return await run(host, ["systemctl", *arguments], deadline)
+async def systemctl(host: HostRoot, *arguments: str, deadline: float = _DEADLINE) -> command.Completed:
+    return await command.run(host, ["systemctl", *arguments], deadline)
 
 
 async def unit_state(host: HostRoot, unit: str) -> dict[str, str]:
@@ -28,9 +28,9 @@ async def unit_state(host: HostRoot, unit: str) -> dict[str, str]:
     return state
 
 
-async def start_transient(host: HostRoot, unit: str, options: Sequence[str], command: Sequence[str]) -> None:
+async def start_transient(host: HostRoot, unit: str, options: Sequence[str], program: Sequence[str]) -> None:
     """The unit stays after its command has ended, until it is stopped. Raises OSError."""
-    arguments = (each.replace("$", "$$") for each in command)  # systemd would expand variables
+    arguments = (each.replace("$", "$$") for each in program)  # systemd would expand variables
     starter = "systemd-run", "--quiet", f"--unit={unit}", "--remain-after-exit", *options, "--"
-    if (done := await run(host, [*starter, *arguments], _DEADLINE)).status != 0:
+    if (done := await command.run(host, [*starter, *arguments], _DEADLINE)).status != 0:
         raise OSError(f"systemd-run {unit}: {done.output or 'no answer'}")

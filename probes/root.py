@@ -70,6 +70,10 @@ class HostRoot(Struct, frozen=True):
         """Where this process finds the host's `path`. It need not exist."""
         return Path(self._local(self._walk(path, follow=follow)))
 
+    def path_on_host(self, local: Path) -> str:
+        """The reverse of `locate`. A path outside this root keeps its name."""
+        return "/" + str(local).removeprefix(self.directory).lstrip("/")
+
     def stat(self, path: str, *, follow: bool = True) -> os.stat_result | None:
         try:
             local, found = self._find(path, follow=follow)

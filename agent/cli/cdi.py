@@ -75,8 +75,6 @@ def generate(
 def _faults(vendor: VendorState) -> Iterator[str]:
     """A spec keeps a faulted card, so that the containers which have it can restart."""
     for each in (each for each in vendor.devices if each.healthy is False and each.device.role != "switch"):
-        own = (
-            finding.evidence.partition(" | ")[0] for finding in each.findings if finding.severity == "error"
-        )
+        own = (finding.headline for finding in each.findings if finding.severity == "error")
         fault = next(own, f"{each.device.address}: {each.verdict.message}")
         yield f"{fault}. The spec does not keep containers off it; `accelnode doctor` says what to do."

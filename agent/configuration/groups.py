@@ -44,7 +44,7 @@ def read_groups(
     document: Document,
     base: Config,
     profiles: Sequence[Profile],
-    complete: Callable[[Config, Document], Config],
+    complete: Callable[[Config, Sequence[Profile], Document], Config],
 ) -> tuple[Group, ...]:
     """`base` is what `document` was decoded to. Raises DocumentError."""
     if len(base.node_groups) > MAX_GROUPS:
@@ -61,7 +61,7 @@ def read_groups(
         for key, why in (FIXED | fixed).items():
             if part.has_read(key):
                 raise part.error(key, f"it cannot differ by node, because {why}")
-        groups[given.name] = Group(given.name, selector, complete(config, part))
+        groups[given.name] = Group(given.name, selector, complete(config, profiles, part))
     return tuple(groups.values())
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
 from agent.config import Config
-from agent.fleet.keys import HEALTH, NODE_GROUP
+from agent.fleet.keys import DOMAIN, HEALTH, NODE_GROUP
 from agent.memory import Card, Memory, Reload
 from agent.state import OWN_FAMILY, GpuDirect, Labels, VendorState
 from modules.policy import Policy, installer_at_work
@@ -18,7 +18,6 @@ from probes.gpudirect import has_route
 from probes.profile import LABELLED_TRAITS, Profile
 from probes.unknown import NotRead, Unreadable
 
-_OWN = "accelnode.io/"
 _NFD = "feature.node.kubernetes.io/"
 _MAX_LENGTH = 63
 _MODES = {"0302": "compute", "0300": "graphics"}
@@ -39,14 +38,14 @@ def wanted_labels(
     policy: Policy,
 ) -> dict[str, dict[str, str]]:
     cards = memory.cards
-    own = {f"{_OWN}wait": _flag(drivers)}
+    own = {f"{DOMAIN}wait": _flag(drivers)}
     labels = {OWN_FAMILY: own}
     for vendor, state in zip(facts.vendors, vendors, strict=True):
         own |= _own_labels(vendor, state, cards) | _reload_pending(vendor, memory)
         if config.vendor(vendor.name).driver_image:
             runs = vendor.name in policy.containerised and not _is_being_replaced(vendor.name, memory.reload)
             runs &= not _awaits_rdma_container(facts, vendor, policy)
-            own[f"{_OWN}{vendor.name}.driver-container"] = str(runs).lower()
+            own[f"{DOMAIN}{vendor.name}.driver-container"] = str(runs).lower()
         if not config.vendor(vendor.name).enabled:
             continue
         labels.setdefault("nfd", _host_labels(facts)).update(_pci_labels(vendor.devices))
@@ -57,7 +56,7 @@ def wanted_labels(
         for family, templates in vendor.profile.labels.items():
             labels.setdefault(family, {}).update(_fill(templates, variables))
     if route := _host_route(facts, vendors):
-        own[f"{_OWN}gpudirect"] = route
+        own[f"{DOMAIN}gpudirect"] = route
     unwanted = {family for family, mode in config.labels.families.items() if mode == "off"}
     return {family: keys for family, keys in labels.items() if keys and family not in unwanted}
 
@@ -81,7 +80,7 @@ def weakest_route(routes: Iterable[GpuDirect | None]) -> GpuDirect | None:
 
 
 def published_route(memory: Memory, vendor: str) -> GpuDirect | None:
-    value = memory.boot.labels.get(OWN_FAMILY, {}).get(f"{_OWN}{vendor}.gpudirect")
+    value = memory.boot.labels.get(OWN_FAMILY, {}).get(f"{DOMAIN}{vendor}.gpudirect")
     return next((route for route in get_args(GpuDirect) if route == value), None)
 
 
@@ -92,7 +91,7 @@ def lowered_flags(profile: Profile, config: Config) -> dict[str, dict[str, str]]
         family: {key: "false" for key, value in keys.items() if value == "{wait}"}
         for family, keys in families.items()
     }
-    return {OWN_FAMILY: {f"{_OWN}{profile.name}.wait": "false"}} | {f: k for f, k in theirs.items() if k}
+    return {OWN_FAMILY: {f"{DOMAIN}{profile.name}.wait": "false"}} | {f: k for f, k in theirs.items() if k}
 
 
 def _awaits_rdma_container(facts: HostFacts, vendor: VendorFacts, policy: Policy) -> bool:
@@ -110,10 +109,10 @@ def wait_flags(facts: HostFacts, vendor: VendorFacts, config: Config | None = No
     families = (keys for each in (vendor, *waiting) for keys in each.profile.labels.values())
     theirs = (key for keys in families for key, value in keys.items() if value == "{wait}")
     return {
-        f"{_OWN}wait",
-        f"{_OWN}{vendor.name}.wait",
+        f"{DOMAIN}wait",
+        f"{DOMAIN}{vendor.name}.wait",
         *theirs,
-        *(f"{_OWN}{v.name}.peermem.wait" for v in riders),
+        *(f"{DOMAIN}{v.name}.peermem.wait" for v in riders),
     }
 
 
@@ -126,7 +125,7 @@ def flags_at_shutdown(facts: HostFacts, vendors: Sequence[VendorState]) -> set[s
         if parts[f"{vendor.name}.driver"].state != "skipped"
         for flag in wait_flags(facts, vendor)
     }
-    return flags - {f"{_OWN}{name}.wait" for name, part in parts.items() if part.state == "skipped"}
+    return flags - {f"{DOMAIN}{name}.wait" for name, part in parts.items() if part.state == "skipped"}
 
 
 def _is_being_replaced(vendor: str, reload: Reload | None) -> bool:
@@ -151,12 +150,12 @@ def _own_labels(vendor: VendorFacts, state: VendorState, cards: Mapping[str, Car
         room = _MAX_LENGTH - len(f"{vendor.name}.count.")
         short = Counter(sanitise(model, room) for model in models.elements())
         values |= {f"count.{model}": str(count) for model, count in short.items()}
-    return {f"{_OWN}{vendor.name}.{name}": value for name, value in values.items() if value}
+    return {f"{DOMAIN}{vendor.name}.{name}": value for name, value in values.items() if value}
 
 
 def _reload_pending(vendor: VendorFacts, memory: Memory) -> dict[str, str]:
     """While a module's file is unread, the label stays as it is. One without a version shows no upgrade."""
-    key, published = f"{_OWN}{vendor.name}.reload-pending", memory.boot.labels.get(OWN_FAMILY, {})
+    key, published = f"{DOMAIN}{vendor.name}.reload-pending", memory.boot.labels.get(OWN_FAMILY, {})
     if any(module.outdated for module in vendor.modules):
         return {key: "true"}
     if any(isinstance(module.needs_reload, (NotRead, Unreadable)) for module in vendor.modules):
@@ -259,7 +258,7 @@ def is_wait_flag(key: str) -> bool:
 def vendor_of(key: str, profiles: Iterable[Profile]) -> str | None:
     """Whose cards a label is worked out from. None for a label of the whole host."""
     for each in profiles:
-        if key.startswith(f"{_OWN}{each.name}.") or any(key in keys for keys in each.labels.values()):
+        if key.startswith(f"{DOMAIN}{each.name}.") or any(key in keys for keys in each.labels.values()):
             return each.name
     return None
 
@@ -271,7 +270,7 @@ def setbacks(published: Labels, wanted: Labels) -> dict[str, tuple[str, str]]:
         for key, value in keys.items():
             new = wanted.get(family, {}).get(key)
             raised = is_wait_flag(key) and (value, new) == ("false", "true")
-            lost = key.startswith(_OWN) and key.endswith("gpudirect") and value not in (new, "none")
+            lost = key.startswith(DOMAIN) and key.endswith("gpudirect") and value not in (new, "none")
             if (new is None and key not in (HEALTH, NODE_GROUP)) or raised or lost:
                 found[key] = family, value
     return found

@@ -135,6 +135,6 @@ def _effect(finding: Finding, diagnosis: Diagnosis) -> NodeHealth:
 
 
 def _trouble(health: NodeHealth, finding: Finding) -> Trouble:
-    message = cut_to_bytes(finding.evidence.partition(" | ")[0], _MESSAGE_BYTES)
+    message = cut_to_bytes(finding.headline, _MESSAGE_BYTES)
     subject = cut_to_bytes(finding.subject, _SUBJECT_BYTES)
     return Trouble(health, finding.severity, finding.code, subject, message)

@@ -1,6 +1,7 @@
 """The names on a Node and on a Lease through which agents and `kubectl accelnode` talk."""
 
 DOMAIN = "accelnode.io/"
+NAME_PATTERN = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"  # of a Node
 
 HEALTH = "accelnode.io/health"
 NODE_GROUP = "accelnode.io/node-group"

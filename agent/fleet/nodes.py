@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -102,12 +102,11 @@ class Node(Struct, frozen=True):
     @property
     def models(self) -> dict[str, int]:
         """Its accelerators, or without any its NICs. The labels stand in for a summary."""
-        by_role: dict[str, Counter[str]] = {"accelerator": Counter(), "nic": Counter()}
-        for cards in (
-            (cards for vendor in self.summary.vendors for cards in vendor.cards) if self.summary else ()
-        ):
-            by_role.setdefault(cards.role, Counter())[cards.model] += cards.count
         if self.summary:
+            by_role: dict[str, Counter[str]] = defaultdict(Counter)
+            for vendor in self.summary.vendors:
+                for cards in vendor.cards:
+                    by_role[cards.role][cards.model] += cards.count
             return dict(by_role["accelerator"] or by_role["nic"])
         prefixes = (key.removesuffix("model") for key in self.labels if key.endswith(".model"))
         counts = {self.labels[f"{prefix}model"]: self.labels.get(f"{prefix}count", "") for prefix in prefixes}

@@ -13,7 +13,8 @@ from probes.document import Section
 
 # In the order of the list. `asked`: no agent has taken the request up. `ended`: nobody knows how.
 State = Literal["failed", "refused", "running", "asked", "waiting", "ended", "done"]
-UNFINISHED = ("running", "asked", "waiting")
+NOT_BEGUN = ("asked", "waiting")
+UNFINISHED = ("running", *NOT_BEGUN)
 _OUTCOMES: Mapping[str, State] = {"failed": "failed", "refused": "refused", "done": "done", "turn": "waiting"}
 
 

@@ -36,7 +36,7 @@ class ShutdownHook:
     @classmethod
     def of(cls, host: HostRoot, run_dir: Path) -> ShutdownHook | None:
         """None without systemd, and for a run directory that the host cannot see or a unit cannot name."""
-        directory = "/" + str(run_dir).removeprefix(host.directory).lstrip("/")
+        directory = host.path_on_host(run_dir)
         if not (runs_systemd(host) and re.fullmatch(r"(?a)[-\w./]+", directory) and host.exists(directory)):
             return None
         return (

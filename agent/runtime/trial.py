@@ -9,6 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -17,7 +18,8 @@ from agent.runtime.documents import ConfigFile
 from agent.runtime.journal import Journal, Trial, digest, write
 from agent.runtime.plan import Plan
 from agent.runtime.wanted import RefusedError, Wanted
-from modules import command
+from modules.command import Completed
+from modules.systemd import systemctl
 from modules.verdict import Verdict, failed, ready
 from probes.root import HostRoot
 from probes.runtime import Runtime
@@ -28,6 +30,7 @@ Ask = Callable[[], Awaitable[Runtime | None]]
 
 _RESTART_SECONDS = 180.0
 _ANSWER_SECONDS = 90.0  # containerd answers only once it has found every container again
+_systemctl = partial(systemctl, deadline=_RESTART_SECONDS)
 _POLL_SECONDS = 0.5
 _MAX_RESTARTS = 2  # the second is for a process that died without learning whether the first had begun
 _MAX_FAILURES = 50
@@ -141,9 +144,5 @@ async def _answer(ask: Ask) -> Runtime | None:
         await asyncio.sleep(_POLL_SECONDS)
 
 
-async def _systemctl(host: HostRoot, *arguments: str) -> command.Completed:
-    return await command.run(host, ["systemctl", *arguments], _RESTART_SECONDS)
-
-
-def _complaint(done: command.Completed) -> str:
+def _complaint(done: Completed) -> str:
     return "systemctl timed out" if done.timed_out else done.output.partition("\n")[0].rstrip(".")

@@ -15,16 +15,8 @@ from agent.cli.kubectl.options import connection_options, without_switch_values
 
 _COMMANDS = (
     *(fleet.nodes, fleet.outliers, rollout.rollout),
-    *(
-        node.doctor,
-        node.status,
-        node.topo,
-        node.top,
-        node.snapshot,
-        node.hold,
-        node.release,
-        node.clear_fault,
-    ),
+    *(node.doctor, node.status, node.topo, node.top, node.snapshot),
+    *(node.hold, node.release, node.clear_fault),
 )
 
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
+from agent.fleet.keys import NAME_PATTERN
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Those of `kubectl options` that say how to reach a cluster. They are handed on as they are.
@@ -36,7 +38,7 @@ def _keep_namespace(context: click.Context, _: click.Parameter, given: str | Non
 def check_name(name: str) -> str:
     """Of a Node, a namespace or a vendor. It goes into a URL or a command."""
     bare = name.lower().removeprefix("node/")
-    if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", bare):
+    if not re.fullmatch(NAME_PATTERN, bare):
         raise click.BadParameter(f"{name!r} is not a name (lower case, digits, '-' and '.')")
     return bare
 

@@ -15,7 +15,7 @@ from agent.cli.kubectl.options import check_name, connection_options, output_opt
 from agent.cli.kubectl.rollout_progress import Rollout, conclude, draw_stop, follow
 from agent.fleet.keys import RELOAD
 from agent.fleet.nodes import Node
-from agent.fleet.rollout import UNFINISHED, objection
+from agent.fleet.rollout import NOT_BEGUN, UNFINISHED, objection
 
 
 @click.group()
@@ -104,7 +104,7 @@ def cancel(vendor: str, selector: str, output: str) -> int:
     nodes = job.nodes()
     standing = job.standing(nodes)
     job.annotate([node.name for node in nodes if RELOAD + vendor in node.annotations], None)
-    called_off, running = standing.names("asked", "waiting"), standing.names("running")
+    called_off, running = standing.names(*NOT_BEGUN), standing.names("running")
 
     def draw(_: object) -> None:
         render.say(f"Called off {len(called_off)} of {len(standing.nodes)} nodes.")

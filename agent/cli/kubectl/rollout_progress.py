@@ -21,9 +21,8 @@ from agent.cli.kubectl.client import Kubectl, PluginError, Query, last_line
 from agent.fleet.keys import DOMAIN, LEASE_LABEL, RELOAD
 from agent.fleet.leases import Lease
 from agent.fleet.nodes import Node
-from agent.fleet.rollout import UNFINISHED, Progress, Stop, progress_of, stops
+from agent.fleet.rollout import NOT_BEGUN, UNFINISHED, Progress, Stop, progress_of, stops
 
-_NOT_BEGUN = ("asked", "waiting")
 _POLL = 2.0
 _POLL_SHARE = 0.2  # of the time, so that a large fleet is listed less often
 _AGENT_PATIENCE = 60.0
@@ -105,10 +104,10 @@ def follow(job: Rollout, output: str, version: str | None) -> int:
     answered_at = time.monotonic()
     while True:
         known = {*earlier, *last.nodes}
-        for each in (each for each in standing.nodes if each not in known and each.state not in _NOT_BEGUN):
+        for each in (each for each in standing.nodes if each not in known and each.state not in NOT_BEGUN):
             _draw_step(each, standing)
             if each.state == "done" and version not in (None, each.driver):
-                job.annotate(standing.names(*_NOT_BEGUN), None)
+                job.annotate(standing.names(*NOT_BEGUN), None)
                 cause = f"{each.name} runs {each.driver or 'an unknown version'} and not {version}"
                 raise PluginError(f"{cause}, so the others are called off. Does installCommand name it?")
         if standing.names("running", "waiting"):
