@@ -14,10 +14,10 @@ from agent.cluster.api import Api, ApiError, Json, pages
 from agent.cluster.backoff import Backoff
 from agent.cluster.errors import printable
 from agent.cluster.writes import CONDITION
+from agent.fleet.keys import DOMAIN
 
 log = logging.getLogger(__name__)
 
-_OUR_PREFIX = "accelnode.io/"
 _RUN_LABEL = "accelnode.io/sweep"
 _PAGE = 250
 _PAUSE = 1.0
@@ -71,7 +71,7 @@ def _marked_nodes(api: Api, backoff: Backoff, selector: str, give_up: float) -> 
 
 def _is_marked(node: Json) -> bool:
     labels = node["metadata"].get("labels", ())
-    return CONDITION in _conditions(node) or any(key.startswith(_OUR_PREFIX) for key in labels)
+    return CONDITION in _conditions(node) or any(key.startswith(DOMAIN) for key in labels)
 
 
 def _conditions(node: Json) -> Mapping[str, str]:

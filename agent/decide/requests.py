@@ -7,25 +7,25 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Literal, get_args
 
+from agent.fleet.keys import DOMAIN
 from probes.document import suggest
 from probes.profile import Operand
 
 Kind = Literal["label", "annotation"]
 
-_DOMAIN = "accelnode.io/"
 _KINDS: Mapping[str, Kind] = {"hold": "annotation", "reload": "annotation", "deploy": "label"}
 
 
 def vendor_named(key: str) -> str:
     """The word after the verb, as in `accelnode.io/hold.<vendor>`."""
-    return key.removeprefix(_DOMAIN).lower().partition(".")[2].partition(".")[0]
+    return key.removeprefix(DOMAIN).lower().partition(".")[2].partition(".")[0]
 
 
 def objection(key: str, value: str, kind: Kind, vendors: tuple[str, ...]) -> str | None:
     """Why a key that looks like a request is none. None if it is a good one, or does not look like one."""
-    if not key.startswith(_DOMAIN):
+    if not key.startswith(DOMAIN):
         return None
-    name = key.removeprefix(_DOMAIN)
+    name = key.removeprefix(DOMAIN)
     if cause := _misspelling(name, kind, vendors):
         return cause
     if name.lower().startswith("deploy.") and value.lower() not in ("true", "false"):
