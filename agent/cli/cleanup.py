@@ -10,6 +10,7 @@ import click
 
 from agent.cli.control import NoAgentError, ask
 from agent.cli.options import cluster_options, kubelet_options, option, with_settings
+from agent.cli.render_layout import warn
 from agent.cluster.api import Api, ApiError
 from agent.local.locks import LOCK, STATE_LOCK, host_lock
 from agent.local.store import Store
@@ -52,7 +53,7 @@ def cleanup(settings: Settings, dry_run: bool) -> int:
             except ApiError as error:
                 raise OSError(f"the Node {settings.node_name} is not clean yet: {error}") from None
         else:
-            click.echo("warning: without --kubeconfig, anything on the Node stays", err=True)
+            warn("without --kubeconfig, anything on the Node stays")
         for path in chain(
             asyncio.run(clean_units(settings, dry_run=dry_run)), clean_host(settings, dry_run=dry_run)
         ):

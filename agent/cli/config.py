@@ -9,6 +9,7 @@ import click
 
 from agent.cli.imports import importing
 from agent.cli.options import config_argument, with_settings
+from agent.cli.render_layout import print_error
 from agent.config import Config
 from agent.configuration.by_node import ByNode
 from agent.configuration.groups import group_parts
@@ -44,7 +45,8 @@ def check(settings: Settings) -> int:
     counters = settings.config.metrics.counters
     fields = [f"{each.field} ({each.type})" for each in read_counters(counters)] if counters else []
     if errors := _errors(settings):
-        click.echo("\n".join(errors), err=True)
+        for error in errors:
+            print_error(error)
         return 2
     if counters:
         click.echo(f"{counters}: {', '.join(fields)}")
@@ -73,7 +75,7 @@ def _errors(settings: Settings) -> list[str]:
             cause = f"{each.cause}{'.' * (not each.cause.endswith('?'))} {each.remedy}"
             errors.setdefault(each, str(source.error(each.key, cause)))  # a group repeats those of the base
     found = [*errors.values(), *(_by_node_errors(by_node, document) if by_node else ())]
-    return [safe_name(f"error: {error}") for error in dict.fromkeys(found)]
+    return [safe_name(error) for error in dict.fromkeys(found)]
 
 
 def _by_node_errors(by_node: ByNode, document: Document) -> Iterator[str]:

@@ -58,7 +58,7 @@ def snapshot(settings: Settings, file: Path, keep_identifiers: bool) -> int:
     entries = entries_of(settings, recording, look, redact=not keep_identifiers)
     write_atomically(file, pack(entries, compress=file.suffix.lower() != ".tar"), durable=True, mode=0o600)
     if settings.host.live and os.geteuid() != 0:
-        click.echo("warning: without root, ACS and the kubelet's state are missing from it", err=True)
+        render.warn("without root, ACS and the kubelet's state are missing from it")
     replaced = "" if keep_identifiers else " Serial numbers, MACs and host names are replaced."
     count = len(look.state.facts.devices)
     click.echo(f"Saved {count} device{'s' * (count != 1)} to {file}.{replaced}")

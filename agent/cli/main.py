@@ -80,5 +80,7 @@ def main() -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"error: {message}", err=True)
+    from agent.cli.render_layout import print_error
+
+    print_error(message)
     sys.exit(status)

@@ -95,6 +95,12 @@ def warn(text: object) -> None:
     say(f"warning: {text}", err=True)
 
 
+def print_error(text: str) -> None:
+    """A remedy may follow on lines of its own."""
+    for line in f"error: {text}".strip().split("\n"):
+        say(line, err=True)
+
+
 def _column_widths(columns: Sequence[Sequence[str]], width: int | None) -> list[int]:
     """Each column starts with its header. A width of 0 leaves the column out.
 

@@ -10,6 +10,7 @@ import click
 from msgspec.structs import replace
 
 from agent.cli.options import check_vendors, option, with_settings
+from agent.cli.render_layout import warn
 from agent.config import RuntimeName
 from agent.settings import Settings
 
@@ -55,7 +56,7 @@ def configure(
     if (set_as_default or no_cdi) and not add_runtime:
         raise click.UsageError(f"{'--no-cdi' if no_cdi else '--set-as-default'} needs --add-runtime VENDOR")
     if not settings.host.live and not dry_run:
-        click.echo(f"warning: {settings.host.directory} is a snapshot, so nothing is changed", err=True)
+        warn(f"{settings.host.directory} is a snapshot, so nothing is changed")
 
     def absolute(path: str | None) -> str | None:
         here = os.getcwd() if settings.host.directory == "/" else "/"

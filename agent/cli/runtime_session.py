@@ -8,6 +8,7 @@ from functools import partial
 import click
 from msgspec import Struct
 
+from agent.cli.render_layout import print_error, warn
 from agent.config import ToolkitConfig
 from agent.kubelet.cri import ask_runtime
 from agent.runtime import trial
@@ -90,21 +91,19 @@ class Session(Struct, frozen=True):
             plan, kept = journal.reversal(host, own)
             _show(plan)
             for key in kept:
-                click.echo(
-                    f"warning: {path}: {key} stays, as someone has changed or chosen it since", err=True
-                )
+                warn(f"{path}: {key} stays, as someone has changed or chosen it since")
             if not self.dry_run:
                 write(host, plan)
                 journal.forget(own)
                 click.echo(f"Undid accelnode's changes to {path}.")
         if changes and config.enabled:
-            click.echo("warning: the agent will redo this while containerToolkit.enabled is true", err=True)
+            warn("the agent will redo this while containerToolkit.enabled is true")
         status = 0
         for name in () if self.dry_run else names:
             if not self.restart:
                 click.echo(f"It takes effect when {name} restarts: systemctl restart {name}")
             elif isinstance(outcome := await trial.restart(host, name, partial(self._ask, name)), str):
-                click.echo(f"error: {outcome}\nSee `journalctl -u {name}`.", err=True)
+                print_error(f"{outcome}\nSee `journalctl -u {name}`.")
                 status = 1
             else:
                 click.echo(f"{name} {outcome.version} has restarted.")
@@ -144,5 +143,5 @@ def _show(plan: Plan) -> None:
 
 
 def _complain(verdict: Verdict) -> int:
-    click.echo(f"error: {verdict.message}\n{verdict.remedy}".strip(), err=True)
+    print_error(f"{verdict.message}\n{verdict.remedy}")
     return 1

@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from agent.cli.options import option
+from agent.cli.render_layout import print_error
 from agent.cluster.api import Api, ApiError
 from agent.cluster.sweep import PodTemplate, run_everywhere
 from probes.document import MAX_BYTES, DocumentError, check_size, read_bounded, text_of
@@ -27,7 +28,7 @@ def sweep(template: Path, kubeconfig: Path | None, selector: str, timeout: int) 
     try:
         clean, troubles = run_everywhere(Api(kubeconfig), pod, selector, timeout)
     except ApiError as error:
-        click.echo(f"error: listing the Nodes: {error}", err=True)
+        print_error(f"listing the Nodes: {error}")
         return 1
     for node, trouble in troubles.items():
         click.echo(f"{node} was not cleaned: {trouble}")

@@ -89,6 +89,14 @@ def test_a_report_fits_80_columns_and_breaks_no_word(crowded, command, whole):
     assert {word for word in piped.split() if not word.isupper()} - {"-"} <= set(shown.split())
 
 
+def test_warnings_and_errors_are_wrapped_and_a_path_stays_text(tmp_path):
+    host = FakeHost(tmp_path / "\x1b]0;title\x07")
+    shown = on_terminal("runtime", "configure", "--host-root", host.root, "--state-dir", tmp_path)
+    assert f"{tmp_path}/?]0;title?" in shown
+    assert "is a snapshot, so nothing is changed" in " ".join(shown.split())
+    assert [line for line in shown.splitlines() if len(line) > 80 and len(line.split()) > 1] == []
+
+
 def test_a_pipe_gets_each_row_on_one_line(crowded):
     piped = in_process("top", "--host-root", crowded.root).stdout
     assert re.search(rf"(?m)^{FAR} +{MODEL} .* 542W +{POD[0]}/{POD[1]}$", piped)
