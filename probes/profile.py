@@ -18,6 +18,7 @@ from probes.vendors.families import label_families
 __getattr__ = moved("probes.fault_rules", "FaultCode", "FaultSeverity", "LogEvent")
 
 Role = Literal["accelerator", "nic", "switch", "fabric-management", "display", "vm-network", "data-direct"]
+TrafficCounter = Literal["transmitBytes", "receiveBytes", "transmitPackets", "receivePackets"]
 LimitEffect = Literal["none", "unknown", "no-dmabuf"]
 if TYPE_CHECKING:
     LabelFamily = str
@@ -42,16 +43,26 @@ LABELLED_TRAITS = (
 )
 LABEL_VARIABLES = (
     *("count", "model", "product", "machine", "mode", "replicas", "sharing", "wait", "loaded"),
-    "migStrategy",
+    *("migStrategy", "deviceId"),
     *("driverVersion", "driverMajor", "driverMinor", "driverRevision"),
     *LABELLED_TRAITS,
 )
+
+
+# Beside a card's attributes.
+ENV_VARIABLES = ("uuid", "address", "minor")
+ID_VARIABLES = (*ENV_VARIABLES, "resource")
 
 
 def _template(literal: str, *variables: str) -> str:
     return rf"(?:{literal}|\{{(?:{'|'.join(variables)})\}})+"
 
 
+def placeholders(template: str) -> list[str]:
+    return re.findall(r"\{(\w+)\}", template)
+
+
+_WORD = "[a-z][A-Za-z0-9]{0,31}"
 _NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
 _DOMAIN = r"(?=[^/]{1,244}/)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 _NO_DOT_DOT = r"(?a)(?!.*/\.\.(/|$))"
@@ -99,22 +110,30 @@ NodePath = Annotated[
         "a path under /dev, in which {minor} and {name} may stand",
     ),
 ]
-LabelKey = Annotated[str, shaped(rf"(?a)({_DOMAIN}/)?{_NAME}", "a Kubernetes label or taint key")]
-LabelValue = Annotated[
+NodeGlob = Annotated[
     str,
     shaped(
-        "(?a)" + _template(r"[-\w.]", *LABEL_VARIABLES),
-        "a label value, in which these may stand in braces: " + ", ".join(LABEL_VARIABLES),
+        _NO_DOT_DOT + "/dev/" + _template(r"[-\w./:+@*]", "minor", "name"),
+        "a path under /dev, in which *, {minor} and {name} may stand",
     ),
+]
+SysfsGlob = Annotated[
+    str, shaped(r"(?a)(?!/|(.*/)?\.\.(/|$))[-\w./:+@*?\[\]]+", "a glob below the PCI function")
+]
+AttributeName = Annotated[str, shaped(_WORD, "a name of letters and digits, such as moduleId")]
+CounterName = Annotated[str, shaped(r"(?a)\w{1,63}", "the name of a counter's file")]
+LabelKey = Annotated[str, shaped(rf"(?a)({_DOMAIN}/)?{_NAME}", "a Kubernetes label or taint key")]
+LabelValue = Annotated[
+    str, shaped("(?a)" + _template(r"[-\w.]", _WORD), "a label value, in which a {placeholder} may stand")
 ]
 _RESOURCE = rf"(?a)(?!requests\.)(?!([^/]*\.)?kubernetes\.io/){_DOMAIN}/{_NAME}"
 ResourceName = Annotated[str, shaped(_RESOURCE, "an extended resource name, such as example.com/card")]
 EnvName = Annotated[str, shaped(r"(?a)[A-Za-z_]\w*", "an environment variable's name")]
 EnvValue = Annotated[
-    str,
-    shaped(
-        _template(r"[^{}]", "uuid", "address", "minor"), "text in which {uuid}, {address} or {minor} stand"
-    ),
+    str, shaped(_template(r"[^{}]", _WORD), "text in which {uuid}, {address}, {minor} or an attribute stand")
+]
+DeviceId = Annotated[
+    str, shaped("(?a)" + _template(r"[-\w.:]", _WORD), "a device id, in which a {placeholder} may stand")
 ]
 Argument = Annotated[str, shaped(_template(r"[^{}\0]", "index", "address"), "text with {index} or {address}")]
 HookArgument = Annotated[
@@ -146,6 +165,8 @@ class DeviceFilter(Section, frozen=True, kw_only=True):
 class Match(DeviceFilter, frozen=True, kw_only=True):
     role: Role
     classes: tuple[ClassPrefix, ...]
+    except_subsystems: tuple[IdPattern, ...] = ()  # subsystem device ids, which tell one board from another
+    opt_in: bool = False  # only the cards that `vendors.<name>.include` lists
 
 
 class Pci(Section, frozen=True):
@@ -193,10 +214,20 @@ class DataDirect(Section, frozen=True):
     remedy: str
 
 
+class OwnRoute(Section, frozen=True):
+    """A NIC's driver that calls the accelerator's by itself, and never the peer-memory API."""
+
+    attribute: AttributeName  # of the NIC, which says whose memory it reaches
+    accelerators: dict[HexId, Words]  # by their PCI vendor, globs of its value
+    remedy: str
+
+
 class GpuDirectRules(Section, frozen=True):
     limits: tuple[Limit, ...] = ()
     coherent: tuple[CardFilter, ...] = ()  # accelerators that NICs reach through a coherent link to the CPU
     data_direct: DataDirect | None = None
+    own_route: OwnRoute | None = None
+    own_ports: bool = False  # the accelerators have network ports of their own, and use no NIC
 
 
 class Module(DeviceFilter, frozen=True, kw_only=True):
@@ -232,6 +263,13 @@ class Pause(Section, frozen=True):
     values: Words = ("*",)
 
 
+class ExpectedBlacklist(Section, frozen=True):
+    """An installer keeps the distribution's build of the driver out with it, and loads its own."""
+
+    file: HostPath
+    installer: str
+
+
 class FirmwareCheck(Section, frozen=True):
     program: HostPath
     arguments: tuple[Argument, ...]
@@ -263,6 +301,9 @@ class Driver(Section, frozen=True):
     services: tuple[UnitName, ...] = ()  # they keep the driver in use, so a reload stops them
     library: LibraryName | None = None  # it leads to a file named for the driver version that it needs
     optional_modules: tuple[ModuleName, ...] = ()  # loaded after the others, where they are installed
+    all_by_modalias: bool = False  # whatever else a card's modalias resolves to is an optional module
+    expected_blacklists: tuple[ExpectedBlacklist, ...] = ()
+    never_reload: str | None = None  # why not
 
 
 class PeerModule(Section, frozen=True):
@@ -274,20 +315,44 @@ class PeerMemory(Section, frozen=True):
     modules: tuple[PeerModule, ...] = ()
     builtin: bool = False
     clients: Words = ()  # its names under /sys/kernel/mm/memory_peers
+    needs_api: bool = False  # though built in, it works only where the RDMA stack has the peer-memory API
 
 
 class Node(Section, frozen=True):
-    path: NodePath
+    path: NodeGlob
     required: bool = True
     sysfs: str | None = None  # a glob below the PCI function; each match gives {name}
     majors: Words = ()  # its names in /proc/devices; with them the agent may create the node
     minor: int | None = None
+    container_path: NodePath | None = None  # of a shared node; it takes the place of any node of that path
 
 
 class Nodes(Section, frozen=True):
     shared: tuple[Node, ...] = ()
     per_device: tuple[Node, ...] = ()  # none: take what sysfs shows below the function
     per_partition: tuple[Node, ...] = ()  # for each minor that the driver gives a partition
+
+
+class Attribute(Section, frozen=True):
+    """A value of each card. Without `file` or `entry`, the vendor's reader or source of readings gives it."""
+
+    file: SysfsGlob | None = None  # its content
+    entry: SysfsGlob | None = None  # its name
+    pattern: str | None = None  # keeps only what this finds, or its first group
+
+    def __post_init__(self) -> None:
+        if self.file and self.entry:
+            raise ValueError("give either 'file' or 'entry'")
+        if self.pattern is not None and compiled("pattern", self.pattern).groups > 1:
+            raise ValueError("'pattern' may have one group at most")
+
+
+class RdmaRules(Section, frozen=True):
+    """For a vendor whose RDMA devices do not follow InfiniBand's names."""
+
+    traffic: dict[TrafficCounter, tuple[CounterName, ...]] = {}  # the counters whose sum it is
+    errors: tuple[CounterName, ...] = ()
+    always_active: bool = False  # a port's state says nothing of its link
 
 
 class VendorRuntime(Section, frozen=True):
@@ -328,6 +393,7 @@ class Container(Section, frozen=True):
     data: dict[HostPath, tuple[FileGlob, ...]] = {}  # where they go -> files below /etc or a share directory
     in_place: tuple[FileGlob, ...] = ()  # below the root, and at the same path in a container
     hooks: CdiHooks | None = None
+    optional_programs: tuple[FileGlob, ...] = ()  # whose absence is no finding
 
 
 class Resource(Section, frozen=True):
@@ -338,7 +404,14 @@ class Resource(Section, frozen=True):
     mounts: tuple[HostPath, ...] = ()
     aliases: Words = ()  # other resources that stand for the same cards
     rival_sockets: Words = ()
-    partition_name: PartitionName | None = None  # under `migStrategy: mixed`, after the resource's domain
+    partition_name: PartitionName | None = None  # under a `mixed` strategy, after the resource's domain
+    name_by_device: dict[IdPattern, ResourceName] = {}  # in the place of `name`
+    id: DeviceId | None = None  # without one, or while it cannot be filled: the UUID, or else the address
+    partial_env: dict[EnvName, EnvValue] = {}  # only for a container that has some of the cards and not all
+
+    def name_for(self, device_id: str | None) -> str | None:
+        """None for a card that has the usual name."""
+        return next((n for ids, n in self.name_by_device.items() if matches(device_id or "", [ids])), None)
 
 
 class Telemetry(Section, frozen=True):
@@ -346,6 +419,7 @@ class Telemetry(Section, frozen=True):
     library: LibraryName | None = None
     directories: tuple[HostPath, ...] = ()  # searched after the system's
     program: HostPath | None = None
+    sysfs: SourceName | None = None  # a source that reads files, beside a library or a tool
 
     @property
     def kind(self) -> str | None:
@@ -360,6 +434,7 @@ class CheckRules(Section, frozen=True):
     libraries: tuple[LibraryName, ...] = ()  # the first that is installed
     directories: tuple[HostPath, ...] = ()  # searched after the system's
     daemons: Words = ()  # processes that keep a card open without using it
+    skipped: str | None = None  # why its cards cannot be tested
 
 
 class Profile(Section, frozen=True):
@@ -379,13 +454,27 @@ class Profile(Section, frozen=True):
     gpudirect: GpuDirectRules = GpuDirectRules()
     check: CheckRules = CheckRules()
     slurm_flags: tuple[SlurmFlag, ...] = ()  # which have Slurm tell a job its cards
+    attributes: dict[AttributeName, Attribute] = {}
+    counted_labels: tuple[LabelKey, ...] = ()  # where the cards differ, each becomes <key>.<value>=<count>
+    rdma: RdmaRules = RdmaRules()
+    opt_in: bool = False  # only where the configuration has an entry for it under `vendors`
+    replaceable: bool = False  # a user's own profile for these cards takes its place without being told to
+    replaces: tuple[VendorName, ...] = ()
+    standalone: bool = False  # it takes nothing from a vendor's folder of the same name
 
     @property
     def provides_rdma(self) -> bool:
         return any(match.role == "nic" for match in self.pci.match)
 
-    def role_of(self, class_code: str, device_id: str | None) -> Role | None:
+    def role_of(
+        self, class_code: str, device_id: str | None, subsystem: str = "", *, included: bool = False
+    ) -> Role | None:
         for match in self.pci.match:
-            if class_code.startswith(match.classes) and match.covers(device_id):
+            ordinary = match.opt_in or matches(subsystem, match.except_subsystems)
+            if (
+                class_code.startswith(match.classes)
+                and match.covers(device_id)
+                and (included or not ordinary)
+            ):
                 return match.role
         return None

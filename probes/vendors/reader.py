@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from msgspec import Struct
 
 from probes.kernel import Kernel
@@ -20,6 +23,21 @@ class Identity(Struct, frozen=True):
     firmware: str | None = None
 
 
+class Partition(Struct, frozen=True):
+    """A part of a card that a pod gets by itself, with nodes of its own."""
+
+    id: str | None = None  # as the maker's plugin names it; None for the card's own id
+    sysfs: str | None = None  # the directory below which `nodes.perDevice` looks; None for the function's
+
+
+class Description(Struct, frozen=True):
+    """What can change while a driver has the card."""
+
+    attributes: Mapping[str, str] = {}  # docs/vendors.md lists the names that mean something to the agent
+    partitions: tuple[Partition, ...] = ()  # none for a card that is whole
+    pending: str | None = None  # why it is not usable yet
+
+
 class NodeOwner(Struct, frozen=True):
     uid: int = 0
     gid: int = 0
@@ -30,11 +48,22 @@ class DriverInfo(Struct, frozen=True):
     version: str | None = None
     dmabuf: bool = False  # GPUDirect can do without a peer-memory module
     node_owner: NodeOwner | None = NodeOwner()  # None: the administrator manages the device nodes
+    # Of built-in peer memory. True: it has registered; False: this build has none; None: as the profile says.
+    peer_client: bool | None = None
 
 
 class VendorReader:
     def identity(self, host: HostRoot, address: PciAddress) -> Identity:
+        """Asked until it is final, and again when a driver binds."""
         return Identity()
+
+    def survey(self, host: HostRoot) -> Any:
+        """What the driver lists of all its cards together. Read once in a scan, for `describe`."""
+        return None
+
+    def describe(self, function: HostRoot, address: PciAddress, survey: Any) -> Description:
+        """Asked in each scan of an accelerator that has a driver. `function` is in its sysfs directory."""
+        return Description()
 
     def driver(self, host: HostRoot, kernel: Kernel, cards: list[Identity]) -> DriverInfo:
         return DriverInfo()
