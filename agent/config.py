@@ -58,7 +58,6 @@ class PluginConfigs(Section, frozen=True):
 
 
 class VendorConfig(SiteFacts, frozen=True, kw_only=True):
-    enabled: bool = True
     peermem: bool = True
     device_plugin: bool = True
     take_over: bool = False
@@ -73,6 +72,7 @@ class VendorConfig(SiteFacts, frozen=True, kw_only=True):
     replicas_by_resource: dict[str, Replicas] = {}
     plugin_configs: PluginConfigs | None = None
     install_command: tuple[Argument, ...] = ()
+    partition_strategy: Literal["single", "mixed"] = "single"
 
     def __post_init__(self) -> None:
         if self.install_command and not re.fullmatch(r"(?a)[\w/][-\w./+@]*", self.install_command[0]):

@@ -41,6 +41,7 @@ ImageName = Annotated[str, shaped(r"(?a)\w[-\w./:@]{0,254}", "a container image'
 class SiteFacts(Section, frozen=True, kw_only=True):
     """What an administrator knows of a vendor's hardware here, and the host cannot tell."""
 
+    enabled: bool = True
     exclude: tuple[CardName, ...] = ()
     driver_root: HostPath | None = None
     driver_image: ImageName | None = None
