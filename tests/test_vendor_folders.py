@@ -68,10 +68,7 @@ def test_a_new_folder_is_all_that_a_vendor_needs(tmp_path):
     (folder / "acme_files_sysfs.py").write_text(
         "def add_readings(entry, readings): readings.values['temperature'] = int(entry.text('heat'))\n"
     )
-    (folder / "labels.py").write_text(
-        "from probes.vendors.families import Family\n"
-        "FAMILIES = {'acmeOperator': Family(('acme.example/',), ())}\n"
-    )
+    (folder / "labels.yaml").write_text("acmeOperator: {keys: [acme.example/]}")
     host = SnapshotWriter(tmp_path / "host")
     host.function("0000:01:00.0", "1bcf:0001", "120000", driver="acme", heat=41)
     host.write("/proc/modules", "acme 16384 0 - Live 0x0")

@@ -15,7 +15,9 @@ from probes.vendors import PROFILE, files_named, module_of
 from probes.vendors.reader import VendorReader
 
 
-def reader_for(vendor: str) -> VendorReader:
+def reader_for(vendor: str | Profile) -> VendorReader:
+    if isinstance(vendor, Profile):
+        return VendorReader() if vendor.standalone else reader_for(vendor.name)
     module = module_of(vendor, "reader")
     return module.Reader() if module else VendorReader()
 
