@@ -1,0 +1,1 @@
+"""Broadcom's NetXtreme NICs with RoCE."""

@@ -1,0 +1,1 @@
+"""AWS's Elastic Fabric Adapters."""

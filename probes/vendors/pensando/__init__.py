@@ -1,0 +1,1 @@
+"""AMD Pensando's AI NICs."""
