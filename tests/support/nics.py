@@ -1,4 +1,4 @@
-"""RDMA NICs of AWS, Broadcom and Pensando on a made-up host. Each function returns the PCI function's path."""
+"""RDMA NICs of AWS, Broadcom and Pensando on a made-up host. Each `add_` returns the function's path."""
 
 EFA = ("efa", "ib_uverbs")
 BROADCOM = ("bnxt_en", "bnxt_re", "ib_uverbs", "rdma_ucm", "ib_umad")

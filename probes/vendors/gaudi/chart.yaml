@@ -1,0 +1,1 @@
+taints: [habana.ai/gaudi]
