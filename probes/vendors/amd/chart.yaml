@@ -1,0 +1,1 @@
+taints: [amd.com/gpu]
