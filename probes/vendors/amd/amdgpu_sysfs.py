@@ -29,7 +29,12 @@ _LABELLED = {
     "sclk": ("clock", 1),
     "mclk": ("memory_clock", 1),
 }
-_TRAITS = {"serial": "serial_number", "partNumber": "product_number"}
+_TRAITS = {
+    "serial": "serial_number",
+    "partNumber": "product_number",
+    "computePartition": "current_compute_partition",
+    "memoryPartition": "current_memory_partition",
+}
 _RAS_READINGS = {"ue": "ecc_uncorrected", "ce": "ecc_corrected", "de": "ecc_deferred"}
 _RAS_COUNT = re.compile(r"(?m)^(ue|ce|de): *([0-9]{1,20})$")
 _BAD_PAGES = "ras/gpu_vram_bad_pages"

@@ -18,6 +18,7 @@ _NAMES = fields(
     total_vram=("memory_total", MIB),
     used_vram=("memory_used", MIB),
     free_vram=("memory_left", MIB),
+    health="healthy",
     ecc_correct_total="ecc_corrected",
     ecc_uncorrect_total="ecc_uncorrected",
     ecc_deferred_total="ecc_deferred",
@@ -26,7 +27,7 @@ _NAMES = fields(
 
 def _labels(card: Exported) -> dict[str, str | None]:
     traits = card.traits
-    compute, _, memory = traits.get("shape", "").partition("_")
+    compute, memory = (traits.get(name, "").lower() for name in ("computePartition", "memoryPartition"))
     return {
         "gpu_id": str(card.position),
         "card_model": traits.get("partNumber") or traits.get("product"),

@@ -16,6 +16,7 @@ _CONFIG_BYTES = 4 << 20
 _OPTION = re.compile(rb"\n(CONFIG_(?:DMABUF_MOVE_NOTIFY|PCI_P2PDMA)=y)(?=\n)")
 _RDMA_IMPORTS = (5, 12)
 _MAINLINE_EXPORTS = (6, 4)
+_ALWAYS_NOTIFIES = (7, 1)  # DMABUF_MOVE_NOTIFY is no option any more
 
 
 def is_amds_build(host: HostRoot, kernel: Kernel) -> bool:
@@ -37,7 +38,8 @@ def has_dmabuf(host: HostRoot, kernel: Kernel) -> bool:
     for path in _CONFIGS:
         options = host.excerpt(path.format(kernel.release), _options_set, _CONFIG_BYTES)
         if options is not None:
-            return len(options.split()) == 2
+            notifies = b"MOVE_NOTIFY" in options or kernel.version >= _ALWAYS_NOTIFIES
+            return notifies and b"P2PDMA" in options
     return False
 
 

@@ -41,7 +41,7 @@ class KfdNode(Struct, frozen=True):
 class KfdTopology(Struct, frozen=True):
     nodes: tuple[KfdNode, ...] = ()  # without the CPUs, by render minor
     unreadable: Mapping[int, str] = {}  # a node's number -> why
-    # Render minor -> the directory of the platform device that has it. Most are spare, and no node names them.
+    # Render minor -> the platform device that has it. One that no node names is spare.
     platform_devices: Mapping[int, str] = {}
 
     def peers(self, first: KfdNode) -> list[PciAddress]:

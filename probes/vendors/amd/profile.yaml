@@ -8,9 +8,8 @@ pci:
     - {role: accelerator, classes: ["1200"]}
     # A CPU's own graphics can be of class 0380 too, so here only the ids tell.
     - role: accelerator
-      classes: ["03"]
+      classes: ["0380", "0302"]  # a Radeon Pro VII has the MI50's id, and class 0300
       devices: ["66a0", "66a1", "738?", "7390", "740?", "7410", "74a?", "74b?", "75a?", "75b?"]
-      exceptSubsystems: ["081e", "0826", "103e"]  # the Radeon VII and Pro VII, on the MI50's chip
     - {role: accelerator, classes: ["03"], optIn: true}
 
 # As libdrm names them, where it does. A card with an EEPROM names itself.
