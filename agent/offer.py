@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -10,6 +10,32 @@ from msgspec import Struct
 DRA_DRIVER = "dra.accelnode.io"
 OWN_PREFIX = "accelnode-"
 OWN_SOCKETS = f"{OWN_PREFIX}*.sock"
+
+
+def filled(template: str, variables: Mapping[str, str]) -> str | None:
+    """None if it needs something unknown."""
+    try:
+        return template.format_map(variables)
+    except KeyError:
+        return None
+
+
+def environment(templates: Mapping[str, str], devices: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Each variable has a value for each device, with commas between. One that lacks any is left out."""
+    every = list(devices)
+    values = {key: [filled(template, each) for each in every] for key, template in templates.items()}
+    return {
+        key: ",".join(dict.fromkeys(filter(None, parts)))
+        for key, parts in values.items()
+        if None not in parts
+    }
+
+
+def joined(environments: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    values: dict[str, dict[str, None]] = {}
+    for key, value in (pair for each in environments for pair in each.items()):
+        values.setdefault(key, {})[value] = None
+    return {key: ",".join(parts) for key, parts in values.items()}
 
 
 class Mount(NamedTuple):
@@ -25,6 +51,7 @@ class OfferedDevice(Struct, frozen=True):
     nodes: tuple[str, ...] = ()
     variables: Mapping[str, str] = {}  # for the resource's environment
     unit: str = ""  # the card or partition that it is a replica of, as CDI specs name it
+    env: Mapping[str, str] = {}  # in a pool, whose NICs may be of vendors with different variables
 
     @property
     def card(self) -> str:
@@ -47,6 +74,9 @@ class Offer(Struct, frozen=True):
     cdi_kind: str | None = None
     one_per_container: bool = False
     assigned: bool = False  # a scheduler chooses the cards, whichever ids the kubelet sends
+    partial_env: Mapping[str, str] = {}  # for a container that has some of the units and not all
+    renamed: Mapping[str, str] = {}  # a shared node -> its path in a container
+    divided: bool = False  # the devices are chips or partitions, and those of a card belong together
 
     @property
     def healthy(self) -> int:
@@ -92,10 +122,11 @@ class CdiSpec(Struct, frozen=True):
     mounts: tuple[Mount, ...] = ()
     env: Mapping[str, str] = {}
     hooks: tuple[CdiHook, ...] = ()
+    renamed: Mapping[str, str] = {}
 
 
 class Claimable(Struct, frozen=True):
-    """A card as Dynamic Resource Allocation knows it."""
+    """A card, or one of its chips or partitions, as Dynamic Resource Allocation knows it."""
 
     name: str
     address: str
@@ -105,6 +136,8 @@ class Claimable(Struct, frozen=True):
     attributes: Mapping[str, str | int] = {}
     mebibytes: int | None = None
     rdma_devices: tuple[str, ...] = ()
+    env: Mapping[str, str] = {}
+    partial_env: Mapping[str, str] = {}
 
 
 class Prepared(Struct, frozen=True):

@@ -35,7 +35,10 @@ def verify_device(vendor: VendorFacts, device: Device, firmware: Mapping[str, Fi
         return verdict
     verdict = _binding(vendor, device)
     if verdict is None and device in vendor.cards:
-        verdict = _rdma(vendor, device) or _firmware(vendor, device, firmware) or _nodes(vendor, device)
+        pending = waiting("card-starting", device.pending, _read_dmesg(device)) if device.pending else None
+        verdict = (
+            pending or _rdma(vendor, device) or _firmware(vendor, device, firmware) or _nodes(vendor, device)
+        )
     return verdict or ready("verified", f"{device.address} is bound to {device.function.driver}")
 
 
@@ -73,7 +76,11 @@ def _rdma(vendor: VendorFacts, device: Device) -> Verdict | None:
     # The members of a bond share one RDMA device, and a management port may have RoCE switched off.
     if any(card.rdma_devices for card in vendor.cards):
         return skipped("no-rdma-device", message)
-    return failed("no-rdma-device", message, f"See why in `dmesg | grep {device.address}`.")
+    return failed("no-rdma-device", message, _read_dmesg(device))
+
+
+def _read_dmesg(device: Device) -> str:
+    return f"See why in `dmesg | grep {device.address}`."
 
 
 def _nodes(vendor: VendorFacts, device: Device) -> Verdict | None:
@@ -123,8 +130,13 @@ def verify_library(vendor: VendorFacts) -> Verdict | None:
     return failed(
         "reboot-required",
         f"the loaded driver is {loaded}, but {vendor.profile.driver.library} is {library}",
-        f"The driver was upgraded under a running kernel. Run `accelnode reload {vendor.name}`, or reboot.",
+        f"The driver was upgraded under a running kernel. {how_to_reload(vendor)}",
     )
+
+
+def how_to_reload(vendor: VendorFacts) -> str:
+    never = vendor.profile.driver.never_reload
+    return "Reboot." if never else f"Run `accelnode reload {vendor.name}`, or reboot."
 
 
 def verify_fabric(

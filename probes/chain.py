@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from probes.facts import Device, ModuleFacts, ModuleFile
 from probes.install_rules import name_of_file
@@ -10,6 +10,7 @@ from probes.kernel import Kernel, module_name
 from probes.modprobe_config import ModprobeConfig, read_modprobe_config
 from probes.module_lookup import Lookup, drivers_for, look_up
 from probes.module_tree import ModuleTree
+from probes.pci import PciFunction
 from probes.profile import Profile, matches
 from probes.root import HostRoot
 
@@ -29,18 +30,30 @@ def chain_of(
             continue
         choices = set()
         for function in functions:
-            names = [
-                name
-                for tree in trees
-                for name in drivers_for(
-                    function.modalias or "", tree, configs[tree.root] if configs else NO_RULES
-                )
-            ]
-            if managed and function.driver_module:
-                names = [function.driver_module]
+            bound = managed and function.driver_module
+            names = [bound] if bound else _by_modalias(function, trees, configs)
             choices.add(tuple(name for name in names if not matches(name, profile.driver.conflicts)))
         # One card without a driver must not keep the driver of the others from loading.
         yield from sorted(choices - {()} or choices)
+
+
+def optional_names(
+    profile: Profile,
+    devices: tuple[Device, ...],
+    trees: list[ModuleTree],
+    configs: Configs,
+    chain: Container[str],
+) -> list[str]:
+    driver = profile.driver
+    cards = {d.function.modalias: d.function for d in devices if d.managed and driver.all_by_modalias}
+    resolved = (name for function in cards.values() for name in _by_modalias(function, trees, configs))
+    more = (name for name in resolved if name not in chain and not matches(name, driver.conflicts))
+    return list(dict.fromkeys(map(module_name, (*driver.optional_modules, *more))))
+
+
+def _by_modalias(function: PciFunction, trees: list[ModuleTree], configs: Configs | None) -> list[str]:
+    rules = ((tree, configs[tree.root] if configs else NO_RULES) for tree in trees)
+    return [name for tree, config in rules for name in drivers_for(function.modalias or "", tree, config)]
 
 
 def read_module(

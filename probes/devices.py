@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Annotated, BinaryIO
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from probes.attributes import minors_in, read_attributes
+from probes.card_nodes import nodes_in, own_nodes, units_of
 from probes.card_reads import CardReads
 from probes.display import display_cards
 from probes.document import Section, shaped
-from probes.facts import Device, is_reserved
+from probes.facts import Device, Unit, is_reserved
 from probes.kernel import Kernel
-from probes.nodes import DeviceNode, discovered_nodes, listed_nodes
+from probes.nodes import DeviceNode, listed_nodes
 from probes.pci import PciAddress, PciFunction
-from probes.profile import HostPath, Node, NodePath, Profile, Role
+from probes.profile import DEVICE_ID, HostPath, Node, NodePath, Profile, Role
 from probes.rdma import RdmaPort, read_ports
 from probes.root import HostRoot
 from probes.slow_reads import SlowReads
 from probes.vendors.profiles import reader_for
-from probes.vendors.reader import Identity
+from probes.vendors.reader import Description, Identity, VendorReader
 from probes.vm_ports import carries_vm_network, is_on_hyper_v, may_be_vm_port
 from probes.vpd import digest_of
 
@@ -56,9 +59,23 @@ class SiteFacts(Section, frozen=True, kw_only=True):
             name == function.device_id or PciAddress.parse(name) == function.address for name in self.include
         )
 
+    def role_of(self, profile: Profile, function: PciFunction) -> Role | None:
+        if function.vendor_id != profile.pci.vendor:
+            return None
+        ids = function.class_code, function.device_id, function.subsystem_id
+        return profile.role_of(*ids, included=self.includes(function))
+
+    def nodes_of(self, address: PciAddress) -> list[Node] | None:
+        listed = (paths for name, paths in self.device_nodes.items() if PciAddress.parse(name) == address)
+        return next((list(map(Node, paths)) for paths in listed), None)
+
     def excludes(self, address: str, uuid: str | None) -> bool:
         place = PciAddress.parse(address)
         return any(PciAddress.parse(name) == place or name == (uuid or "").lower() for name in self.exclude)
+
+
+def is_sought(profile: Profile, sites: Mapping[str, SiteFacts]) -> bool:
+    return not profile.opt_in or (profile.name in sites and sites[profile.name].enabled)
 
 
 class _Layout(Struct, frozen=True):
@@ -68,6 +85,7 @@ class _Layout(Struct, frozen=True):
     interfaces: tuple[str, ...] = ()
     nodes: tuple[DeviceNode, ...] = ()
     partitions: Mapping[str, tuple[DeviceNode, ...]] = {}
+    units: tuple[Unit, ...] = ()
 
 
 def read_devices(
@@ -79,10 +97,11 @@ def read_devices(
     slow: SlowReads,
     reads: CardReads | None = None,
 ) -> tuple[Device, ...]:
-    reads, reader = reads or CardReads(slow), reader_for(profile.name)
-    roles, digests = _roles(host, profile, functions, reads)
+    reads = reads or CardReads(slow)
+    roles, digests = _roles(host, profile, functions, site, reads)
     if not roles:
         return ()
+    reader = reader_for(profile)
     named = {str(function.address): function for function in roles}
     ours = {name: function for name, function in named.items() if not is_reserved(function)}
     driven = {name: f for name, f in ours.items() if roles[f] == "accelerator" and f.driver}
@@ -93,18 +112,31 @@ def read_devices(
         versions={name: function.binding for name, function in driven.items()},
         takes_lock=False,  # not the device's, and without it the card's nodes are unknown
     )
-    ports = reads.gather(
-        "ports", {name: partial(_ports, host, f) for name, f in ours.items() if roles[f] == "nic"}
+    cards = {name: f for name, f in ours.items() if roles[f] in ("accelerator", "nic")}
+    descriptions = _describe(
+        host, profile, reader, {n: f for n, f in cards.items() if f.driver}, driven, reads
     )
+    identities |= {n: _completed(identities.get(n, Identity()), each) for n, each in descriptions.items()}
+    networked = {name: f for name, f in cards.items() if roles[f] == "nic" or profile.gpudirect.own_ports}
+    ports = reads.gather("ports", {name: partial(_ports, host, f) for name, f in networked.items()})
 
     def read_layout(name: str) -> _Layout:
         function, identity = named[name], identities.get(name, Identity())
         entry, role = host.inside(function.path), roles[function]
-        has_nodes = role in ("accelerator", "nic") and name in ours
+        description, given = descriptions.get(name, Description()), site.nodes_of(function.address)
+        nodes: tuple[DeviceNode, ...] = ()
+        units: tuple[Unit, ...] = ()
+        if name in cards and given is not None:
+            nodes = tuple(listed_nodes(entry, kernel, given, identity.minor))
+        elif name in cards:
+            listed, minors = profile.nodes.per_device, minors_in(description.attributes.get("minor"))
+            units = units_of(entry, kernel, listed, minors, description.partitions)
+            nodes = nodes_in(units) if units else own_nodes(entry, kernel, listed, identity.minor)
         return _Layout(
             rdma_devices=tuple(entry.names("infiniband") or ()),
             interfaces=tuple(entry.names("net") or ()) if role == "nic" else (),
-            nodes=_nodes(entry, kernel, profile, site, function.address, identity) if has_nodes else (),
+            nodes=nodes,
+            units=units,
             partitions={
                 partition: tuple(
                     node
@@ -119,6 +151,7 @@ def read_devices(
     devices = []
     for name, function in named.items():
         identity, layout = identities.get(name, Identity()), layouts.get(name, _Layout())
+        description = descriptions.get(name, Description())
         devices.append(
             Device(
                 function=function,
@@ -129,6 +162,8 @@ def read_devices(
                 ports=ports.get(name, ()),
                 excluded=site.excludes(name, identity.uuid),
                 vpd_digest=digests.get(name, b""),
+                attributes=description.attributes,
+                pending=description.pending,
                 **asdict(layout),
             )
         )
@@ -137,6 +172,46 @@ def read_devices(
     return tuple(
         replace(d, role=guessed[d.address]) if d.address in guessed and not site.includes(d.function) else d
         for d in devices
+    )
+
+
+def _describe(
+    host: HostRoot,
+    profile: Profile,
+    reader: VendorReader,
+    bound: Mapping[str, PciFunction],
+    accelerators: Collection[str],
+    reads: CardReads,
+) -> dict[str, Description]:
+    """Most vendors have neither attributes nor a reader that describes a card, and pay nothing for this."""
+    describes = bool(accelerators) and type(reader).describe is not VendorReader.describe
+    if not (describes or profile.attributes):
+        return {}
+    part = f"{profile.name}'s list of cards"
+    surveys = reads.slow.gather({part: partial(reader.survey, host)}) if describes else {}
+
+    def describe(name: str) -> Description:
+        entry, found = host.inside(bound[name].path), Description()
+        if describes and name in accelerators:
+            unlisted = Description(pending=f"{part} does not answer")
+            found = reader.describe(entry, bound[name].address, surveys[part]) if surveys else unlisted
+        return replace(found, attributes={**read_attributes(entry, profile.attributes), **found.attributes})
+
+    return reads.gather(
+        "attributes",
+        {name: partial(describe, name) for name in bound},
+        versions={name: function.binding for name, function in bound.items()},
+    )
+
+
+def _completed(identity: Identity, description: Description) -> Identity:
+    given = description.attributes
+    return replace(
+        identity,
+        minor=next(iter(minors_in(given.get("minor"))), identity.minor),
+        uuid=identity.uuid or (given["uuid"] if re.fullmatch(DEVICE_ID, given.get("uuid", "")) else None),
+        product=identity.product or given.get("product") or None,
+        firmware=identity.firmware or given.get("firmware") or None,
     )
 
 
@@ -160,15 +235,10 @@ def _ports(host: HostRoot, function: PciFunction) -> tuple[RdmaPort, ...]:
 
 
 def _roles(
-    host: HostRoot, profile: Profile, functions: tuple[PciFunction, ...], reads: CardReads
+    host: HostRoot, profile: Profile, functions: tuple[PciFunction, ...], site: SiteFacts, reads: CardReads
 ) -> tuple[Mapping[PciFunction, Role], Mapping[str, bytes]]:
     """With the digests that tie NICs to their Data Direct functions, from the same read of the VPD."""
-    roles = {
-        function: role
-        for function in functions
-        if function.vendor_id == profile.pci.vendor
-        and (role := profile.role_of(function.class_code, function.device_id))
-    }
+    roles = {function: role for function in functions if (role := site.role_of(profile, function))}
     marker, rules = (profile.pci.fabric_management_vpd or "").encode(), profile.gpudirect.data_direct
     keyword = rules.vpd_keyword if rules and "data-direct" in roles.values() else None
     if not (marker or keyword):
@@ -199,19 +269,3 @@ def _roles(
         {f: "fabric-management" if f.address.slot in slots else role for f, role in roles.items()},
         {name: each for name, each in found.items() if each and each != marker},
     )
-
-
-def _nodes(
-    entry: HostRoot,
-    kernel: Kernel,
-    profile: Profile,
-    site: SiteFacts,
-    address: PciAddress,
-    identity: Identity,
-) -> tuple[DeviceNode, ...]:
-    for name, paths in site.device_nodes.items():
-        if PciAddress.parse(name) == address:
-            return tuple(listed_nodes(entry, kernel, map(Node, paths), identity.minor))
-    if profile.nodes.per_device:
-        return tuple(listed_nodes(entry, kernel, profile.nodes.per_device, identity.minor))
-    return tuple(discovered_nodes(entry))

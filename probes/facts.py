@@ -47,6 +47,14 @@ def _passes_through(driver: str) -> bool:
 _covers = lru_cache(maxsize=1024)(CardFilter.covers)  # a decision asks for each card, many times
 
 
+class Unit(Struct, frozen=True):
+    """One of a card's chips or partitions, which a pod gets by itself."""
+
+    nodes: tuple[DeviceNode, ...]
+    minor: int | None = None
+    id: str | None = None  # if the vendor's reader names it
+
+
 class Device(Struct, frozen=True, dict=True):
     function: PciFunction
     vendor: str
@@ -60,6 +68,14 @@ class Device(Struct, frozen=True, dict=True):
     interfaces: tuple[str, ...] = ()
     partitions: Mapping[str, tuple[DeviceNode, ...]] = {}
     vpd_digest: bytes = b""  # the same for a NIC and its Data Direct function; empty if unknown
+    attributes: Mapping[str, str] = {}
+    units: tuple[Unit, ...] = ()  # none for a card that is one chip, and whole. `nodes` has all of theirs.
+    pending: str | None = None  # why the vendor's reader takes it for not usable yet
+
+    @property
+    def minors(self) -> list[int]:
+        every = (self.identity.minor, *(unit.minor for unit in self.units))
+        return [minor for minor in dict.fromkeys(every) if minor is not None]
 
     def fits(self, cards: CardFilter) -> bool:
         return _covers(cards, self.function.class_code, self.function.device_id, self.model)
@@ -163,6 +179,7 @@ class VendorFacts(Struct, frozen=True, dict=True):
     wants_hooks: bool = False
     hook_program: HookProgram | None = None  # looked for only if hooks are wanted
     silence: Silence | None = None  # all but `devices` is old, or has never been read
+    numbered_nodes: Mapping[int, tuple[DeviceNode, ...]] = {}  # for the minors that its library may give
 
     @property
     def name(self) -> str:
@@ -185,6 +202,10 @@ class VendorFacts(Struct, frozen=True, dict=True):
         partitions = (nodes for card in self.cards for nodes in card.partitions.values())
         groups = self.shared_nodes, *(card.nodes for card in self.cards), *partitions
         return list(dict.fromkeys(node for group in groups for node in group))
+
+    @property
+    def renamed_nodes(self) -> dict[str, str]:
+        return {node.path: node.container_path for node in self.shared_nodes if node.container_path}
 
     @cached_property
     def cards(self) -> tuple[Device, ...]:
@@ -211,9 +232,13 @@ class HostFacts(Struct, frozen=True):
     silent_parts: Mapping[str, Silence] = {}  # of the host as a whole, by name
     other_nics: tuple[OtherNic, ...] = ()  # looked for only beside accelerators
     named_rdma: tuple[NamedRdmaDevice, ...] = ()  # of those that the observer was asked to look for
+    other_functions: frozenset[str] = frozenset()  # entries of the PCI bus that no profile matches
+
+    def vendor_of(self, device: Device) -> VendorFacts:
+        return next(vendor for vendor in self.vendors if vendor.name == device.vendor)
 
     def profile_of(self, device: Device) -> Profile:
-        return next(vendor.profile for vendor in self.vendors if vendor.name == device.vendor)
+        return self.vendor_of(device).profile
 
     @property
     def is_complete(self) -> bool:

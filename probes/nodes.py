@@ -8,6 +8,7 @@ import stat
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from probes.kernel import Kernel
 from probes.profile import Node
@@ -30,6 +31,7 @@ class DeviceNode(Struct, frozen=True):
     expected: Number | None = None
     creatable: bool = False
     linked: bool = True  # from /dev/char, which runc needs under systemd's cgroups
+    container_path: str | None = None  # if it is not `path`
 
     @property
     def stale(self) -> bool:
@@ -46,6 +48,9 @@ def listed_nodes(
     """The nodes that a profile lists. One whose name cannot be worked out keeps its braces."""
     for node in nodes:
         path = node.path if minor is None else node.path.replace("{minor}", str(minor))
+        if "*" in path:
+            yield from _matching(function, path, node.required)
+            continue
         entries = _sysfs_entries(function, node.sysfs) if node.sysfs else []
         for entry in entries:
             name = os.path.basename(entry)
@@ -60,6 +65,23 @@ def listed_nodes(
             yield _inspect(function, path, node.required, None)
         else:
             yield _inspect(function, path, node.required, (major, own_minor), creatable=True)
+
+
+def shared_nodes(host: HostRoot, kernel: Kernel, nodes: Iterable[Node]) -> tuple[DeviceNode, ...]:
+    """One that has another path in a container takes the place of the node that is there."""
+    found = [
+        replace(each, container_path=node.container_path)
+        for node in nodes
+        for each in listed_nodes(host, kernel, [node])
+    ]
+    taken = {node.container_path for node in found if node.usable}
+    return tuple(node for node in found if node.container_path or node.path not in taken)
+
+
+def _matching(host: HostRoot, pattern: str, required: bool) -> list[DeviceNode]:
+    paths = (path for path in host.glob(pattern) if _SAFE_NAME.fullmatch(path.removeprefix("/dev/")))
+    found = [node for path in paths if (node := _inspect(host, path, required, None)).present]
+    return found or [_inspect(host, pattern, required, None)] * required
 
 
 def _sysfs_entries(function: HostRoot, pattern: str) -> list[str]:

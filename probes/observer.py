@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from probes import cdi, kernel_files
 from probes.card_reads import CardReads
 from probes.chain import NO_RULES
-from probes.devices import SiteFacts, read_devices
+from probes.devices import SiteFacts, is_sought, read_devices
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.kernel import Kernel, read_kernel
 from probes.modprobe_config import ModprobeConfig, read_modprobe_config
 from probes.module_tree import ModuleTrees
 from probes.named_rdma import NamedRdmaDevice, read_named_devices
 from probes.other_nics import OtherNic, read_other_nics
-from probes.pci import BusScanner
+from probes.pci import BusScanner, PciFunction
 from probes.platform import Platform, read_platform
 from probes.profile import Profile
 from probes.rdma import PEER_CLIENTS, namespaces_exclusive
@@ -53,19 +53,23 @@ class Observer:
         self._host = host = replace(host, strict=True)
         self._look_for = look_for
         self._rdma_names = rdma_names
+        profiles = [profile for profile in profiles if is_sought(profile, sites)]
         vendor_ids = frozenset(profile.pci.vendor for profile in profiles)
         trees = ModuleTrees(vendor_ids)
         self._vendors = [
             VendorScanner(host, each, sites.get(each.name, SiteFacts()), trees, hurried=hurried)
             for each in profiles
         ]
-        self._bus = BusScanner(host, vendor_ids)
+        self._bus = BusScanner(host, vendor_ids, self._is_matched)
         self._routes = RouteScanner(host)
         self._slow = SlowReads(remember=host.live)
         self._recent = Recent()
         self._cdi = cdi.CdiSpecs([*map(host.at, cdi.DIRECTORIES), *cdi_directories])
         self._peer_api: tuple[str, bool | None] | None = None
         self._kernel = _NO_KERNEL
+
+    def _is_matched(self, function: PciFunction) -> bool:
+        return any(each.site.role_of(each.profile, function) for each in self._vendors)
 
     def expire(self) -> None:
         """The next scan also reads what is otherwise read only every minute or so."""
@@ -129,6 +133,7 @@ class Observer:
             silent_parts=silent_parts,
             other_nics=rest.get("RDMA devices", ()),
             named_rdma=rest.get("named RDMA devices", ()),
+            other_functions=bus.others if bus else frozenset(),
         )
 
     def _scan_vendors(
@@ -171,6 +176,7 @@ class Observer:
         # The symbol table is megabytes that the kernel formats on each read.
         has_rdma = any(vendor.profile.provides_rdma for vendor in vendors)
         lacking = any(v.peer_modules and not any(m.loaded for m in v.peer_modules) for v in vendors)
+        lacking |= any(v.profile.peermem.needs_api and v.driver.peer_client is None for v in vendors)
         if not (has_rdma and lacking):
             return None
         stamp = kernel.rdma_stack + ("" if self._host.live else str(self._host.stamp("/proc/kallsyms")))

@@ -1,4 +1,4 @@
-"""RDMA devices that no profile covers, such as an EFA. Only their place and their state are known."""
+"""RDMA devices that no profile covers, such as Intel's. Only their place and their state are known."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from probes.pci import PciAddress
 from probes.pcie import bridge_paths, root_complex
-from probes.rdma import RDMA_DEVICES
+from probes.rdma import RDMA_DEVICES, read_ports
 from probes.root import HostRoot, parse_integer
 
 # These run in software over any interface. Older kernels show them below its PCI function.
@@ -26,6 +26,8 @@ class OtherNic(Struct, frozen=True):
     bridges: tuple[str, ...]
     numa_node: int | None
     down: bool
+    ids: tuple[str, ...] = ()  # its PCI vendor, class and device, if they can be read
+    gigabits: float = 0.0  # a second, of its fastest port that is up
 
 
 def read_other_nics(
@@ -44,7 +46,8 @@ def _read(host: HostRoot, name: str, known_functions: Container[PciAddress]) -> 
     function = host.inside(path)
     if function.link("physfn") or device.excerpt("node_desc", _soft_description, 64):
         return
-    numa_node, states = parse_integer(function.text("numa_node")), device.texts(device.glob("ports/*/state"))
+    node, *ids = function.texts(("numa_node", "vendor", "class", "device"))
+    numa_node, ports = parse_integer(node), read_ports(host.at(RDMA_DEVICES), name)
     yield OtherNic(
         name=name,
         address=address,
@@ -52,7 +55,9 @@ def _read(host: HostRoot, name: str, known_functions: Container[PciAddress]) -> 
         root=root_complex(path, address),
         bridges=tuple(map(os.path.basename, above)),
         numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
-        down=bool(states) and all(state and "ACTIVE" not in state for state in states),
+        down=bool(ports) and all(port.up is False for port in ports),
+        ids=tuple(each.removeprefix("0x") for each in ids if each) if all(ids) else (),
+        gigabits=max((port.gigabits or 0.0 for port in ports), default=0.0),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -64,16 +64,30 @@ class PciFunction(Struct, frozen=True):
     total_vfs: int | None
     active_vfs: int | None
 
+    @property
+    def subsystem_id(self) -> str:
+        """The board's, where `device_id` is the chip's. Empty if it is unknown."""
+        found = re.search(r"sd0000([0-9A-F]{4})", self.modalias or "")
+        return found[1].lower() if found else ""
+
 
 class PciBus(Struct, frozen=True):
     functions: tuple[PciFunction, ...]
     unreadable: tuple[str, ...]
+    others: frozenset[str] = frozenset()
 
 
 class BusScanner:
     """Finds the functions of some vendors. A server has hundreds of others, which are read only once."""
 
-    def __init__(self, host: HostRoot, vendor_ids: Container[str]) -> None:
+    def __init__(
+        self,
+        host: HostRoot,
+        vendor_ids: Container[str],
+        wanted: Callable[[PciFunction], bool] = lambda _: True,
+    ) -> None:
+        """The same makers' bridges and ordinary parts are not `wanted`."""
+        self._wanted = wanted
         self._host = host
         self._vendor_ids = vendor_ids
         # Name -> inode. In sysfs, a function that comes in the place of another has a new one.
@@ -110,6 +124,7 @@ class BusScanner:
         return PciBus(
             tuple(sorted(whole, key=lambda function: function.address)),
             tuple(name for name in names if isinstance(found.get(name, NotRead()), (NotRead, Unreadable))),
+            frozenset(self._others),
         )
 
     def _list(self) -> list[str] | None:
@@ -139,7 +154,7 @@ class BusScanner:
         if address is None or vendor_id is None or class_code is None:
             return Unreadable()
         driver_link = entry.stat("driver", follow=False)
-        return PciFunction(
+        function = PciFunction(
             address=address,
             path=entry.path,
             vendor_id=vendor_id,
@@ -155,6 +170,10 @@ class BusScanner:
             total_vfs=parse_integer(total_vfs),
             active_vfs=None,
         )
+        if function.device_id is None or self._wanted(function):
+            return function
+        self._others.add(name)
+        return None
 
 
 def _read_locked(host: HostRoot, function: PciFunction) -> dict[str, object]:

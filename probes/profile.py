@@ -62,6 +62,7 @@ def placeholders(template: str) -> list[str]:
     return re.findall(r"\{(\w+)\}", template)
 
 
+DEVICE_ID = r"[A-Za-z0-9]([-A-Za-z0-9_.:]{0,54}[A-Za-z0-9])?"  # what the kubelet and CDI both take
 _WORD = "[a-z][A-Za-z0-9]{0,31}"
 _NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
 _DOMAIN = r"(?=[^/]{1,244}/)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"

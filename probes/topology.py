@@ -136,8 +136,9 @@ def work_out(facts: HostFacts, stated: Mapping[PciAddress, StatedPlace]) -> Topo
     usable = [nic for nic in nics if nic.device.rdma_devices] or nics
     # A port that is switched off is not meant to be used, however near it is.
     usable = [nic for nic in usable if not nic.disabled] or usable
-    chosen = assign(_costs(accelerators, usable)) if usable else ()
-    pairs = (_pair(facts, a, usable[n], functions) for a, n in zip(accelerators, chosen, strict=False))
+    needy = [each for each in accelerators if not facts.profile_of(each.device).gpudirect.own_ports]
+    chosen = assign(_costs(needy, usable)) if usable else ()
+    pairs = (_pair(facts, a, usable[n], functions) for a, n in zip(needy, chosen, strict=False))
     return Topology(accelerators, nics, tuple(pairs))
 
 
@@ -151,6 +152,10 @@ def _pair(facts: HostFacts, accelerator: Place, nic: Place, functions: Sequence[
         nearer=_nearer(accelerator, nic, apart, facts.other_nics),
         data_direct=next((each for each in functions if _shared(accelerator, each)), None),
     )
+
+
+def shares_a_switch(accelerator: Place, nic: OtherNic) -> bool:
+    return _distance(accelerator, nic) <= Distance.PXB
 
 
 def _on_two_sockets(a: Place, b: Place, sockets: Mapping[int, int]) -> bool:

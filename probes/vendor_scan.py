@@ -8,18 +8,19 @@ from functools import partial
 from msgspec.structs import replace
 
 from probes import kernel_files
+from probes.card_nodes import numbered_nodes
 from probes.cdi_hooks import HookProgram, read_hook_program
-from probes.chain import Configs, chain_of, read_module
+from probes.chain import Configs, chain_of, optional_names, read_module
 from probes.devices import SiteFacts
 from probes.driver_files import Installed, search_driver
 from probes.facts import Device, ModuleFacts, VendorFacts
 from probes.installers import FoundRoot, find_root, paused_by_file
-from probes.kernel import Kernel
+from probes.kernel import Kernel, module_name
 from probes.libraries import loader_directories
 from probes.modprobe_config import ModprobeConfig, read_modprobe_config
 from probes.module_lookup import look_up
 from probes.module_tree import ModuleTree, ModuleTrees
-from probes.nodes import listed_nodes
+from probes.nodes import shared_nodes
 from probes.profile import Node, Profile
 from probes.recent import Recent
 from probes.root import HostRoot
@@ -87,9 +88,10 @@ class VendorScanner:
         def library(name: str | None) -> Library | None:
             return find_library(host, prefix, name, directories) if name else None
 
-        links = chain_of(profile, devices, trees, configs)
+        links = list(chain_of(profile, devices, trees, configs))
         chain = tuple(tuple(module(name, needed=True) for name in names) for names in links)
-        optional = map(module, profile.driver.optional_modules)
+        chosen = {module_name(name) for names in links for name in names}
+        optional = map(module, optional_names(profile, devices, trees, configs, chosen))
         firmware, versioned = profile.driver.firmware, library(profile.driver.library)
         switched = managed_fabric or any(device.role == "switch" and device.managed for device in devices)
         fabric = profile.driver.fabric if switched else None
@@ -112,9 +114,7 @@ class VendorScanner:
             driver=driver,
             root=root,
             paused=paused_by_file(host, profile.driver),
-            shared_nodes=tuple(
-                listed_nodes(host, kernel, (*profile.nodes.shared, *map(Node, site.shared_nodes)))
-            ),
+            shared_nodes=shared_nodes(host, kernel, (*profile.nodes.shared, *map(Node, site.shared_nodes))),
             mounts=tuple(mount for mount in mounts if host.exists(mount[0])),
             has_firmware_tool=firmware is not None and host.exists(firmware.program),
             library_version=versioned.version if versioned else None,
@@ -128,6 +128,7 @@ class VendorScanner:
             unusable_files=files.unusable,
             wants_hooks=site.cdi_hooks,
             hook_program=self._hook_program() if site.cdi_hooks else None,
+            numbered_nodes=numbered_nodes(host, kernel, profile),
         )
         self._slow.forget_unasked()
         return replace(facts, silence=self._slow.silences.get("driver"))
@@ -183,7 +184,7 @@ class VendorScanner:
         if not loaded:
             return DriverInfo()
         identities = [device.identity for device in devices]
-        read = partial(reader_for(self.profile.name).driver, self._host, kernel, identities)
+        read = partial(reader_for(self.profile).driver, self._host, kernel, identities)
         info = self._slow.one("driver", read, _SILENT_DRIVER)
         version = loaded[0].version or info.version
         return replace(

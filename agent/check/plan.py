@@ -114,7 +114,7 @@ class Planner(Struct):
             if address in self.reasons:
                 untried = _UntriedError(self.reasons[address])
             elif rules.api is None:
-                untried = _UntriedError(f"no driver library is known for {vendor.name}")
+                untried = _UntriedError(rules.skipped or f"no driver library is known for {vendor.name}")
             elif library is None:
                 where = " or ".join(rules.libraries) or "its driver library"
                 untried = _UntriedError(f"{where} is not installed", "Install it on the host.", unknown=True)

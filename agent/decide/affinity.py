@@ -29,7 +29,8 @@ def affinity_of(vendor: str, topology: Topology, cards: Mapping[str, Card]) -> d
         return cards.get(str(place.device.address), Card(vendor)).traits
 
     affinity: dict[str, dict[str, int]] = {}
-    for a, b in combinations([place for place in topology.accelerators if place.device.vendor == vendor], 2):
+    places = [place for place in (*topology.accelerators, *topology.nics) if place.device.vendor == vendor]
+    for a, b in combinations(places, 2):
         one_board = "board" in traits(a) and traits(a)["board"] == traits(b).get("board")
         links = links_between(str(a.device.address), str(b.device.address), cards)
         score = _PCIE[distance(a, b)] + _LINK * links + _BOARD * one_board

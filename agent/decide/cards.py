@@ -11,12 +11,16 @@ from msgspec.structs import replace
 
 from agent.config import Config
 from agent.decide.exclusions import excludes_by_uuid
+from agent.decide.ids import UNITS, assign_ids
+from agent.decide.minors import NUMBERED_FOR, binding_of
 from agent.decide.roles import REMEMBERED_ROLES, remembered_role, uncounted_card
 from agent.memory import Card, Memory
 from agent.state import Sample, VendorState
 from modules.verdict import skipped, waiting
-from probes.facts import Device, VendorFacts
-from probes.profile import LABELLED_TRAITS
+from probes.devices import is_sought
+from probes.facts import Device, HostFacts, VendorFacts
+from probes.profile import LABELLED_TRAITS, Profile
+from probes.readings import Readings
 
 _KEPT_TRAITS = (*LABELLED_TRAITS, "uuid", "peers", "board", "partitions", "firmware")
 
@@ -28,7 +32,10 @@ def await_identity(
     devices = []
     for each in state.devices:
         address, verdict = str(each.device.address), each.verdict
-        if verdict.state == "ready" and not each.device.identity.final:
+        known = memory.cards.get(address)
+        if verdict.state == "ready" and sampling and _named_by_library(vendor) and not (known and known.id):
+            verdict = waiting("identifying", f"its library has yet to name {address}")
+        elif verdict.state == "ready" and not each.device.identity.final:
             card = memory.cards.get(address)
             if vendor.library and sampling:
                 verdict = waiting("identifying", f"the driver does not know the UUID of {address} yet")
@@ -42,7 +49,26 @@ def await_identity(
     return replace(state, devices=tuple(devices))
 
 
-def remember_cards(memory: Memory, vendors: Sequence[VendorState], samples: Mapping[str, Sample]) -> Memory:
+def _named_by_library(vendor: VendorFacts) -> bool:
+    resource = vendor.profile.resource
+    return bool(vendor.library and ((resource and resource.id) or "minor" in vendor.profile.attributes))
+
+
+def forget_unmatched(memory: Memory, facts: HostFacts, config: Config, profiles: Sequence[Profile]) -> Memory:
+    """Cards that the configuration no longer asks for have not gone missing."""
+    unsought = {profile.name for profile in profiles if not is_sought(profile, config.vendors)}
+    unmatched = memory.boot.seen & facts.other_functions
+    cards = {at: c for at, c in memory.cards.items() if at not in unmatched and c.vendor not in unsought}
+    return memory if len(cards) == len(memory.cards) else replace(memory, cards=cards)
+
+
+def remember_cards(
+    memory: Memory,
+    vendors: Sequence[VendorState],
+    samples: Mapping[str, Sample],
+    profiles: Sequence[Profile] = (),
+) -> Memory:
+    by_name = {profile.name: profile for profile in profiles}
     cards, seen = dict(memory.cards), set(memory.boot.seen)
     by_uuid = {card.uuid: address for address, card in memory.cards.items() if card.uuid}
     for each in (each for vendor in vendors for each in vendor.devices):
@@ -62,7 +88,8 @@ def remember_cards(memory: Memory, vendors: Sequence[VendorState], samples: Mapp
         if card is None or card.vendor != device.vendor or another or remembered_role(card):
             card = Card(device.vendor)
         sample = samples.get(device.vendor)
-        traits = sample.devices[address].traits if sample and address in sample.devices else {}
+        readings = sample.devices.get(address) if sample else None
+        traits = readings.traits if readings else {}
         if device.identity.firmware:
             traits = {"firmware": device.identity.firmware, **traits}
         usable = each.verdict.state == "ready"
@@ -73,9 +100,50 @@ def remember_cards(memory: Memory, vendors: Sequence[VendorState], samples: Mapp
             product=device.identity.product or traits.get("product") or card.product,
             traits=card.traits | {name: traits[name] for name in _KEPT_TRAITS if name in traits},
         )
+        if (profile := by_name.get(device.vendor)) and device.function.driver:
+            own = _with_attributes(cards[address].traits, profile, device, readings)
+            own |= {NUMBERED_FOR: binding_of(device, memory)} if "minor" in traits else {}
+            cards[address] = replace(cards[address], traits=own)
         seen.add(address)
+    for vendor in (each for each in vendors if each.name in by_name):
+        cards |= _with_ids(by_name[vendor.name], vendor, cards)
     _replace_absent(cards, memory, [each.device for vendor in vendors for each in vendor.devices])
     return replace(memory, cards=cards).with_boot(seen=frozenset(seen))
+
+
+def _with_attributes(
+    before: Mapping[str, str], profile: Profile, device: Device, readings: Readings | None
+) -> dict[str, str]:
+    """One that nothing gives any more is dropped, but not for a source of readings that is only silent."""
+    all_heard = not device.pending and (readings.checked if readings else not profile.telemetry.source)
+    kept = {name: value for name, value in before.items() if not (all_heard and name in profile.attributes)}
+    read = {
+        name: value
+        for name, value in (readings.traits if readings else {}).items()
+        if name in profile.attributes
+    }
+    by_device = profile.resource and profile.resource.name_by_device and device.function.device_id
+    return {**kept, **device.attributes, **read, **({"deviceId": by_device} if by_device else {})}
+
+
+def _with_ids(profile: Profile, vendor: VendorState, cards: Mapping[str, Card]) -> dict[str, Card]:
+    """For the usable cards whose ids are not simply their first."""
+    templated = profile.resource is not None and profile.resource.id is not None
+    usable = (each.device for each in vendor.devices if each.verdict.state == "ready")
+    pairs = [
+        (device, card)
+        for device in usable
+        if (card := cards.get(str(device.address))) and card.id
+        if templated or device.units or UNITS in card.traits
+    ]
+    ids, named = assign_ids(profile.resource, pairs), {}
+    for device, card in pairs:
+        own = ids[address := str(device.address)]
+        traits = {name: value for name, value in card.traits.items() if name != UNITS}
+        named[address] = replace(
+            card, id=own[0], traits=traits | ({UNITS: " ".join(own)} if device.units else {})
+        )
+    return named
 
 
 def _replace_absent(cards: dict[str, Card], before: Memory, devices: list[Device]) -> None:

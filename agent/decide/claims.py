@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from agent.decide.ids import unit_ids, variables_of
 from agent.memory import Claim, Memory
-from agent.offer import CdiDevice, CdiSpec, Claimable
+from agent.offer import CdiDevice, CdiSpec, Claimable, environment, joined
 from agent.state import DeviceState, Diagnosis, VendorState
+from probes.profile import Profile
 from probes.topology import Topology
 from probes.utf8 import cut_to_bytes
 
@@ -23,31 +25,55 @@ def device_name(vendor: str, address: str) -> str:
     return f"{vendor}-{re.sub('[:.]', '-', address)}"
 
 
-def claimable(state: VendorState, memory: Memory, topology: Topology) -> Iterator[Claimable]:
+def is_of(name: str, vendor: str, address: str) -> bool:
+    """Whether a claim's device is this card, or one of its chips or partitions."""
+    return f"{name}-".startswith(f"{device_name(vendor, address)}-")
+
+
+def claimable(
+    state: VendorState, memory: Memory, topology: Topology, profile: Profile | None = None
+) -> Iterator[Claimable]:
     """Every card, healthy or not, since a claim may hold it. Nothing is offered yet."""
     on_bus = {str(each.device.address): each for each in state.devices}
     for address, card in sorted(memory.cards.items()):
         each = on_bus.get(address)
         if card.vendor != state.name or card.id is None or (each and each.verdict.state == "skipped"):
             continue
-        device = Claimable(
-            device_name(state.name, address), address, f"accelnode.io/{state.name}={card.id}", None
-        )
-        if each is None:
-            yield replace(device, trouble=f"{address} is not on the bus")
-            continue
-        memory_size = card.traits.get("memory", "")
-        yield replace(
-            device,
-            trouble=None if each.verdict.state == "ready" else each.verdict.message,
-            attributes=_attributes(each, card.product, state.driver_version, topology),
-            mebibytes=int(memory_size) if memory_size.isdecimal() else None,
-            rdma_devices=each.device.rdma_devices,
-        )
+        ids, memory_size = unit_ids(card) or [card.id], card.traits.get("memory", "")
+        for number, unit_id in enumerate(ids):
+            name = device_name(state.name, address) + f"-{number}" * bool(number)
+            device = Claimable(name, address, f"accelnode.io/{state.name}={unit_id}", None)
+            if each is None:
+                yield replace(device, trouble=f"{address} is not on the bus")
+                continue
+            own = {"shape": card.traits.get("shape"), "part": number if len(ids) > 1 else None}
+            variables = variables_of(each.device, card, next(iter(each.device.units[number:]), None))
+            env, partial_env = (environment(some, [variables]) for some in _templates(profile))
+            yield replace(
+                device,
+                trouble=None if each.verdict.state == "ready" else each.verdict.message,
+                attributes=_attributes(each, card.product, state.driver_version, topology, own),
+                mebibytes=int(memory_size) // len(ids) if memory_size.isdecimal() else None,
+                rdma_devices=each.device.rdma_devices if each.device.role == "nic" else (),
+                env=env,
+                partial_env=partial_env,
+            )
+
+
+def _templates(profile: Profile | None) -> tuple[Mapping[str, str], Mapping[str, str]]:
+    """Claims are delivered by CDI, so without the variables that ask the vendor's runtime for devices."""
+    if profile is None or profile.resource is None:
+        return {}, {}
+    idle = profile.container.runtime.idle_env if profile.container.runtime else {}
+    return {k: v for k, v in profile.resource.env.items() if k not in idle}, profile.resource.partial_env
 
 
 def _attributes(
-    state: DeviceState, product: str | None, driver_version: str | None, topology: Topology
+    state: DeviceState,
+    product: str | None,
+    driver_version: str | None,
+    topology: Topology,
+    own: Mapping[str, str | int | None],
 ) -> dict[str, str | int]:
     device = state.device
     place = next((p for p in (*topology.accelerators, *topology.nics) if p.device is device), None)
@@ -67,6 +93,7 @@ def _attributes(
         "pcieSwitch": place.switches[-1] if place and place.switches else None,
         # A NIC's address names its pair, so a claim needs only to ask for equal values.
         "pair": str(nic.address) if nic else None,
+        **own,
     }
     return {
         name: cut_to_bytes(value, _VALUE_BYTES) if isinstance(value, str) else value
@@ -87,8 +114,12 @@ def with_verdicts(state: VendorState, diagnosis: Diagnosis) -> VendorState:
 
 
 def claims_of(vendor: str, memory: Memory) -> list[Claim]:
-    names = {device_name(vendor, address) for address, card in memory.cards.items() if card.vendor == vendor}
-    return [claim for claim in memory.claims.values() if not names.isdisjoint(claim.devices)]
+    cards = [address for address, card in memory.cards.items() if card.vendor == vendor]
+    return [
+        claim
+        for claim in memory.claims.values()
+        if any(is_of(name, vendor, address) for name in claim.devices for address in cards)
+    ]
 
 
 def objection(
@@ -109,20 +140,24 @@ def objection(
 
 
 def claim_spec(claims: Mapping[str, Claim], vendors: Sequence[VendorState]) -> CdiSpec | None:
-    """Each claim's environment. It names the NICs of all the pod's claims, since only one value can win."""
-    known = {device.name: device for vendor in vendors for device in vendor.claimable}
-    own = {
-        uid: {nic for name in claim.devices if name in known for nic in known[name].rdma_devices}
-        for uid, claim in claims.items()
-    }
+    """Each claim's environment. It names the devices of all the pod's claims, as only one value can win."""
     by_pod: dict[str, set[str]] = defaultdict(set)
-    for uid, claim in claims.items():
+    for claim in claims.values():
         for pod in claim.pods:
-            by_pod[pod] |= own[uid]
+            by_pod[pod].update(claim.devices)
     devices = []
     for uid, claim in sorted(claims.items()):
-        nics = own[uid].union(*(by_pod[pod] for pod in claim.pods))
-        # The first = makes NCCL match whole names: mlx5_1 would otherwise match mlx5_10.
-        env = {"NCCL_IB_HCA": "=" + ",".join(sorted(nics))} if nics else {}
+        env = _environment(set(claim.devices).union(*(by_pod[pod] for pod in claim.pods)), vendors)
         devices.append(CdiDevice((uid,), (), whole=False, env={"ACCELNODE_CLAIM": claim.name, **env}))
     return CdiSpec(CLAIM_KIND, tuple(devices)) if devices else None
+
+
+def _environment(names: set[str], vendors: Sequence[VendorState]) -> dict[str, str]:
+    parts, nics = list[Mapping[str, str]](), set[str]()
+    for vendor in vendors:
+        held = [device for device in vendor.claimable if device.name in names]
+        parts += (device.env for device in held)
+        parts += (device.partial_env for device in held if len(held) < len(vendor.claimable))
+        nics.update(nic for device in held for nic in device.rdma_devices)
+    # The first = makes NCCL match whole names: mlx5_1 would otherwise match mlx5_10.
+    return joined(parts) | ({"NCCL_IB_HCA": "=" + ",".join(sorted(nics))} if nics else {})

@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agent.decide.ids import unit_ids
 from agent.decide.partitions import partitions_of
 from agent.memory import Card
 from agent.offer import CdiDevice, CdiHook, CdiSpec, Mount, Offer
@@ -30,9 +31,8 @@ def cdi_spec(vendor: VendorFacts, cards: Mapping[str, Card]) -> CdiSpec | None:
     shared = tuple(node.path for node in vendor.shared_nodes if node.usable)
     hooks = cdi_hooks(vendor)
     mounts, env = _files(vendor, lasting_only=False, hooked=bool(hooks))
-    return CdiSpec(
-        f"accelnode.io/{vendor.name}", devices, shared, mounts, {**_idle_env(vendor), **env}, hooks
-    )
+    kind, env = f"accelnode.io/{vendor.name}", {**_idle_env(vendor), **env}
+    return CdiSpec(kind, devices, shared, mounts, env, hooks, vendor.renamed_nodes)
 
 
 def cdi_hooks(vendor: VendorFacts) -> tuple[CdiHook, ...]:
@@ -63,7 +63,11 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
         card = cards.get(str(device.address), Card(vendor.name))
         if nodes and device in usable and _complete(device.nodes):
             names = str(index), str(device.address), card.id, device.identity.uuid, *device.rdma_devices
-            yield CdiDevice(tuple(dict.fromkeys(filter(None, names))), nodes)
+            ids = unit_ids(card) if len(unit_ids(card)) == len(device.units) else []
+            yield CdiDevice(tuple(name for name in dict.fromkeys(names) if name and name not in ids), nodes)
+            for number, (name, unit) in enumerate(zip(ids, device.units, strict=False)):
+                own = tuple(node.path for node in unit.nodes if node.usable)
+                yield CdiDevice((f"{index}:{number}", name), own, whole=False)
             for number, part in enumerate(partitions_of(device, card) or ()):
                 if part.nodes:
                     yield CdiDevice((f"{index}:{number}", part.uuid), (*nodes, *part.nodes), whole=False)
@@ -72,6 +76,11 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
 def _complete(nodes: Iterable[DeviceNode]) -> bool:
     """A container had better not start than start without a node that it needs."""
     return all(node.usable or not node.required for node in nodes)
+
+
+def by_mounts(vendor: VendorFacts) -> tuple[tuple[Mount, ...], dict[str, str]]:
+    """The kubelet replays its answer after a reboot, perhaps under another driver version."""
+    return _files(vendor, lasting_only=True)
 
 
 def _files(
@@ -145,6 +154,5 @@ class Delivery(Struct, frozen=True):
         offer = replace(offer, env={**offer.env, **_idle_env(vendor)})
         if way == "cdi" and spec:
             return replace(offer, cdi_kind=spec.kind)
-        # The kubelet replays this answer after a reboot, perhaps under another driver version.
-        mounts, env = _files(vendor, lasting_only=True)
+        mounts, env = by_mounts(vendor)
         return replace(offer, mounts=mounts, env={**offer.env, **env})

@@ -49,10 +49,10 @@ class Health(Struct, frozen=True):
         links, found = self._below_par(memory)
         for vendor in self.facts.vendors:
             for device in (each for each in vendor.devices if each.managed):
-                address, minor = str(device.address), device.identity.minor
-                by_minor = {} if minor is None else faults.pop(str(Minor(vendor.name, minor)), {})
+                address = str(device.address)
+                by_minor = [faults.pop(str(Minor(vendor.name, minor)), {}) for minor in device.minors]
                 ledger = Ledger(faults.get(address, {}), vendor.profile, self.config)
-                for code, fault in by_minor.items():
+                for code, fault in (pair for codes in by_minor for pair in codes.items()):
                     ledger.log(Incident(device.address, code, fault.at, fault.line, fault.count))
                 self._check(vendor, device, ledger, found.get(address, {}))
                 if ledger.codes:
@@ -120,7 +120,9 @@ class Health(Struct, frozen=True):
             return True
         if sample is None or (readings and not readings.checked):
             return False
-        if sample.verdict.state != "skipped" and vendor.profile.telemetry.kind in ("library", "tool"):
+        telemetry = vendor.profile.telemetry
+        only_sysfs = telemetry.sysfs and telemetry.kind == "library" and vendor.library is None
+        if sample.verdict.state != "skipped" and telemetry.kind in ("library", "tool") and not only_sysfs:
             return readings is not None and "index" in readings.traits  # it could open this very card
         return sample.verdict.done or readings is not None
 

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent.decide.claims import device_name
+from agent.decide.claims import is_of
+from agent.decide.ids import unit_ids
 from agent.decide.offers import Stock
 from agent.hami import is_share
 from agent.memory import Card
@@ -31,7 +32,7 @@ class _Index:
         for device in devices:
             self.addresses.add(address := str(device.address))
             card = cards.get(address)
-            remembered = (card.uuid, card.traits.get("uuid")) if card else ()
+            remembered = (card.id, card.uuid, card.traits.get("uuid"), *unit_ids(card)) if card else ()
             for name in filter(None, (address, device.identity.uuid, *remembered)):
                 self._by_name[name.lower()].add(address)
             for node in device.nodes:
@@ -120,13 +121,10 @@ def attribute(
     ours = [holding for holding in kubelet.containers if matches(holding.resource, (*aliases, DRA_DRIVER))]
 
     index = _Index((each.device for each in state.devices), cards)
-    by_claim_name = {
-        device_name(e.device.vendor, str(e.device.address)): str(e.device.address) for e in state.devices
-    }
 
     def held(holding: Holding) -> set[str]:
         if holding.resource == DRA_DRIVER:
-            return {by_claim_name[name] for name in holding.ids if name in by_claim_name}
+            return {at for at in index.addresses if any(is_of(name, state.name, at) for name in holding.ids)}
         offer = offers.get(holding.resource, Offer(holding.resource, {}))
         if offer.assigned and (nodes := answered.get((holding.resource, holding.ids))):
             return index.with_nodes(nodes)

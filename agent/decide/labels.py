@@ -8,14 +8,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
 from agent.config import Config
+from agent.decide.ids import variables_of
 from agent.fleet.keys import DOMAIN, HEALTH, NODE_GROUP
 from agent.memory import Card, Memory, Reload
+from agent.offer import filled
 from agent.state import OWN_FAMILY, GpuDirect, Labels, PathVerdict, VendorState
 from modules.policy import Policy, installer_at_work
 from modules.verdict import Verdict
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.gpudirect import has_route
-from probes.profile import LABELLED_TRAITS, Profile
+from probes.profile import LABELLED_TRAITS, Profile, placeholders
 from probes.unknown import NotRead, Unreadable
 
 _NFD = "feature.node.kubernetes.io/"
@@ -55,6 +57,7 @@ def wanted_labels(
             variables["wait"] = _flag(state.components["driver"], *peermem)
         for family, templates in vendor.profile.labels.items():
             labels.setdefault(family, {}).update(_fill(templates, variables))
+            labels[family].update(_by_card(vendor, templates, variables, cards))
     if route := _host_route(facts, vendors):
         own[f"{DOMAIN}gpudirect"] = route
     unwanted = {family for family, mode in config.labels.families.items() if mode == "off"}
@@ -250,11 +253,30 @@ def _variables(
 
 def _fill(templates: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
     """A label that needs something unknown is left out."""
-    return {
-        key: sanitise(template.format_map(variables))
-        for key, template in templates.items()
-        if all(name in variables for name in re.findall(r"\{(\w+)\}", template))
-    }
+    values = {key: filled(template, variables) for key, template in templates.items()}
+    return {key: sanitise(value) for key, value in values.items() if value is not None}
+
+
+def _by_card(
+    vendor: VendorFacts, templates: Mapping[str, str], common: Mapping[str, str], cards: Mapping[str, Card]
+) -> dict[str, str]:
+    """The labels that are made of attributes. Cards that differ give none, or a count of each value."""
+    profile, labels = vendor.profile, {}
+    names = {*profile.attributes, "deviceId"} - common.keys()
+    own = {key: text for key, text in templates.items() if not names.isdisjoint(placeholders(text))}
+    known = (
+        (each, cards.get(str(each.address), Card(vendor.name))) for each in (vendor.cards if own else ())
+    )
+    by_card = [_fill(own, {**variables_of(*each), **common}) for each in known]
+    for key in own:
+        counts = Counter(value for each in by_card if (value := each.get(key)))
+        if len(counts) == 1:
+            labels[key] = next(iter(counts))
+        elif key in profile.counted_labels:
+            room = _MAX_LENGTH - len(key.rpartition("/")[2]) - 1
+            short = Counter(sanitise(value, max(room, 0)) for value in counts.elements())
+            labels |= {f"{key}.{value}": str(count) for value, count in short.items() if value}
+    return labels
 
 
 def is_wait_flag(key: str) -> bool:
@@ -264,7 +286,8 @@ def is_wait_flag(key: str) -> bool:
 def vendor_of(key: str, profiles: Iterable[Profile]) -> str | None:
     """Whose cards a label is worked out from. None for a label of the whole host."""
     for each in profiles:
-        if key.startswith(f"{DOMAIN}{each.name}.") or any(key in keys for keys in each.labels.values()):
+        prefixes = (f"{DOMAIN}{each.name}.", *(f"{counted}." for counted in each.counted_labels))
+        if key.startswith(prefixes) or any(key in keys for keys in each.labels.values()):
             return each.name
     return None
 

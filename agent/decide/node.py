@@ -11,7 +11,7 @@ from agent.config import Config
 from agent.decide.acceptance import idle, results
 from agent.decide.actions import Action, possible_actions
 from agent.decide.announce import announce
-from agent.decide.cards import await_identity, remember_cards
+from agent.decide.cards import await_identity, forget_unmatched, remember_cards
 from agent.decide.claims import claim_spec, with_verdicts
 from agent.decide.components import judge_metrics, judge_reload, judge_vendor, no_readings, summarise
 from agent.decide.delivery import Delivery, cdi_spec
@@ -23,6 +23,7 @@ from agent.decide.grace import Grace, changes
 from agent.decide.health import Health, missing_cards, summary, with_lost_ports
 from agent.decide.intents import policy_of, shown_holds, take_requests
 from agent.decide.labels import disproved_labels, flags_at_shutdown, lowered_flags, wait_flags, wanted_labels
+from agent.decide.minors import with_minors
 from agent.decide.node_health import judge_node
 from agent.decide.repair import judge_repair
 from agent.decide.rivals import Rivals
@@ -86,6 +87,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     facts, config, now, kubelet = situation.facts, situation.config, situation.now, situation.kubelet
     memory = memory.in_boot(facts.kernel.boot_id)
     facts = with_exclusions(with_roles(facts, config, memory), config, memory, situation.samples or {})
+    facts = with_minors(facts, config, memory, situation.samples or {})
+    memory = forget_unmatched(memory, facts, config, situation.profiles)
     situation = replace(situation, facts=facts)
     policy = replace(policy_of(facts, config, memory, situation.wall), force_peermem=situation.force_peermem)
     memory = idle.with_reload_noted(facts, take_requests(facts, config, policy, memory))
@@ -99,7 +102,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
 
     unsampled = {v.name for v in facts.vendors if no_readings(v.name, config, policy)} - policy.holds.keys()
     health = Health(facts, config, situation.samples or {}, now, unsampled, topology)
-    memory = health.note(remember_cards(memory, verified, health.samples), situation.log)
+    present = [vendor.profile for vendor in facts.vendors]
+    memory = health.note(remember_cards(memory, verified, health.samples, present), situation.log)
     delivery = Delivery(
         config.allocation.delivery, kubelet.runtime if kubelet else None, situation.cdi_directory
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -11,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import Config
+from agent.decide.ids import unit_ids, variables_of
 from agent.decide.labels import sanitise
 from agent.decide.list_size import too_many
 from agent.decide.partitions import Partition, partitions_of
@@ -18,7 +20,7 @@ from agent.memory import Card, Memory
 from agent.offer import Offer, OfferedDevice
 from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed
-from probes.facts import Device, VendorFacts
+from probes.facts import Device, Unit, VendorFacts
 from probes.profile import Profile, Resource, matches
 
 _REPLICA = "::"
@@ -38,12 +40,18 @@ def resource_of(profile: Profile, config: Config) -> Resource | None:
     if name is None:
         return None
     stock = profile.resource or Resource(name)
-    names = (name, *config.vendor(profile.name).resource_by_model.values(), stock.name)
+    wanted = config.vendor(profile.name)
+    names = (name, *wanted.resource_by_model.values(), stock.name, *stock.name_by_device.values())
     # Two pools can share a NIC, but two resources cannot both own a card.
-    partitions = [_partition_resource(replace(stock, name=name), "*")] if stock.partition_name else []
+    prefixed = stock.partition_name not in (None, "{shape}")  # a bare * would take the whole domain
+    partitions = [_partition_resource(replace(stock, name=name), "*")] if prefixed else []
     aliases = (*names, *(f"{each}.shared" for each in names), *partitions, *stock.aliases)
     return replace(
-        stock, name=name, replicas=config.replicas(profile), aliases=(name,) if stock.pooled else aliases
+        stock,
+        name=name,
+        name_by_device={} if wanted.resource_name else stock.name_by_device,
+        replicas=config.replicas(profile),
+        aliases=(name,) if stock.pooled else aliases,
     )
 
 
@@ -51,10 +59,25 @@ def make_offer(vendor: VendorFacts, resource: str, devices: Iterable[OfferedDevi
     usual = vendor.profile.resource is not None and resource == vendor.profile.resource.name
     return Offer(
         resource=resource,
-        devices={device.id: device for device in devices},
+        devices=_by_id(devices),
         shared_nodes=tuple(node.path for node in vendor.shared_nodes if node.usable),
         name=vendor.name if usual else socket_name(vendor.name, resource),
+        renamed=vendor.renamed_nodes,
     )
+
+
+def _by_id(devices: Iterable[OfferedDevice]) -> dict[str, OfferedDevice]:
+    """A card that is away may be remembered by a number that another has now."""
+    listed: dict[str, OfferedDevice] = {}
+    for device in devices:
+        if device.healthy or device.id not in listed:
+            listed[device.id] = device
+    return listed
+
+
+def address_variable(resource: str) -> dict[str, str]:
+    """As the SR-IOV device plugin names it, for a NIC that a pod owns."""
+    return {"PCIDEVICE_" + re.sub("[./]", "_", resource).upper(): "{address}"}
 
 
 def socket_name(vendor: str, resource: str) -> str:
@@ -67,14 +90,22 @@ def card_stock(
 ) -> Stock:
     wanted = config.vendor(vendor.name)
     units: dict[str, list[OfferedDevice]] = {}
-    shapes = set()
+    shapes, modes, divided = set(), set(), False
     for card, each, whole in cards_of(state, memory):
-        name = _model_resource(wanted.resource_by_model, card, each) or resource.name
+        mode = card.traits.get("shape") if resource.partition_name else None
+        name = (
+            (mode and wanted.partition_strategy == "mixed" and _partition_resource(resource, mode))
+            or _model_resource(wanted.resource_by_model, card, each)
+            or resource.name_for(card.traits.get("deviceId"))
+            or resource.name
+        )
+        modes |= {mode} if mode and each and each.verdict.state == "ready" else set()
         partitions = (
             partitions_of(each.device if each else None, card) if wanted.mig_strategy != "none" else None
         )
         if partitions is None:
-            units.setdefault(name, []).append(whole)
+            units.setdefault(name, []).extend(parts := units_of(card, each, whole))
+            divided |= len(parts) > 1
             shapes.add("whole cards")
         for part in partitions or ():
             mixed = wanted.mig_strategy == "mixed"
@@ -91,7 +122,9 @@ def card_stock(
         excess = too_many(name, some, replicas, _REPLICA, key) if shared else None
         offer = replace(
             make_offer(vendor, name, () if excess else _replicas(some, replicas)),
-            env=resource.env,
+            env={**(address_variable(name) if vendor.profile.provides_rdma else {}), **resource.env},
+            partial_env=resource.partial_env,
+            divided=divided and not shared,
             pack=wanted.replica_policy == "pack",
             one_per_container=shared and wanted.one_per_container,
         )
@@ -102,7 +135,19 @@ def card_stock(
         return Stock(
             resource, offers, failed("mig-not-uniform", message, "Partition all alike, or use mixed.")
         )
+    if wanted.partition_strategy == "single" and len(modes) > 1:
+        message = f"partitionStrategy is single, but this host's cards are in {' and '.join(sorted(modes))}"
+        remedy = f"Partition all alike, or set vendors.{vendor.name}.partitionStrategy to mixed."
+        trouble = failed("partitions-not-uniform", message, remedy)
     return Stock(resource, offers, trouble)
+
+
+def units_of(card: Card, state: DeviceState | None, whole: OfferedDevice) -> list[OfferedDevice]:
+    """A card's chips or partitions, or else the card itself."""
+    ids = unit_ids(card)
+    if state and ids and len(ids) == len(state.device.units):
+        return [_offered(name, card, state, unit) for name, unit in zip(ids, state.device.units, strict=True)]
+    return [replace(whole, id=name, unit=name, healthy=False, nodes=()) for name in ids] or [whole]
 
 
 def cards_of(state: VendorState, memory: Memory) -> Iterator[tuple[Card, DeviceState | None, OfferedDevice]]:
@@ -137,7 +182,7 @@ def is_model(model: str, pattern: str) -> bool:
 
 
 def _partition_resource(resource: Resource, shape: str) -> str:
-    name = (resource.partition_name or "{shape}").format(shape=shape.replace("+", "."))
+    name = (resource.partition_name or "{shape}").format(shape=sanitise(shape.replace("+", ".")) or shape)
     return f"{resource.name.partition('/')[0]}/{name}"
 
 
@@ -158,18 +203,13 @@ def _replicas(units: Sequence[OfferedDevice], count: int) -> Sequence[OfferedDev
     return [replace(unit, id=f"{unit.id}{_REPLICA}{index}") for unit in units for index in range(count)]
 
 
-def _offered(card_id: str, card: Card, state: DeviceState) -> OfferedDevice:
-    device, address = state.device, str(state.device.address)
+def _offered(card_id: str, card: Card, state: DeviceState, unit: Unit | None = None) -> OfferedDevice:
+    device = state.device
     return OfferedDevice(
         id=card_id,
         unit=card_id,
         healthy=state.verdict.state == "ready",
         numa_node=device.function.numa_node,
-        nodes=tuple(node.path for node in device.nodes if node.usable),
-        # The last resort: NVIDIA's runtime takes a PCI address in its legacy mode only.
-        variables={
-            "uuid": device.identity.uuid or card.uuid or card.traits.get("uuid", address),
-            "address": address,
-            "minor": str(device.identity.minor),
-        },
+        nodes=tuple(node.path for node in (unit or device).nodes if node.usable),
+        variables=variables_of(device, card, unit),
     )

@@ -50,7 +50,7 @@ class Serving(Struct):
         if kubelet and kubelet.containers:
             state = attribute(state, stocks, kubelet, memory.cards)
         if by_claims or memory.claims:
-            state = replace(state, claimable=tuple(claimable(state, memory, self.topology)))
+            state = replace(state, claimable=tuple(claimable(state, memory, self.topology, vendor.profile)))
         idle = self._unwanted(state) or (None if by_claims else _awaits_claims(vendor.name, memory))
         if idle or kubelet is None:
             idle = idle or skipped("no-kubelet", "no kubelet is served")

@@ -9,7 +9,7 @@ import grpc
 
 from agent.kubelet.preference import choose
 from agent.kubelet.wire import device_plugin as wire
-from agent.offer import Assignment, Mount, Offer
+from agent.offer import Assignment, Mount, Offer, environment, joined
 
 
 class RefusedError(Exception):
@@ -46,15 +46,14 @@ def fill_allocation(allocation: Any, offer: Offer, assignment: Assignment) -> No
     devices = [offer.devices[name] for name in assignment.ids]
     # Always device specs: what a runtime hook grants behind runc's back is lost on `systemctl daemon-reload`.
     for path in dict.fromkeys((*(node for device in devices for node in device.nodes), *offer.shared_nodes)):
-        allocation.devices.add(container_path=path, host_path=path, permissions="rw")
+        allocation.devices.add(container_path=offer.renamed.get(path, path), host_path=path, permissions="rw")
     allocation.MergeFromString(_encoded(offer.mounts))
     _add_mounts(allocation, assignment.mounts)
-    for key, template in offer.env.items():
-        values = dict.fromkeys(
-            template.format_map(device.variables) for device in devices if device.variables
-        )
-        allocation.env.add(key=key, value=",".join(values))
-    for key, value in assignment.env.items():
+    templates = offer.env
+    if offer.partial_env and {each.unit for each in devices} != {d.unit for d in offer.devices.values()}:
+        templates = {**templates, **offer.partial_env}
+    env = joined(each.env for each in devices) | environment(templates, (each.variables for each in devices))
+    for key, value in {**env, **assignment.env}.items():
         allocation.env.add(key=key, value=value)
     if offer.cdi_kind:
         names = list(dict.fromkeys(f"{offer.cdi_kind}={device.unit}" for device in devices))

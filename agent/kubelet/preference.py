@@ -22,10 +22,13 @@ def choose(offer: Offer, available: Sequence[str], required: Sequence[str], size
         (free[device.card] if device and device.healthy else doubtful).append(name)
     held = {offer.devices[name].card for name in chosen if name in offer.devices}
     while free and (missing := size - len(chosen)) > 0:
-        # Without replicas every card has one id, and this loop runs once.
-        if offer.pack:
+        # Without replicas or parts every card has one id, and this loop runs once.
+        if offer.pack or offer.divided:
             candidates = [card for card in free if card in held] or list(free)
-            share = level = min(len(free[card]) for card in candidates)
+            levels = [len(free[card]) for card in candidates]
+            # A card's parts talk fastest among themselves, so as few cards as will do.
+            enough = [level for level in levels if level >= missing or not offer.divided]
+            share = level = min(enough, default=max(levels))
         else:
             candidates = [card for card in free if card not in held] or list(free)
             share, level = 1, max(len(free[card]) for card in candidates)

@@ -28,6 +28,8 @@ def spec_json(spec: CdiSpec) -> dict[str, Any]:
     if everything := [node for each in spec.devices if each.whole for node in each.nodes]:
         devices.append(("all", _edits(everything, (), {})))
     shared = _edits(spec.shared_nodes, spec.mounts, spec.env)
+    for node in (each for each in shared.get("deviceNodes", ()) if each["path"] in spec.renamed):
+        node.update(hostPath=node["path"], path=spec.renamed[node["path"]])
     if spec.hooks:
         shared["hooks"] = list(map(_hook, spec.hooks))
     return {

@@ -12,7 +12,7 @@ from agent.memory import uptime
 from agent.metrics.state import gauge
 from agent.state import DeviceState, NodeState, Sample, VendorState
 from probes.readings import Readings
-from probes.readings.sysfs import RDMA_ERRORS
+from probes.readings.sysfs import RDMA_TRAFFIC
 
 
 class Series(Struct, frozen=True):
@@ -132,7 +132,7 @@ def reading_metrics(devices: list[Measured]) -> Iterator[Metric]:
         yield family
     family = _family("rdma_port_errors_total", "The port's error counters.", (*_PORT, "counter"))
     for labels, counts in ports:
-        for counter in filter(counts.__contains__, RDMA_ERRORS):
+        for counter in (name for name in counts if name not in RDMA_TRAFFIC):
             family.add_metric([*labels, counter], counts[counter])
     yield family
 
@@ -195,12 +195,13 @@ def health_metrics(state: NodeState, read_errors: Mapping[str, int]) -> Iterator
         "vendor address code",
         ((*labels, round(booted + fault.at)) for labels, fault in faults),
     )
-    ports = [(v, a, port) for v, a, each in cards if each.device.role == "nic" for port in each.device.ports]
+    ports = [(v, a, port) for v, a, each in cards for port in each.device.ports]
+    linkless = {vendor.name for vendor in state.facts.vendors if vendor.profile.rdma.always_active}
     yield gauge(
         "rdma_port_up",
         "Whether the port is active.",
         " ".join(_PORT),
-        ((v, a, port.name, port.up) for v, a, port in ports if port.up is not None),
+        ((v, a, port.name, port.up) for v, a, port in ports if port.up is not None and v not in linkless),
     )
     yield gauge(
         "rdma_port_rate_bytes_per_second",

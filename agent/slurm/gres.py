@@ -51,6 +51,8 @@ def left_out(state: NodeState) -> dict[str, str]:
             reasons[address] = "its device node is missing, and slurmd would not start; run `accelnode load`"
         elif partitions_of(card, state.cards.get(address, Card(card.vendor))) is not None:
             reasons[address] = "it is partitioned, which Slurm handles only with its own AutoDetect"
+        elif len(card.units) > 1 and state.facts.profile_of(card).slurm_flags:
+            reasons[address] = "it has several chips or partitions, which Slurm would number as one"
     return reasons
 
 

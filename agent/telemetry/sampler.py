@@ -86,6 +86,8 @@ class Sampler:
             return await self._from_tool(vendor, sources()[telemetry.source].load(), addresses)
         if vendor.library is None:
             await self.close()
+            if telemetry.sysfs:
+                return ready("sampling", f"reading sysfs; {telemetry.library} is not installed"), {}
             return skipped("no-source", f"{telemetry.library} is not installed, so readings are unknown"), {}
         self._worker = self._worker or LibraryWorker(telemetry.source)
         root = self._host.nested(vendor.library.root).directory
@@ -132,11 +134,12 @@ class Sampler:
             readings = deepcopy(known.get(str(card.address), Readings()))  # this thread may end late
             try:
                 sysfs.add_aer(entry, readings)
-                if telemetry.source and telemetry.kind == "sysfs":
-                    sources()[telemetry.source].load().add_readings(entry, readings)
+                for source in filter(None, (telemetry.kind == "sysfs" and telemetry.source, telemetry.sysfs)):
+                    sources()[source].load().add_readings(entry, readings)
                 if card.role == "nic":
                     sysfs.add_rdma_firmware(entry.at("infiniband"), readings)
-                    sysfs.add_rdma_counters(entry.at("infiniband"), readings)
+                if card.role == "nic" or card.ports:
+                    sysfs.add_rdma_counters(entry.at("infiniband"), readings, vendor.profile.rdma)
             except NoAnswerError:
                 raise
             except Exception as error:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
+from typing import get_args
 
+from probes.profile import RdmaRules, TrafficCounter
 from probes.readings import Readings
 from probes.root import HostRoot, parse_fields
 from probes.vendors import sources
@@ -15,6 +18,7 @@ _AER = {
 }
 _COUNTERS = ("hw_counters", "counters")
 RDMA_TRAFFIC = ("port_xmit_data", "port_rcv_data", "port_xmit_packets", "port_rcv_packets")
+_TRAFFIC_KEYS: Mapping[str, str] = dict(zip(get_args(TrafficCounter), RDMA_TRAFFIC, strict=True))
 RDMA_ERRORS = (
     *("symbol_error", "link_downed", "link_error_recovery", "local_link_integrity_errors", "VL15_dropped"),
     *(
@@ -51,16 +55,26 @@ def add_rdma_firmware(devices: HostRoot, readings: Readings) -> None:
         readings.traits["firmware"] = version
 
 
-def add_rdma_counters(devices: HostRoot, readings: Readings) -> None:
+def add_rdma_counters(devices: HostRoot, readings: Readings, rules: RdmaRules | None = None) -> None:
+    """Traffic goes under InfiniBand's names, whatever the driver calls it."""
+    rules = rules or RdmaRules()
+    sums = {_TRAFFIC_KEYS[key]: names for key, names in rules.traffic.items()}
+    own = (*rules.errors, *(name for names in sums.values() for name in names))
     for path in devices.glob("*/ports/*"):
-        port = devices.at(path)
-        homes = {name: f"{folder}/{name}" for folder in _COUNTERS for name in port.names(folder) or ()}
-        names = [name for name in (*RDMA_TRAFFIC, *RDMA_ERRORS) if name in homes]
-        texts = port.texts([homes[name] for name in names])
-        counts = {name: number(text, readings) for name, text in zip(names, texts, strict=True)}
-        # The two data counters are in units of four bytes.
-        readings.ports[path.replace("/ports/", "/")] = {
-            name: count * 4 if name.endswith("_data") else count
-            for name, count in counts.items()
-            if count is not None
+        folders = [f"{path}/{folder}" for folder in _COUNTERS]
+        folders[:0] = [f"{path.partition('/')[0]}/hw_counters"] if own else []  # some count by device
+        homes = {name: f"{folder}/{name}" for folder in folders for name in devices.names(folder) or ()}
+        names = [name for name in dict.fromkeys((*RDMA_TRAFFIC, *RDMA_ERRORS, *own)) if name in homes]
+        texts = zip(names, devices.texts([homes[name] for name in names]), strict=True)
+        read = {name: count for name, text in texts if (count := number(text, readings)) is not None}
+        # InfiniBand's two data counters are in units of four bytes.
+        counts: dict[str, float] = {
+            name: read[name] * (4 if name in RDMA_TRAFFIC[:2] else 1)
+            for name in (*RDMA_TRAFFIC, *RDMA_ERRORS, *rules.errors)
+            if name in read
         }
+        for total, parts in sums.items():
+            present = [name for name in parts if name in homes]
+            if present and all(name in read for name in present):  # a part left out would look like a reset
+                counts[total] = sum(read[name] for name in present)
+        readings.ports[path.replace("/ports/", "/")] = counts

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from agent.config import Config
-from agent.decide.claims import device_name
+from agent.decide.claims import is_of
 from agent.decide.holders import given_out
 from agent.decide.offers import resource_of
 from agent.decide.partitions import partitions_of
@@ -24,7 +24,7 @@ def used_by_pods(
     addresses = (str(card.address) for card in vendor.cards)
     return {
         *given_out(vendor.cards, names, kubelet.holdings if kubelet else (), memory.cards),
-        *(address for address in addresses if device_name(vendor.name, address) in claimed),
+        *(address for address in addresses if any(is_of(name, vendor.name, address) for name in claimed)),
     }
 
 
@@ -51,6 +51,7 @@ def reasons_to_skip(
                 ),
                 (pods or address in used, f"it is given to {pods or 'a pod'}"),
                 (partitions_of(card, state.cards.get(address, Card(""))) is not None, "it is partitioned"),
+                (len(card.units) > 1, "it has several chips or partitions"),
             )
             if cause := next((why for holds, why in causes if holds), None):
                 reasons[address] = cause

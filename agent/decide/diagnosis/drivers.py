@@ -10,6 +10,7 @@ from agent.state import Finding, Severity, VendorState
 from modules.explain import SIGN_IT
 from modules.plan import Step, unusable_rule
 from modules.verdict import Verdict
+from modules.verify import how_to_reload
 from probes.facts import ModuleFacts, VendorFacts
 from probes.pci import DEVICES
 from probes.unknown import Unreadable
@@ -166,7 +167,7 @@ def _pending_reload(vendor: VendorFacts, state: VendorState) -> Iterator[Finding
                 "warning",
                 module.name,
                 f"{loaded} is loaded, but {module.file.path} is {other or 'another build'}",
-                f"Run `accelnode reload {vendor.name}`, or reboot. Until then its modules may not load.",
+                f"{how_to_reload(vendor)} Until then its modules may not load.",
             )
             return
 

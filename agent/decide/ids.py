@@ -1,0 +1,63 @@
+"""The ids under which the kubelet knows a card and its chips or partitions, and what fills a template."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from agent.memory import Card
+from agent.offer import filled
+from probes.facts import Device, Unit
+from probes.profile import DEVICE_ID, Resource
+
+UNITS = "units"  # the trait with their ids, which keeps them listed while the driver is away
+
+
+def variables_of(device: Device, card: Card, unit: Unit | None = None) -> dict[str, str]:
+    """What is unknown is left out."""
+    address, minor = str(device.address), unit.minor if unit else device.identity.minor
+    values = {
+        **card.traits,
+        **device.attributes,
+        # The last resort: NVIDIA's runtime takes a PCI address in its legacy mode only.
+        "uuid": device.identity.uuid or card.uuid or card.traits.get("uuid", address),
+        "address": address,
+        "minor": "" if minor is None else str(minor),
+        "deviceId": device.function.device_id or "",
+    }
+    return {name: value for name, value in values.items() if value}
+
+
+def unit_ids(card: Card) -> list[str]:
+    return card.traits.get(UNITS, "").split()
+
+
+def assign_ids(resource: Resource | None, usable: Iterable[tuple[Device, Card]]) -> Mapping[str, list[str]]:
+    """By address, an id for each unit, or one for the card. Where two would share one, neither gets it."""
+    cards = {str(device.address): (device, card) for device, card in usable}
+    wanted = {address: _ids(resource, *each) for address, each in cards.items()}
+    counts = Counter(name for names in wanted.values() for name in names)
+    return {
+        address: names if all(counts[name] == 1 for name in names) else _plain(address, len(names))
+        for address, names in wanted.items()
+    }
+
+
+def _ids(resource: Resource | None, device: Device, card: Card) -> list[str]:
+    units = device.units or (None,)
+    # One that was made of a number names whichever card has that number now.
+    by_number = resource is not None and "{minor}" in (resource.id or "")
+    own = (not by_number and card.id) or device.identity.uuid or str(device.address)
+    ids = []
+    for unit, otherwise in zip(units, _plain(own, len(units)), strict=True):
+        name = unit.id if unit else None
+        if name is None and resource and resource.id:
+            short = (resource.name_for(device.function.device_id) or resource.name).partition("/")[2]
+            name = filled(resource.id, variables_of(device, card, unit) | {"resource": short})
+        ids.append(name if name and re.fullmatch(DEVICE_ID, name) else otherwise)
+    return ids
+
+
+def _plain(own: str, count: int) -> list[str]:
+    return [f"{own}-{number}" if number else own for number in range(count)]
