@@ -11,6 +11,7 @@ from modules.modprobe import Attempt
 from modules.verdict import Verdict
 from probes.document import Section
 from probes.facts import HostFacts
+from probes.kernel import RDMA_MODULES
 
 REMOVAL_LIMIT = 3
 REMOVAL_WINDOW = 600.0
@@ -58,8 +59,11 @@ def note_modules(history: History, facts: HostFacts, excused: Container[str], no
             if module.loaded:
                 noted[module.name] = replace(past, loaded=True, kept_out=False, failure=None)
             elif module.loaded is False and past.loaded:
+                needs = module.file.needs if module.file else ()
+                on_rdma = vendor.profile.provides_rdma or any(n.startswith(RDMA_MODULES) for n in needs)
                 by_installer = vendor.name in excused or (
-                    module in vendor.peer_modules and any(rdma.name in excused for rdma in facts.rdma_vendors)
+                    (on_rdma or module in vendor.peer_modules)
+                    and any(rdma.name in excused for rdma in facts.rdma_vendors)
                 )
                 recent = tuple(time for time in past.removals if now - time < REMOVAL_WINDOW)
                 removals = recent if by_installer else (*recent, now)

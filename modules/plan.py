@@ -15,7 +15,7 @@ from modules.modprobe import Load
 from modules.policy import Policy, held, installer_at_work, keeps_off, left_alone, opted_out, paused
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.facts import HostFacts, ModuleFacts, VendorFacts
-from probes.gpudirect import dmabuf_suffices, limit_of, needs_peer_memory
+from probes.gpudirect import dmabuf_suffices, limit_of, needs_peer_memory, uses_peer_api
 from probes.profile import matches
 from probes.topology import Topology, work_out
 
@@ -54,10 +54,12 @@ def plan(
     """Every module in load order. A step that is due is planned as if it will succeed."""
     planner = _Planner(facts, policy, history, now, topology or work_out(facts, {}))
     drivers = {vendor.name: list(planner.driver(vendor)) for vendor in facts.vendors}
-    steps = []
+    steps: list[Step] = []
     for vendor in facts.vendors:
-        steps += drivers[vendor.name]
-        steps += [planner.optional(vendor, each, drivers[vendor.name]) for each in vendor.optional_modules]
+        optional = [planner.optional(vendor, each, drivers[vendor.name]) for each in vendor.optional_modules]
+        steps += (*drivers[vendor.name], *optional)
+        if vendor.profile.provides_rdma:  # one of them may bring the peer-memory API
+            drivers[vendor.name] += (step for step in optional if step.load and step.module not in history)
         if vendor.peer_modules:
             steps.append(planner.peermem(vendor, drivers))
     return steps
@@ -87,12 +89,27 @@ class _Planner(Struct, frozen=True):
             or keeps_off(vendor, self.policy)
             or _behind(earlier)
             or _conflict(vendor)
+            or (module and self._rests_on_another(vendor, module))
         )
         if verdict or module is None:
             name = module.name if module else None
             return Step(vendor.name, "driver", name, verdict or self._unresolved(vendor))
         chain = [other.name for other in vendor.modules]
         return self._due(vendor, "driver", module, earlier, chain)
+
+    def _rests_on_another(self, vendor: VendorFacts, module: ModuleFacts) -> Verdict | None:
+        """NIC vendors share the RDMA core. Loading or using it would get in the way of work on either."""
+        wanted = {*module.names, *(module.file.needs if module.file else ())}
+        for other in (each for each in self.facts.rdma_vendors if each is not vendor):
+            if not (verdict := keeps_off(other, self.policy)):
+                continue
+            shared = wanted & other.rdma_core
+            if verdict.state == "skipped":  # an opt-out: whoever loads that driver is to choose the core
+                shared -= {*(self.facts.kernel.modules or ())}
+            if shared:
+                message = f"{other.name} uses {min(shared)} too: {verdict.message}"
+                return replace(verdict, state="waiting", message=message)
+        return None
 
     def _blocked(self, vendor: VendorFacts, module: ModuleFacts | None) -> Step | None:
         """A driver image does not unload the driver that holds its cards, such as nouveau."""
@@ -121,6 +138,7 @@ class _Planner(Struct, frozen=True):
             or _loaded(module)
             or keeps_off(vendor, self.policy)
             or _behind(driver)
+            or self._rests_on_another(vendor, module)
         )
         if verdict:
             return Step(vendor.name, "optional", module.name, verdict)
@@ -140,7 +158,9 @@ class _Planner(Struct, frozen=True):
 
     def _peermem_step(self, vendor: VendorFacts, drivers: Mapping[str, list[Step]]) -> Step:
         module = _choose(_peer_candidates(vendor)) or vendor.peer_modules[0]
-        rdma = self.facts.rdma_vendors
+        # One NIC vendor's trouble does not cost the other's NICs their peer memory.
+        every = [each for each in self.facts.rdma_vendors if uses_peer_api(each)] or self.facts.rdma_vendors
+        rdma = [each for each in every if each.loaded or _is_coming(drivers[each.name])] or every
         beneath = [*(step for other in rdma for step in drivers[other.name]), *drivers[vendor.name]]
         earlier = [step for step in beneath if step.verdict.state != "skipped"]
         verdict = (
@@ -148,8 +168,9 @@ class _Planner(Struct, frozen=True):
             or self._peermem_unwanted(vendor)
             or _loaded(module)
             or next(filter(None, map(self._keeps_peermem_off, (*rdma, vendor))), None)
+            or next(filter(None, map(self._is_worked_on, self.facts.rdma_vendors)), None)
             or _behind(earlier)
-            or self._no_peer_api(vendor, module, earlier)
+            or self._no_peer_api(vendor, module, rdma, earlier)
         )
         if verdict:
             return Step(vendor.name, "peermem", module.name, verdict)
@@ -158,9 +179,10 @@ class _Planner(Struct, frozen=True):
 
     def _keeps_peermem_off(self, beneath: VendorFacts) -> Verdict | None:
         # A driver that others load is as good as ours, but modprobe would load a missing one as a dependency.
-        if beneath.loaded:
-            return installer_at_work(beneath, self.policy) or held(beneath, self.policy)
-        return keeps_off(beneath, self.policy)
+        return self._is_worked_on(beneath) if beneath.loaded else keeps_off(beneath, self.policy)
+
+    def _is_worked_on(self, vendor: VendorFacts) -> Verdict | None:
+        return installer_at_work(vendor, self.policy) or held(vendor, self.policy)
 
     def _peermem_unwanted(self, vendor: VendorFacts) -> Verdict | None:
         if verdict := opted_out(vendor.name, "peermem", self.policy):
@@ -172,11 +194,14 @@ class _Planner(Struct, frozen=True):
         if not self.facts.rdma_vendors:
             covered = " that a profile covers" * bool(self.facts.other_nics)
             return skipped("no-rdma-nic", f"this host has no RDMA NIC{covered}")
+        if not any(map(uses_peer_api, self.facts.rdma_vendors)):
+            return skipped("not-needed", "the driver of this host's NICs takes no peer-memory module")
         limits = [limit_of(self.facts, "none", card) for card in vendor.cards]
         return skipped("unsupported", limits[0].why) if limits and limits[0] and all(limits) else None
 
-    def _no_peer_api(self, vendor: VendorFacts, module: ModuleFacts, earlier: list[Step]) -> Verdict | None:
-        rdma = self.facts.rdma_vendors
+    def _no_peer_api(
+        self, vendor: VendorFacts, module: ModuleFacts, rdma: list[VendorFacts], earlier: list[Step]
+    ) -> Verdict | None:
         unmanaged = [other for other in rdma if other.name in self.policy.disabled]
         if unmanaged and not any(card.rdma_devices for other in rdma for card in other.cards):
             return waiting(
@@ -248,6 +273,10 @@ class _Planner(Struct, frozen=True):
                 continue
             subject = name if needed == name else f"{needed}, which {name} needs,"
             if place := module.forbidden_by(rules) if needed == name else rules.forbids(needed):
+                for expected in vendor.profile.driver.expected_blacklists:
+                    if place.startswith(f"{expected.file}:"):
+                        message = f"{place} keeps {name} for {expected.installer} to load"
+                        return _left_to(expected.installer, message)
                 return failed("blacklisted", f"{subject} is blacklisted", f"Remove the entry: {place}")
             if self.history.get(needed, ModuleHistory()).kept_out:
                 return failed(
@@ -336,6 +365,10 @@ def _behind(earlier: Sequence[Step]) -> Verdict | None:
         if not step.verdict.done and step.load is None:
             return waiting("after-driver", f"{step.module or step.vendor + ' driver'} has to load first")
     return None
+
+
+def _is_coming(steps: Sequence[Step]) -> bool:
+    return all(step.load or step.verdict.state == "ready" for step in steps)
 
 
 def _conflict(vendor: VendorFacts) -> Verdict | None:

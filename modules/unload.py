@@ -2,27 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from graphlib import TopologicalSorter
 
 from modules.command import Completed, find_program, run
 from probes.facts import VendorFacts
-from probes.kernel import RDMA_MODULES, Kernel
+from probes.kernel import Kernel
 from probes.root import HostRoot
 
 
-def removal_order(vendor: VendorFacts, kernel: Kernel) -> list[str]:
-    """The driver's loaded modules and all that use them, users first."""
-    loaded = kernel.modules or {}
+def removal_order(vendor: VendorFacts, kernel: Kernel, vendors: Iterable[VendorFacts] = ()) -> list[str]:
+    """The driver's loaded modules and all that use them, users first. Not what other `vendors` rest on."""
+    loaded, kept = kernel.modules or {}, in_use_by_others(vendor, kernel, vendors)
     pending = [name for module in vendor.all_modules for name in module.names]
     if vendor.profile.provides_rdma:  # OFED replaces the RDMA core too
-        needs = (name for module in vendor.modules if module.file for name in module.file.needs)
-        pending += [name for name in needs if name.startswith(RDMA_MODULES)]
+        pending += sorted(vendor.rdma_core)
     users: dict[str, tuple[str, ...]] = {}
     while pending:
-        if (name := pending.pop()) in loaded and name not in users:
+        if (name := pending.pop()) in loaded and name not in users and name not in kept:
             users[name] = loaded[name].users
             pending += users[name]
     return [name for name in TopologicalSorter(users).static_order() if name in users]
+
+
+def in_use_by_others(vendor: VendorFacts, kernel: Kernel, vendors: Iterable[VendorFacts]) -> set[str]:
+    """What stays through a reload of a NIC vendor: the other drivers that are up, with all that they need."""
+    loaded = kernel.modules or {}
+    others = [each for each in vendors if vendor.profile.provides_rdma and each.name != vendor.name]
+    # Of one that is not up, such as with a blacklisted module, only the shared modules are loaded.
+    working = (each for each in others if any(card.rdma_devices for card in each.cards))
+    own = (module for each in working for module in (*each.modules, *each.optional_modules))
+    kept = {name for module in own for name in module.names if name in loaded}
+    while more := {name for name, each in loaded.items() if not kept.isdisjoint(each.users)} - kept:
+        kept |= more
+    return kept
 
 
 async def remove_module(host: HostRoot, name: str, deadline: float) -> Completed:

@@ -12,7 +12,7 @@ from probes.cdi_hooks import HookProgram
 from probes.driver_files import DriverFile
 from probes.file_search import Unusable
 from probes.installers import FoundRoot
-from probes.kernel import Kernel
+from probes.kernel import RDMA_MODULES, Kernel
 from probes.modprobe_config import ModprobeConfig
 from probes.module_lookup import UnclearRule
 from probes.named_rdma import NamedRdmaDevice
@@ -202,6 +202,13 @@ class VendorFacts(Struct, frozen=True, dict=True):
         partitions = (nodes for card in self.cards for nodes in card.partitions.values())
         groups = self.shared_nodes, *(card.nodes for card in self.cards), *partitions
         return list(dict.fromkeys(node for group in groups for node in group))
+
+    @property
+    def rdma_core(self) -> set[str]:
+        """The modules of a NIC vendor's chain, and the parts of the RDMA stack that they need."""
+        needs = (name for module in self.modules if module.file for name in module.file.needs)
+        own = (name for module in self.modules for name in module.names)
+        return {*own, *(name for name in needs if name.startswith(RDMA_MODULES))}
 
     @property
     def renamed_nodes(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from probes.facts import Device, HostFacts, VendorFacts
-from probes.profile import Limit, LimitEffect
+from probes.profile import Limit, LimitEffect, matches
 from probes.topology import Pair, Topology
 
 
@@ -15,11 +15,28 @@ def has_route(vendor: VendorFacts) -> bool:
     return vendor.profile.peermem.builtin or bool(vendor.profile.peermem.modules)
 
 
-def peer_route(vendor: VendorFacts) -> Literal["peermem", "builtin"] | None:
-    """How the RDMA stack finds its cards' memory by address now, if it does."""
+def uses_peer_api(nics: VendorFacts) -> bool:
+    return nics.profile.gpudirect.own_route is None
+
+
+def peer_route(
+    facts: HostFacts, vendor: VendorFacts, nic: Device | None = None
+) -> Literal["peermem", "builtin"] | None:
+    """How a NIC finds the memory of the vendor's cards by address now, if it does. Without one: most do."""
+    if nic and (own := facts.profile_of(nic).gpudirect.own_route):
+        proofs = own.accelerators.get(vendor.profile.pci.vendor, ())
+        return "builtin" if matches(nic.attributes.get(own.attribute, ""), proofs) else None
     if any(module.loaded for module in vendor.peer_modules):
         return "peermem"
-    return "builtin" if vendor.profile.peermem.builtin else None
+    return "builtin" if has_builtin_client(facts, vendor) else None
+
+
+def has_builtin_client(facts: HostFacts, vendor: VendorFacts) -> bool | None:
+    """None: it depends on the RDMA stack's symbols, which are not known."""
+    peermem, seen = vendor.profile.peermem, vendor.driver.peer_client
+    if not peermem.builtin or seen is not None:
+        return bool(peermem.builtin and seen)
+    return facts.peer_api if peermem.needs_api else True
 
 
 def limit_of(facts: HostFacts, effect: LimitEffect, *cards: Device) -> Limit | None:
@@ -37,7 +54,7 @@ def counts_on_gpudirect(facts: HostFacts, pair: Pair) -> bool:
 
 
 def needs_peer_memory(facts: HostFacts, vendor: VendorFacts, topology: Topology) -> bool:
-    return any(counts_on_gpudirect(facts, pair) for pair in _pairs_of(vendor, topology))
+    return any(_counting_on_peer_api(facts, vendor, topology))
 
 
 def can_use_dmabuf(facts: HostFacts, vendor: VendorFacts, pair: Pair) -> bool:
@@ -46,9 +63,10 @@ def can_use_dmabuf(facts: HostFacts, vendor: VendorFacts, pair: Pair) -> bool:
 
 def dmabuf_suffices(facts: HostFacts, vendor: VendorFacts, topology: Topology) -> bool:
     """No pair of this vendor's is lost without the peer-memory module."""
-    pairs = (pair for pair in _pairs_of(vendor, topology) if counts_on_gpudirect(facts, pair))
+    pairs = _counting_on_peer_api(facts, vendor, topology)
     return vendor.driver.dmabuf and all(can_use_dmabuf(facts, vendor, pair) for pair in pairs)
 
 
-def _pairs_of(vendor: VendorFacts, topology: Topology) -> Iterator[Pair]:
-    return (pair for pair in topology.pairs if pair.accelerator.device.vendor == vendor.name)
+def _counting_on_peer_api(facts: HostFacts, vendor: VendorFacts, topology: Topology) -> Iterator[Pair]:
+    own = (pair for pair in topology.pairs if pair.accelerator.device.vendor == vendor.name)
+    return (p for p in own if counts_on_gpudirect(facts, p) and uses_peer_api(facts.vendor_of(p.nic.device)))

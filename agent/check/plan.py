@@ -16,7 +16,7 @@ from agent.memory import Check
 from agent.state import NodeState
 from probes.cpus import cpus_near
 from probes.facts import Device, VendorFacts
-from probes.gpudirect import limit_of, peer_route
+from probes.gpudirect import limit_of, peer_route, uses_peer_api
 from probes.libraries import loader_directories
 from probes.rdma import RDMA_DEVICES, read_ports
 from probes.root import HostRoot
@@ -155,6 +155,8 @@ class Planner(Struct):
         nic = next(nics, None)
         cards = (card, nic.device) if nic else (card,)
         try:
+            if device is None and vendor.profile.gpudirect.own_ports:
+                raise _UntriedError("it has network ports of its own, and uses no NIC")
             if device is None:
                 raise _UntriedError("it has no RDMA NIC", "Name a device with --rdma-device.")
             if limit := limit_of(facts, "none", *cards):
@@ -165,8 +167,11 @@ class Planner(Struct):
             return None
         verdicts = next(each for each in self.state.vendors if each.name == vendor.name)
         no_dmabuf = limit_of(facts, "no-dmabuf", *cards)
+        unreached = verdicts.components["peermem"].message
+        if nic and not uses_peer_api(facts.vendor_of(nic.device)):
+            unreached = f"the driver of {device} does not reach its memory by address"
         obstacles = {
-            "peermem": None if peer_route(vendor) else verdicts.components["peermem"].message,
+            "peermem": None if peer_route(facts, vendor, nic.device if nic else None) else unreached,
             "dmabuf": no_dmabuf and no_dmabuf.why,
         }
         for route, why in obstacles.items():

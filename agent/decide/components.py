@@ -16,8 +16,8 @@ from modules.plan import Step
 from modules.policy import Policy, installer_at_work, left_alone, opted_out
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from modules.verify import verify_device, verify_fabric, verify_library
-from probes.facts import HostFacts, VendorFacts
-from probes.gpudirect import has_route, peer_route
+from probes.facts import Device, HostFacts, VendorFacts
+from probes.gpudirect import has_builtin_client, has_route, peer_route, uses_peer_api
 
 
 def judge_vendor(
@@ -81,7 +81,7 @@ def judge_vendor(
     if stack and stack.reason == NOT_ANSWERING:
         # Its last answer is in what was reported, so that a restart moves no wait flag.
         components = {name: boot.reported.get(f"{vendor.name}.{name}", stack) for name in components}
-    gpudirect = _gpudirect(facts, vendor, components) if has_accelerator else None
+    gpudirect = offered_route(facts, vendor, components["peermem"]) if has_accelerator else None
     return VendorState(
         vendor.name, vendor.driver.version, tuple(devices), components, gpudirect, readable=stack is None
     )
@@ -126,23 +126,35 @@ def _peermem(facts: HostFacts, vendor: VendorFacts, steps: Sequence[Step], polic
     for step in steps:
         if step.part == "peermem":
             return _verdict(facts, step)
-    if vendor.profile.peermem.builtin:
-        return left_alone(vendor, policy) or skipped("builtin", "its driver needs no peer-memory module")
-    return left_alone(vendor, policy) or skipped("unsupported", "no peer-memory module is known for it")
+    if verdict := left_alone(vendor, policy):
+        return verdict
+    if vendor.profile.gpudirect.own_ports:
+        return skipped("not-needed", "its cards have network ports of their own")
+    if not vendor.profile.peermem.builtin:
+        return skipped("unsupported", "no peer-memory module is known for it")
+    if not facts.rdma_vendors or has_builtin_client(facts, vendor) is not False:
+        return skipped("builtin", "its driver needs no peer-memory module")
+    lack = "this build of its driver has no peer memory"
+    lack = lack if vendor.driver.peer_client is False else "the RDMA stack has no peer-memory API"
+    if vendor.driver.dmabuf:
+        return skipped("dmabuf", f"{lack}, and DMA-BUF needs none")
+    return skipped("unsupported", f"{lack}, and DMA-BUF is not known to work under this kernel")
 
 
-def _gpudirect(
-    facts: HostFacts, vendor: VendorFacts, components: Mapping[Component, Verdict]
+def offered_route(
+    facts: HostFacts, vendor: VendorFacts, peermem: Verdict, nic: Device | None = None
 ) -> GpuDirect | None:
-    """What the loaded modules offer. The diagnosis narrows it down to what every pair can use."""
+    """What the loaded modules offer through this NIC, or any. The diagnosis adds what is on the way."""
     if not vendor.cards or not has_route(vendor):
         return None
-    if not facts.rdma_vendors or not all(each.loaded for each in (vendor, *facts.rdma_vendors)):
+    stacks = [each for each in ([facts.vendor_of(nic)] if nic else facts.rdma_vendors) if each.loaded]
+    if not (stacks and vendor.loaded):
         return "none"
-    if route := peer_route(vendor):
+    if route := peer_route(facts, vendor, nic):
         return route
     # Not while peer memory is on its way: the label would change twice.
-    return "dmabuf" if vendor.driver.dmabuf and components["peermem"].state != "waiting" else "none"
+    awaited = peermem.state == "waiting" and any(map(uses_peer_api, stacks))
+    return "dmabuf" if vendor.driver.dmabuf and not awaited else "none"
 
 
 def judge_metrics(state: VendorState, sample: Sample | None, config: Config, policy: Policy) -> VendorState:

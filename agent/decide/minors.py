@@ -50,7 +50,7 @@ def _renumbered(vendor: VendorFacts, device: Device, minors: tuple[int, ...]) ->
         absent = (DeviceNode(n.path.replace("{minor}", str(minor)), n.required, False) for n in listed)
         return vendor.numbered_nodes.get(minor, tuple(absent))
 
-    replaced = {node.path for nodes in (listed, *map(nodes_of, device.minors)) for node in nodes}
+    replaced = {node.path for minor in device.minors for node in nodes_of(minor)} | {n.path for n in listed}
     rest = tuple(node for node in device.nodes if node.path not in replaced)
     units = tuple(Unit((*nodes_of(minor), *rest), minor) for minor in minors)
     return replace(

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from agent.decide.offers import Stock, make_offer, socket_name
-from agent.offer import Offer, OfferedDevice
+from agent.decide.delivery import by_mounts
+from agent.decide.ids import variables_of
+from agent.decide.offers import Stock, address_variable, make_offer, socket_name
+from agent.memory import Card
+from agent.offer import Offer, OfferedDevice, environment, joined
 from agent.pools import RdmaConfig, SharedPool
-from agent.state import DeviceState, VendorState
+from agent.state import VendorState
 from modules.verdict import Verdict, failed
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.named_rdma import NamedRdmaDevice
@@ -21,6 +24,61 @@ MAX_POOL_REPLICAS = 100_000
 NO_VENDOR = "rdma"  # in the place of a vendor's name, for RDMA devices that no profile covers
 
 
+class NicVendor(NamedTuple):
+    facts: VendorFacts
+    state: VendorState
+    resource: Resource | None  # as configured
+
+
+class _Member(NamedTuple):
+    vendor: NicVendor
+    nic: Device
+    works: bool
+    parent: Device | None = None  # of a virtual function
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(node.path for node in self.nic.nodes if node.usable)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return variables_of(self.nic, Card(self.nic.vendor))
+
+
+class Pool(NamedTuple):
+    stock: Stock
+    vendors: tuple[str, ...]  # whose NICs it has
+
+
+def pools_of(
+    vendors: Sequence[NicVendor], config: RdmaConfig, named: Sequence[NamedRdmaDevice] = ()
+) -> Iterator[Pool]:
+    """Over the NICs of all these vendors together."""
+    members = [member for vendor in vendors for member in _members(vendor)]
+    free = {each.nic.address: each for each in members if each.parent}
+    owned: dict[str, list[_Member]] = {}
+    for sriov in config.sriov:
+        taken = [each for each in free.values() if sriov.selectors.select(each.nic, each.parent)]
+        owned[sriov.resource_name] = [free.pop(each.nic.address) for each in taken]
+    for each in list(free.values()):
+        usual, chosen = each.vendor.resource, any(_is_in(pool, each) for pool in config.pools)
+        if usual and not chosen and (name := usual.name_for(each.nic.function.device_id)):
+            owned.setdefault(name, []).append(free.pop(each.nic.address))
+    yield from (_owned(name, some) for name, some in owned.items() if some)
+
+    members = [each for each in members if not each.parent or each.nic.address in free]
+    listed = 0
+    for pool, some, makers in _shared(vendors, members, config):
+        name, listed = pool.resource_name, listed + pool.replicas
+        sockets = (
+            socket for each in makers if (r := each.resource) and r.pooled for socket in r.rival_sockets
+        )
+        resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=tuple(sockets))
+        excess = _too_many() if listed > MAX_POOL_REPLICAS else None
+        seats = () if excess else _seats(some, pool.replicas, _named_nodes(pool, named))
+        yield _pool(resource, makers, seats, excess)
+
+
 def nic_stocks(
     vendor: VendorFacts,
     state: VendorState,
@@ -28,46 +86,95 @@ def nic_stocks(
     config: RdmaConfig,
     named: Sequence[NamedRdmaDevice] = (),
 ) -> Iterator[Stock]:
-    nics = [each for each in state.devices if each.device.role == "nic"]
-    parents = {each.device.address: each for each in nics}
-    # A virtual function has no verdict of its own: it works if it is bound and its parent works.
-    free = {
-        nic.address: (nic, parent)
-        for nic in (each.device for each in nics if not (each.device.reserved or each.device.excluded))
-        if nic.function.physical_function and (parent := parents.get(nic.function.physical_function))
-    }
-    for pool in config.sriov:
-        taken = [
-            free.pop(nic.address) for nic, up in list(free.values()) if pool.selectors.select(nic, up.device)
-        ]
-        if taken:
-            offer = make_offer(vendor, pool.resource_name, (_function(vendor, *pair) for pair in taken))
-            variable = "PCIDEVICE_" + re.sub("[./]", "_", pool.resource_name).upper()
-            resource = Resource(pool.resource_name, aliases=(pool.resource_name,))
-            yield Stock(resource, [replace(offer, env={variable: "{address}"})])
-    listed = 0
-    for shared in config.pools or [SharedPool(usual.name, usual.replicas)]:
-        selectors = shared.selectors
-        members = [
-            (each.device, each.verdict.state == "ready")
-            for each in nics
-            if each.device.managed and selectors.select(each.device)
-        ]
-        members += [
-            (nic, _works(vendor, nic, up))
-            for nic, up in free.values()
-            if selectors.single_out(nic) and selectors.select(nic, up.device)
-        ]
-        # One configuration serves a whole fleet, so a pool that matches nothing here is no fault.
-        if (members and shared.replicas) or not config.pools:
-            name = shared.resource_name
-            resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=usual.rival_sockets)
-            listed += shared.replicas
-            if listed > MAX_POOL_REPLICAS:
-                yield Stock(resource, [make_offer(vendor, name, ())], _too_many())
-            else:
-                seats = _seats(members, shared.replicas, _named_nodes(shared, named))
-                yield Stock(resource, [make_offer(vendor, name, seats)])
+    """For a host with this one NIC vendor."""
+    return (pool.stock for pool in pools_of([NicVendor(vendor, state, usual)], config, named))
+
+
+def _members(vendor: NicVendor) -> Iterator[_Member]:
+    nics = {each.device.address: each for each in vendor.state.devices if each.device.role == "nic"}
+    for each in nics.values():
+        nic, up = each.device, each.device.function.physical_function
+        if nic.managed:
+            yield _Member(vendor, nic, each.verdict.state == "ready")
+        elif up in nics and not (nic.reserved or nic.excluded):
+            # A virtual function has no verdict of its own: it works if it is bound and its parent works.
+            works = vendor.facts.loaded and nics[up].verdict.done and nic.function.driver is not None
+            yield _Member(vendor, nic, works, nics[up].device)
+
+
+def _is_in(pool: SharedPool, member: _Member) -> bool:
+    selectors = pool.selectors
+    return selectors.select(member.nic, member.parent) and (
+        not member.parent or selectors.single_out(member.nic)
+    )
+
+
+def _shared(
+    vendors: Sequence[NicVendor], members: Sequence[_Member], config: RdmaConfig
+) -> Iterator[tuple[SharedPool, list[_Member], list[NicVendor]]]:
+    # One configuration serves a whole fleet, so a pool that matches nothing here is no fault.
+    for pool in config.pools:
+        if pool.replicas and (some := [each for each in members if _is_in(pool, each)]):
+            yield pool, some, _vendors_of(some)
+    usual: dict[str, tuple[SharedPool, list[NicVendor]]] = {}
+    for vendor in vendors if not config.pools else ():
+        if (resource := vendor.resource) and resource.pooled:
+            usual.setdefault(resource.name, (SharedPool(resource.name, resource.replicas), []))[1].append(
+                vendor
+            )
+    for pool, makers in usual.values():
+        names = {each.facts.name for each in makers}
+        yield pool, [each for each in members if each.nic.vendor in names and not each.parent], makers
+
+
+def _vendors_of(members: Iterable[_Member]) -> list[NicVendor]:
+    return list({each.nic.vendor: each.vendor for each in members}.values())
+
+
+def _owned(name: str, members: Sequence[_Member]) -> Pool:
+    """Multus hands the device id to the CNI plugin, which takes it for the PCI address."""
+    devices = (
+        OfferedDevice(
+            *(str(each.nic.address), each.works, each.nic.function.numa_node, each.nodes, each.variables),
+            env=_env([each]),
+        )
+        for each in members
+    )
+    makers = _vendors_of(members)
+    own = (r for each in makers if (r := each.resource) and name in r.name_by_device.values())
+    sockets = tuple(socket for resource in own for socket in resource.rival_sockets)
+    return _pool(
+        Resource(name, aliases=(name,), rival_sockets=sockets), makers, devices, env=address_variable(name)
+    )
+
+
+def _pool(
+    resource: Resource,
+    vendors: Sequence[NicVendor],
+    devices: Iterable[OfferedDevice],
+    trouble: Verdict | None = None,
+    env: Mapping[str, str] | None = None,
+) -> Pool:
+    """With the shared nodes and the files of each of its vendors. The first one's name is on its socket."""
+    every = [vendor.facts for vendor in vendors]
+    files = list(map(by_mounts, every))
+    offer = replace(
+        make_offer(every[0], resource.name, devices),
+        shared_nodes=tuple(dict.fromkeys(n.path for each in every for n in each.shared_nodes if n.usable)),
+        renamed={path: other for each in every for path, other in each.renamed_nodes.items()},
+        mounts=tuple({mount.container_path: mount for mounts, _ in files for mount in mounts}.values()),
+        env={**(env or {}), **{key: value for _, more in files for key, value in more.items()}},
+    )
+    return Pool(Stock(resource, [offer], trouble), tuple(each.name for each in every))
+
+
+def _env(members: Sequence[_Member]) -> dict[str, str]:
+    """Each vendor's variables, for its own NICs."""
+    return joined(
+        environment(vendor.resource.env, (m.variables for m in members if m.vendor is vendor))
+        for vendor in _vendors_of(members)
+        if vendor.resource
+    )
 
 
 def named_stocks(facts: HostFacts, config: RdmaConfig) -> Iterator[Stock]:
@@ -99,19 +206,8 @@ def _too_many() -> Verdict:
     )
 
 
-def _works(vendor: VendorFacts, nic: Device, parent: DeviceState) -> bool:
-    return vendor.loaded and parent.verdict.done and nic.function.driver is not None
-
-
-def _function(vendor: VendorFacts, nic: Device, parent: DeviceState) -> OfferedDevice:
-    """Multus hands the device id to the CNI plugin, which takes it for the PCI address."""
-    nodes, address = tuple(node.path for node in nic.nodes if node.usable), str(nic.address)
-    return OfferedDevice(
-        address, _works(vendor, nic, parent), nic.function.numa_node, nodes, {"address": address}
-    )
-
-
-def _seats(members: Sequence[tuple[Device, bool]], count: int, more: tuple[str, ...]) -> list[OfferedDevice]:
-    nodes = (*(node.path for nic, works in members if works for node in nic.nodes if node.usable), *more)
-    listed = more or any(nic.nodes for nic, _ in members)
-    return [OfferedDevice(str(index), bool(nodes), nodes=nodes) for index in range(count if listed else 0)]
+def _seats(members: Sequence[_Member], count: int, more: tuple[str, ...]) -> list[OfferedDevice]:
+    working = [each for each in members if each.works]
+    nodes, env = (*(node for each in working for node in each.nodes), *more), _env(working)
+    listed = more or any(each.nic.nodes for each in members)
+    return [OfferedDevice(str(n), bool(nodes), nodes=nodes, env=env) for n in range(count if listed else 0)]

@@ -119,8 +119,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         each = judge_silence(facts, health.judge(memory, vendor, each), unidentified.get(vendor.name, []))
         if situation.samples is not None:
             each = judge_metrics(each, situation.samples.get(vendor.name), config, policy)
-        each = _with_toolkit(situation, memory, policy, vendor, each)
-        vendors.append(judge_reload(serving.judge(memory, vendor, each), memory))
+        vendors.append(_with_toolkit(situation, memory, policy, vendor, each))
+    vendors = [judge_reload(each, memory) for each in serving.judge_all(memory, vendors)]
 
     missing = missing_cards(facts, config, memory)
     case = Case(

@@ -15,16 +15,16 @@ from agent.decide.delivery import Delivery
 from agent.decide.hami import hami_stock, registration, uses_hami
 from agent.decide.holders import attribute, held_by_others, withhold
 from agent.decide.intents import stands_down
-from agent.decide.nic_pools import NO_VENDOR, named_stocks, nic_stocks, shares
+from agent.decide.nic_pools import NO_VENDOR, NicVendor, Pool, named_stocks, pools_of, shares
 from agent.decide.offers import Stock, card_stock, resource_of
 from agent.decide.rivals import Rivals
 from agent.memory import Memory, NodeChoice
 from agent.offer import DRA_DRIVER, Offer
-from agent.state import KubeletFacts, VendorState
+from agent.state import DeviceState, KubeletFacts, VendorState
 from modules.policy import Policy, opted_out
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.facts import HostFacts, VendorFacts
-from probes.profile import matches
+from probes.profile import Resource, Role, matches
 from probes.topology import Topology
 
 
@@ -37,9 +37,26 @@ class Serving(Struct):
     delivery: Delivery
     rivals: Rivals
     dra: Verdict | None  # what is wrong with publishing slices or with serving claims
-    taken: set[str] = set()  # a pool's name may match the NICs of two vendors
+    taken: set[str] = set()  # the names of the pools that have a vendor's NICs
     choice: NodeChoice = NodeChoice()
     wanted_for_test: frozenset[str] = frozenset()  # addresses
+    _pools: list[Pool] = []
+    _nics: list[DeviceState] = []
+    _served: dict[str, tuple[Offer, Verdict]] = {}  # by resource, so that the vendors of a pool agree
+
+    def judge_all(self, memory: Memory, states: Sequence[VendorState]) -> list[VendorState]:
+        """`judge` for each of the facts' vendors. A pool has the NICs of all that are served."""
+        pairs = list(zip(self.facts.vendors, states, strict=True))
+        nics = [self._nic_vendor(*pair) for pair in pairs if _has_role(pair[0], "nic")]
+        served = [each for each in nics if not self._unwanted(each.state)]
+        self._pools = list(pools_of(served, self.config.rdma, self.facts.named_rdma))
+        self._nics = [device for each in served for device in each.state.devices]
+        self.taken.update(pool.stock.resource.name for pool in self._pools)
+        judged = [self.judge(memory, *pair) for pair in pairs]
+        return _with_one_offer_each(judged) if self.wanted_for_test else judged
+
+    def _nic_vendor(self, vendor: VendorFacts, state: VendorState) -> NicVendor:
+        return NicVendor(vendor, state, resource_of(vendor.profile, self.config))
 
     def judge(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
         """Adds the offers, the owners of their devices, and the `device-plugin` component."""
@@ -95,11 +112,16 @@ class Serving(Struct):
         return state
 
     def _offer(self, state: VendorState, stock: Stock, kubelet: KubeletFacts, memory: Memory) -> VendorState:
-        left = self.rivals.left_to(state.name, stock, kubelet)
-        held = held_by_others(stock, state, kubelet.holdings, memory.cards)
+        first = not all(offer.resource in self._served for offer in stock.offers)
+        left = self.rivals.left_to(state.name, stock, kubelet) if first else None
+        pooled = any(stock is pool.stock for pool in self._pools)
+        owners = replace(state, devices=tuple(self._nics)) if pooled else state
+        held = held_by_others(stock, owners, kubelet.holdings, memory.cards)
         for offer in stock.offers:
             offer = replace(withhold(offer, None if stock.trouble else held), yielded=left is not None)
             verdict = left or stock.trouble or _progress(offer, state, kubelet, held)
+            if pooled:
+                offer, verdict = self._served.setdefault(offer.resource, (offer, verdict))
             state = replace(
                 state, offers=(*state.offers, offer), resources={**state.resources, offer.resource: verdict}
             )
@@ -125,16 +147,25 @@ class Serving(Struct):
 
     def _stocks(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> list[Stock] | None:
         resource, config = resource_of(vendor.profile, self.config), self.config
-        if resource is None or not any(device.role in ("accelerator", "nic") for device in vendor.devices):
-            return None
+        pools = self._pools
+        if self._unwanted(state) or not pools:  # the pools that it would be in are listed, and not served
+            pools = list(pools_of([self._nic_vendor(vendor, state)], config.rdma, self.facts.named_rdma))
+        stocks = [pool.stock for pool in pools if vendor.name in pool.vendors]
+        if resource is None or not _has_role(vendor, "accelerator", "nic"):
+            return stocks or None
         if resource.pooled:
-            stocks = [
-                s
-                for s in nic_stocks(vendor, state, resource, config.rdma, self.facts.named_rdma)
-                if s.resource.name not in self.taken
-            ]
-            self.taken.update(stock.resource.name for stock in stocks)
             return stocks
+        own = self._own_stock(memory, vendor, state, resource)
+        configured = {pool.resource_name for pool in config.rdma.pools}
+        configured |= {pool.resource_name for pool in config.rdma.sriov}
+        # A pool of the same name is the administrator's word against a profile's.
+        offers = [each for each in own.offers if each.resource not in {*configured, *self.taken}]
+        return [*stocks, replace(own, offers=offers)] if offers else stocks
+
+    def _own_stock(
+        self, memory: Memory, vendor: VendorFacts, state: VendorState, resource: Resource
+    ) -> Stock:
+        config = self.config
         if uses_hami(vendor.name, config):
             stock = hami_stock(self.facts, vendor, state, resource, config.allocation.hami, memory)
         else:
@@ -146,7 +177,7 @@ class Serving(Struct):
         offers = [
             delivery.equip(replace(offer, affinity=affinity), vendor, state.cdi) for offer in stock.offers
         ]
-        return [replace(stock, offers=offers)]
+        return replace(stock, offers=offers)
 
     def _unwanted(self, state: VendorState) -> Verdict | None:
         if state.components["driver"].state == "skipped":
@@ -163,6 +194,22 @@ class Serving(Struct):
         if state.name in self.choice.unserved:
             return failed("bad-plugin-config", self.choice.errors[state.name], "Correct it.")
         return None
+
+
+def _has_role(vendor: VendorFacts, *roles: Role) -> bool:
+    return any(device.role in roles for device in vendor.devices)
+
+
+def _with_one_offer_each(states: Sequence[VendorState]) -> list[VendorState]:
+    """What a check keeps from pods for one vendor of a pool is kept from them in the whole pool."""
+    offers: dict[str, Offer] = {}
+    for offer in (offer for state in states for offer in state.offers):
+        before = offers.get(offer.name, offer).devices
+        devices = {
+            name: each if before[name].healthy else before[name] for name, each in offer.devices.items()
+        }
+        offers[offer.name] = replace(offer, devices=devices)
+    return [replace(state, offers=tuple(offers[each.name] for each in state.offers)) for state in states]
 
 
 def _awaits_claims(vendor: str, memory: Memory) -> Verdict | None:

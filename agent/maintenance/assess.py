@@ -21,7 +21,7 @@ from agent.memory import Memory
 from agent.state import NodeState, VendorState
 from modules.plan import unusable_rule
 from modules.policy import installer_at_work, left_alone, opted_out
-from modules.unload import removal_order
+from modules.unload import in_use_by_others, removal_order
 from probes.document import Section
 from probes.facts import VendorFacts
 from probes.network import lifelines
@@ -90,6 +90,7 @@ class Subject(Struct, frozen=True):
         # A driver that works must be able to come back if the install fails. Any other can only gain by it.
         if not install or vendor.loaded:
             objections += _unloadable(self, files)
+        objections += _shared_core(self, installs=bool(install))
         if install and self.host.live and not install.is_there:
             objections.append(f"this host has no {install.command[0]}, which installCommand names")
         users = Users((), ())
@@ -108,7 +109,7 @@ class Subject(Struct, frozen=True):
             else next((file.version for file in files.values() if not install), None),
             pods=tuple(map(str, users.pods)),
             services=vendor.profile.driver.services,
-            modules=tuple(removal_order(vendor, self.state.facts.kernel)),
+            modules=tuple(removal_order(vendor, self.state.facts.kernel, self.state.facts.vendors)),
             install=tuple(install.command) if install else (),
         )
 
@@ -165,8 +166,28 @@ def countermanded(subject: Subject) -> str | None:
 def _standing(subject: Subject) -> Iterator[str]:
     if reason := countermanded(subject):
         yield reason
+    if why := subject.vendor.profile.driver.never_reload:
+        yield f"{subject.vendor.name}'s driver is never reloaded: {why.rstrip('.')}. Upgrade it by a reboot"
     if not subject.containerised and (installer := installer_at_work(subject.vendor, subject.state.policy)):
         yield installer.message
+
+
+def _shared_core(subject: Subject, *, installs: bool) -> Iterator[str]:
+    """New NIC modules do not load on an old RDMA core, and another vendor's driver keeps that in."""
+    vendor, facts = subject.vendor, subject.state.facts
+    shared = vendor.rdma_core & in_use_by_others(vendor, facts.kernel, facts.vendors)
+    outdated = [module.name for module in vendor.modules if module.name in shared and module.outdated]
+    brings_core = any(root.overrides_host for root in vendor.profile.driver.roots)
+    if outdated or (shared and brings_core and (installs or subject.containerised)):
+        others = (
+            each.name
+            for each in facts.vendors
+            if each is not vendor and any(c.rdma_devices for c in each.cards)
+        )
+        yield (
+            f"{min(outdated or shared)} would have to be replaced too, and {' and '.join(others)} uses it; "
+            "upgrade this driver by a reboot"
+        )
 
 
 def _unloadable(subject: Subject, files: Mapping[str, OnDisk]) -> Iterator[str]:

@@ -207,7 +207,7 @@ class Reloader:
             )
         if ahead.step == "stop" and subject:  # what is to be put back is written down before it is taken away
             services = await Steps(subject, reload, None, True).running_services()
-            modules = removal_order(subject.vendor, subject.state.facts.kernel)
+            modules = removal_order(subject.vendor, subject.state.facts.kernel, subject.state.facts.vendors)
             ahead = replace(
                 ahead,
                 services=tuple(dict.fromkeys((*reload.services, *services))),

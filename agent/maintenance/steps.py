@@ -107,7 +107,8 @@ class Steps(Struct, frozen=True):
 
     async def _unload(self) -> str | None:
         host, vendor = self.subject.host, self.subject.vendor
-        for name in removal_order(vendor, await in_thread(partial(read_kernel, host))):
+        kernel = await in_thread(partial(read_kernel, host))
+        for name in removal_order(vendor, kernel, self.subject.state.facts.vendors):
             done = await remove_module(host, name, self.subject.config.modules.timeout_seconds)
             if done.status != 0:
                 users = await in_thread(partial(find_users, host, vendor.nodes))

@@ -128,13 +128,14 @@ class Sampler:
     ) -> dict[str, Readings]:
         """Of the cards that answer. An old reading is left out, as Prometheus would take it for a new one."""
         host, telemetry = replace(self._host, strict=True), vendor.profile.telemetry
+        own = telemetry.source if telemetry.kind == "sysfs" else None
 
         def read(card: Device) -> Readings:
             entry = host.inside(card.function.path)
             readings = deepcopy(known.get(str(card.address), Readings()))  # this thread may end late
             try:
                 sysfs.add_aer(entry, readings)
-                for source in filter(None, (telemetry.kind == "sysfs" and telemetry.source, telemetry.sysfs)):
+                for source in filter(None, (own, telemetry.sysfs)):
                     sources()[source].load().add_readings(entry, readings)
                 if card.role == "nic":
                     sysfs.add_rdma_firmware(entry.at("infiniband"), readings)

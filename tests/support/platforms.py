@@ -63,7 +63,7 @@ def inbox_stack(host, *, open_module=True):
 
 
 def other_nic(host, address, name, driver, state="4: ACTIVE", **attributes):
-    path = host.function(address, "1d0f:efa1", "020000", driver=driver, **attributes)
+    path = host.function(address, "1ded:107f", "020000", driver=driver, **attributes)
     host.write(f"{path}/infiniband/{name}/ports/1/state", state)
     host.link(f"/sys/class/infiniband/{name}", f"{path}/infiniband/{name}")
     return path

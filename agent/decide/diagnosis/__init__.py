@@ -7,7 +7,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from agent.decide.acceptance import results
-from agent.decide.diagnosis import containers, drivers, paths, peermem, ports, resources, settings
+from agent.decide.diagnosis import containers, drivers, opt_in, paths, peermem, ports, resources, settings
 from agent.decide.diagnosis.case import Case
 from agent.state import Diagnosis, Severity
 
@@ -21,6 +21,7 @@ def diagnose(case: Case) -> Diagnosis:
         *peermem.findings(case),
         *paths.findings(case),
         *ports.findings(case),
+        *opt_in.findings(case),
         *results.findings(case.exercised, case.memory.boot.check_error),
     )
     if case.config.expect.vendors or case.config.expect.kernel:

@@ -7,16 +7,17 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from agent.decide.components import offered_route
 from agent.decide.diagnosis import data_direct
 from agent.decide.diagnosis.case import Case
-from agent.decide.diagnosis.peermem import is_unregistered
+from agent.decide.diagnosis.peermem import is_unregistered, unreached
 from agent.decide.diagnosis.platforms import rule_of
 from agent.decide.labels import published_route, weakest_route
 from agent.decide.silence import NOT_ANSWERING
 from agent.state import GpuDirect, PathVerdict, VendorState
 from modules.verdict import Verdict
 from probes.facts import Device, HostFacts, VendorFacts
-from probes.gpudirect import can_use_dmabuf, has_route, limit_of
+from probes.gpudirect import can_use_dmabuf, has_builtin_client, has_route, limit_of, uses_peer_api
 from probes.other_nics import OtherNic
 from probes.topology import Distance, Pair
 
@@ -68,6 +69,8 @@ def answers(case: Case, vendor: VendorFacts) -> list[tuple[Device, Pair | None, 
 
 def _answer(case: Case, vendor: VendorFacts, card: Device, pair: Pair | None) -> Answer:
     facts = case.facts
+    if vendor.profile.gpudirect.own_ports:
+        return _none("it has network ports of its own, and uses no NIC")
     if pair is None and not facts.other_nics:
         ports = any(device.role == "vm-network" for device in facts.devices)
         return _none("this host has no RDMA NIC" + ", only the VM's own network port" * ports)
@@ -89,10 +92,11 @@ def _named(nic: OtherNic) -> str:
 def _of_pair(case: Case, vendor: VendorFacts, pair: Pair) -> Answer:
     facts, state = case.facts, case.state_of(vendor.name)
     doubt, dmabuf = limit_of(facts, "unknown", *pair.cards), can_use_dmabuf(facts, vendor, pair)
-    peermem = state.components["peermem"]
+    peermem, by_api = state.components["peermem"], uses_peer_api(facts.vendor_of(pair.nic.device))
+    offered = offered_route(facts, vendor, peermem, pair.nic.device)
     needed = [_device(case, card) for card in pair.cards]
     silent = next((each for each in needed if each.reason == NOT_ANSWERING), None)
-    if not (dmabuf or doubt or silent):
+    if by_api and not (dmabuf or doubt or silent):
         needed.append(peermem)
     troubles = [each for each in needed if not each.done]
     for trouble in troubles:
@@ -103,7 +107,7 @@ def _of_pair(case: Case, vendor: VendorFacts, pair: Pair) -> Answer:
         return _unknown(silent.message, published_route(case.memory, vendor.name))
     if doubt:
         return _unknown(doubt.why)
-    route = _route(state.gpudirect, pair, dmabuf=dmabuf)
+    route = _route(offered, pair, dmabuf=dmabuf)
     if route == "peermem" and is_unregistered(facts, vendor):
         return _broken("peer memory is loaded but not registered")
     if pair.nic.down:
@@ -113,11 +117,13 @@ def _of_pair(case: Case, vendor: VendorFacts, pair: Pair) -> Answer:
     if obstacle and obstacle.verdict == "broken":
         return obstacle
     # A file that cannot be read takes no label away. A platform whose rule is unknown gives none.
-    promise: GpuDirect | None = "none" if "none" in (state.gpudirect, route) else None if obstacle else route
+    promise: GpuDirect | None = "none" if "none" in (offered, route) else None if obstacle else route
     if troubles:
         return _unknown(troubles[0].message, promise)
+    if route == "none" and by_api and has_builtin_client(facts, vendor) is None:
+        return _unknown("whether the RDMA stack has the peer-memory API cannot be read")
     if route == "none":
-        return _none(peermem.message)
+        return _none(peermem.message if by_api else unreached(facts, pair))
     if obstacle:
         return obstacle._replace(promise=promise)
     works = _WORKS[route]

@@ -6,17 +6,27 @@ from collections.abc import Iterator
 
 from agent.decide.diagnosis.case import Case
 from agent.decide.diagnosis.drivers import from_step
-from agent.state import Finding, Severity
+from agent.state import Finding, Severity, VendorState
 from modules.explain import REBUILD_WITH_PEER_API
 from modules.plan import Step
 from probes.facts import HostFacts, ModuleFacts, VendorFacts
-from probes.gpudirect import dmabuf_suffices, needs_peer_memory
+from probes.gpudirect import (
+    can_use_dmabuf,
+    counts_on_gpudirect,
+    dmabuf_suffices,
+    has_builtin_client,
+    has_route,
+    needs_peer_memory,
+    peer_route,
+)
 from probes.kernel import RDMA_MODULES
 from probes.rdma import PEER_CLIENTS
+from probes.topology import Pair
 
 
 def findings(case: Case) -> Iterator[Finding]:
     for vendor, state in case.in_use():
+        yield from _without_route(case, vendor, state)
         step = next((s for s in case.steps if s.vendor == vendor.name and s.part == "peermem"), None)
         if step is None or step.verdict.state == "skipped":
             continue
@@ -30,6 +40,39 @@ def findings(case: Case) -> Iterator[Finding]:
             yield from _registration(case.facts, vendor, module)
         elif not step.after and step.verdict.reason not in ("after-driver", "installer-at-work"):
             yield _not_loaded(case, vendor, step, module)
+
+
+def unreached(facts: HostFacts, pair: Pair) -> str:
+    """Why a NIC whose driver has a route of its own does not reach the accelerator."""
+    accelerator, nic = pair.cards
+    own = facts.profile_of(nic).gpudirect.own_route
+    value = nic.attributes.get(own.attribute) if own else None
+    shown = f" ({own.attribute} is {repr(value) if value else 'empty'})" if own and value is not None else ""
+    return f"{nic.vendor}'s driver does not reach {accelerator.vendor}'s memory{shown}, nor does DMA-BUF"
+
+
+def _without_route(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
+    """Pairs that no module of ours could help."""
+    facts, peermem = case.facts, state.components.get("peermem")
+    if not (peermem and has_route(vendor) and state.components["driver"].state == "ready"):
+        return
+    for pair in (each for each in case.topology.pairs if each.accelerator.device.vendor == vendor.name):
+        nic = pair.nic.device
+        if not (nic.rdma_devices and counts_on_gpudirect(facts, pair)):
+            continue
+        if peer_route(facts, vendor, nic) or can_use_dmabuf(facts, vendor, pair):
+            continue
+        if own := facts.profile_of(nic).gpudirect.own_route:
+            known = vendor.profile.pci.vendor in own.accelerators
+            yield from [
+                Finding("no-gpudirect", "warning", nic.vendor, unreached(facts, pair), own.remedy)
+            ] * known
+        elif vendor.profile.peermem.builtin and has_builtin_client(facts, vendor) is False:
+            remedy = (
+                "Boot a kernel with CONFIG_PCI_P2PDMA and CONFIG_DMABUF_MOVE_NOTIFY. "
+                "Or install the makers' own builds of this driver and of the NIC's."
+            )
+            yield Finding("no-gpudirect", "warning", vendor.name, peermem.message, remedy)
 
 
 def _not_loaded(case: Case, vendor: VendorFacts, step: Step, module: ModuleFacts) -> Finding:

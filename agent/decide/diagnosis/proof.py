@@ -35,16 +35,17 @@ def with_proof(case: Case, vendor: VendorFacts, path: PathVerdict, pair: Pair | 
     states = (each for state in case.vendors for each in state.devices if each.device in cards)
     if moved is None or not all(each.verdict.done for each in states):
         return path
+    by_address = peer_route(case.facts, vendor, pair.nic.device if pair else None)
     # The label keeps the route that it has, so a pass by the other one does not prove it.
-    route = next((each for each in _passed(vendor, moved) if path.verdict in (each, "unknown")), None)
+    route = next((each for each in _passed(by_address, moved) if path.verdict in (each, "unknown")), None)
     if route is None:
         return path
     message = f"data moved to and from {device} {_BY[route]} at {timestamp(moved.at)}"
     return replace(path, verdict=route, message=message, promise=route, tested_at=moved.at)
 
 
-def _passed(vendor: VendorFacts, moved: Exercised) -> list[Route]:
+def _passed(by_address: Route | None, moved: Exercised) -> list[Route]:
     """Of the routes that are still there."""
     names = {each.name for each in moved.checks if each.result == "pass"}
-    routes: dict[str, Route | None] = {"peermem": peer_route(vendor), "dmabuf": "dmabuf"}
+    routes: dict[str, Route | None] = {"peermem": by_address, "dmabuf": "dmabuf"}
     return [route for key, route in routes.items() if route and results.TRANSFERS[key] in names]

@@ -14,8 +14,15 @@ _NODE_REASONS = ("nodes-missing", "nodes-unknown", "stale-node")
 
 
 def verdicts(case: Case) -> Iterator[ResourceVerdict]:
+    """A pool with the NICs of several vendors is as usable as the best of them."""
+    found: dict[tuple[str, str], ResourceVerdict] = {}
     for vendor, state in case.in_use():
-        yield from (_verdict(case, state, name) for name in state.resources if vendor.cards)
+        for each in (_verdict(case, state, name) for name in state.resources if vendor.cards):
+            key = each.name, vendor.name if each.name == DRA_DRIVER else ""
+            last = found.get(key)
+            if last is None or each.allocatable or last.step in ("driver", "device-nodes"):
+                found[key] = each
+    yield from found.values()
 
 
 def _verdict(case: Case, state: VendorState, name: str) -> ResourceVerdict:
