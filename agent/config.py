@@ -254,6 +254,10 @@ _OPTIONS = Config.__struct_fields__[: Config.__struct_fields__.index("vendors")]
 READ_AT_START = {name: _KEYS[name] for name in (*_OPTIONS, "monitors")}
 
 
+def _owner(profile: Profile) -> str:
+    return "the RDMA pool" if profile.resource and profile.resource.pooled else profile.name
+
+
 def check_against_profiles(config: Config, profiles: Sequence[Profile], document: Document) -> None:
     check_expected_vendors(config.expect, profiles, document)
     names = [profile.name for profile in profiles]
@@ -266,7 +270,7 @@ def check_against_profiles(config: Config, profiles: Sequence[Profile], document
         if named and not named.directory:
             raise document.error(place, "the key 'directory' is required, outside nodeGroups")
     claims = [  # the key that sets it, the resource, and whose it is
-        (f"vendors.{profile.name}.resourceName", resource, profile.name)
+        (f"vendors.{profile.name}.resourceName", resource, _owner(profile))
         for profile in sorted(profiles, key=lambda each: config.vendor(each.name).resource_name is not None)
         if (resource := config.resource_name(profile)) and not (profile.provides_rdma and config.rdma.pools)
     ]

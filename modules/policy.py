@@ -28,7 +28,8 @@ class Policy(Struct, frozen=True):
 
 def paused(vendor: VendorFacts, policy: Policy) -> Verdict | None:
     """An installer has said, by a file or a Node label, that it is replacing the driver."""
-    for sentence in (vendor.paused, *pausing_labels(vendor.profile.driver, policy.node_labels).values()):
+    labels = pausing_labels(vendor.profile.driver, policy.node_labels, loaded=vendor.loaded)
+    for sentence in (vendor.paused, *labels.values()):
         if sentence:
             return waiting("installer-at-work", sentence)
     return None

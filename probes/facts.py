@@ -31,7 +31,7 @@ from probes.versions import Library, OnDisk
 # Parts of a scan on which loading a module depends.
 ESSENTIAL_PARTS = ("kernel", "PCI bus", "modprobe.d")
 _ONLY_LISTED: tuple[Role, ...] = ("display", "vm-network", "data-direct")
-_PASSTHROUGH_DRIVERS = ("vfio[-_]pci", "*[-_]vfio[-_]pci", "pci-stub", "pciback")
+_PASSTHROUGH_DRIVERS = ("vfio[-_]pci", "*[-_]vfio[-_]pci", "pci-stub", "pciback", "gim")
 
 
 def is_reserved(function: PciFunction) -> bool:

@@ -57,18 +57,19 @@ def _unready(host: HostRoot, root: DriverRoot) -> str | None:
     return None
 
 
-def paused_by_file(host: HostRoot, driver: Driver) -> str | None:
+def paused_by_file(host: HostRoot, driver: Driver, *, loaded: bool = False) -> str | None:
     for pause in driver.pauses:
-        if pause.file and host.exists(pause.file):
+        if pause.file and not (loaded and pause.until_loaded) and host.exists(pause.file):
             return f"{pause.installer} is replacing the driver ({pause.file} exists)"
     return None
 
 
-def pausing_labels(driver: Driver, labels: Mapping[str, str]) -> dict[str, str]:
+def pausing_labels(driver: Driver, labels: Mapping[str, str], *, loaded: bool = False) -> dict[str, str]:
     """The Node labels that say an installer is at work, each with a sentence that says so."""
     return {
         key: f"{pause.installer} is replacing the driver (the Node has {key}={value})"
         for pause in driver.pauses
+        if not (loaded and pause.until_loaded)
         for key, value in sorted(labels.items())
         if pause.label and fnmatchcase(key, pause.label) and matches(value, pause.values)
     }

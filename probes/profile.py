@@ -262,6 +262,7 @@ class Pause(Section, frozen=True):
     file: HostPath | None = None
     label: str | None = None
     values: Words = ("*",)
+    until_loaded: bool = False  # the sign stays for good, so it counts only while the driver is not loaded
 
 
 class ExpectedBlacklist(Section, frozen=True):

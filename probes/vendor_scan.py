@@ -113,7 +113,7 @@ class VendorScanner:
             peer_modules=tuple(module(peer.name) for peer in profile.peermem.modules),
             driver=driver,
             root=root,
-            paused=paused_by_file(host, profile.driver),
+            paused=None,
             shared_nodes=shared_nodes(host, kernel, (*profile.nodes.shared, *map(Node, site.shared_nodes))),
             mounts=tuple(mount for mount in mounts if host.exists(mount[0])),
             has_firmware_tool=firmware is not None and host.exists(firmware.program),
@@ -131,7 +131,8 @@ class VendorScanner:
             numbered_nodes=numbered_nodes(host, kernel, profile),
         )
         self._slow.forget_unasked()
-        return replace(facts, silence=self._slow.silences.get("driver"))
+        paused = paused_by_file(host, profile.driver, loaded=facts.loaded)
+        return replace(facts, paused=paused, silence=self._slow.silences.get("driver"))
 
     def _lifetime(self, seconds: float) -> float:
         return seconds if self._host.live else 0.0

@@ -92,6 +92,8 @@ class Health(Struct, frozen=True):
         ledgers: dict[str, Ledger] = {}
         for incident in incidents:
             for key in concerned.by(incident):
+                if incident.vendor not in (None, vendors.get(key, incident.vendor)):
+                    continue  # two makers' drivers may have one name, and so the same lines
                 if key not in ledgers:
                     profile = profiles.get(vendors.get(key) or incident.vendor or "")
                     ledgers[key] = Ledger(memory.boot.faults.get(key, {}), profile, self.config)

@@ -57,8 +57,14 @@ SERIES = (
     Series(
         "device_ecc_errors_total",
         "ECC errors.",
-        {"ecc_corrected": "corrected", "ecc_uncorrected": "uncorrected"},
+        {f"ecc_{each}": each for each in ("corrected", "uncorrected", "deferred")},
         "type",
+    ),
+    Series(
+        "device_bad_pages",
+        "Memory pages that were found bad.",
+        {f"pages_{each}": each for each in ("retired", "pending", "failed")},
+        "state",
     ),
     Series(
         "device_remapped_rows_total",
