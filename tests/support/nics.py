@@ -1,5 +1,11 @@
 """RDMA NICs of AWS, Broadcom and Pensando on a made-up host. Each `add_` returns the function's path."""
 
+from agent.metrics.readings import measured, reading_metrics
+from agent.report import labels_json
+from probes.root import HostRoot
+from tests.support.allocation import served
+from tests.support.sampling import sample
+
 EFA = ("efa", "ib_uverbs")
 BROADCOM = ("bnxt_en", "bnxt_re", "ib_uverbs", "rdma_ucm", "ib_umad")
 PENSANDO = ("ionic", "ionic_rdma", "ib_uverbs", "rdma_ucm", "ib_umad")
@@ -31,6 +37,30 @@ def write_counters(host, function, **counters):
     (port,) = (host.root / function.lstrip("/")).glob("infiniband/*/ports/1")
     for name, value in counters.items():
         host.write(f"/{port.relative_to(host.root)}/hw_counters/{name}", str(value))
+
+
+def port_metrics(host, vendor, config=""):
+    """From a sample of the host: the value of each RDMA series, by its name or by its `counter`."""
+    state = host.decide(config).state
+    samples = {vendor: sample(state.vendor(vendor)[0], root=HostRoot.open(host.root))}
+    series = (each for family in reading_metrics(measured(state, samples)) for each in family.samples)
+    return {
+        each.labels.get("counter") or each.name.removeprefix("accelnode_rdma_port_"): each.value
+        for each in series
+        if "port" in each.labels
+    }
+
+
+def to_load(host, config=""):
+    return [step.module for step in host.decide(config).state.steps if step.load]
+
+
+def is_untouched(host, config=""):
+    """The agent would load nothing, offer nothing, and report only that it has nothing to wait for."""
+    state = served(host, config)
+    labels = {key for key in labels_json(state) if key not in ("accelnode.io/wait", "accelnode.io/health")}
+    assert labels_json(state)["accelnode.io/wait"] == "false"
+    return not (state.vendors or state.steps or state.offers or labels or state.findings)
 
 
 def _add_roce(host, modules, address, ids, name, number, ready, attributes):
