@@ -1,7 +1,7 @@
 events:
   # After the address may come the name of the network interface, or of the RDMA device.
   - code: nic
-    pattern: 'bnxt_en (?P<address>[0-9a-f:.]+)(?: [-\w.]+)?: (?:QPLIB: )?'
+    pattern: 'bnxt_en (?P<address>[0-9a-f:]+\.[0-7])(?: [-\w.]+)?: (?:QPLIB: )?'
     kinds:
       stalled: 'bnxt_re_is_fw_stalled: FW STALL'
       restarting: Fatal firmware reset event|Firmware fatal reset event
