@@ -9,7 +9,7 @@ from tests.support.sampling import sample
 EFA = ("efa", "ib_uverbs")
 BROADCOM = ("bnxt_en", "bnxt_re", "ib_uverbs", "rdma_ucm", "ib_umad")
 PENSANDO = ("ionic", "ionic_rdma", "ib_uverbs", "rdma_ucm", "ib_umad")
-POLLARA = "0x5201"
+POLLARA = "5201"
 
 
 def add_efa(host, address="0000:10:1b.0", number=0, *, ready=True, ids="1d0f:efa0", name=None, **attributes):
@@ -28,8 +28,11 @@ def add_broadcom(host, address="0000:23:00.0", number=0, *, ready=True, ids="14e
     return _add_roce(host, BROADCOM, address, ids, f"bnxt_re{number}", number, ready, attributes)
 
 
-def add_pensando(host, address="0000:09:00.0", number=0, *, ready=True, ids="1dd8:1002", **attributes):
-    attributes = {"subsystem_vendor": "0x1dd8", "subsystem_device": POLLARA, **attributes}
+def add_pensando(
+    host, address="0000:09:00.0", number=0, *, ready=True, ids="1dd8:1002", board=POLLARA, **attributes
+):
+    attributes |= {"subsystem_vendor": "0x1dd8", "subsystem_device": f"0x{board}"}
+    attributes["modalias"] = f"pci:v00001DD8d0000{ids[5:]}sv00001DD8sd0000{board.upper()}bc02sc00i00"
     return _add_roce(host, PENSANDO, address, ids, f"ionic_{number}", number, ready, attributes)
 
 

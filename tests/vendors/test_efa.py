@@ -94,7 +94,9 @@ def test_on_a_p4d_each_gpu_is_paired_with_the_efa_of_its_root(host):
     inbox_stack(host, open_module=False)
     in_vm(host)
     state = served(host)
-    pairs = {str(path.accelerator.address): str(path.pair.nic.address) for path in state.diagnosis.paths}
+    pairs = {
+        str(path.accelerator.address): str(path.pair.nic.device.address) for path in state.diagnosis.paths
+    }
     assert pairs == {gpu["pciBusID"]: f"{gpu['pciBusID'][:8]}1b.0" for gpu in gpus}
     assert (len(pairs), usable(state)[EFA], alarms(state)) == (8, [each["rdmaDevice"] for each in nics], [])
 

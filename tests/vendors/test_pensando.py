@@ -1,6 +1,7 @@
 """AMD Pensando's AI NIC."""
 
 import json
+import shutil
 
 import pytest
 
@@ -27,7 +28,7 @@ def test_a_pod_gets_whole_nics_and_virtual_functions_as_from_amds_plugin(host):
     parent = add_pensando(host, FIRST)
     add_pensando(host, SECOND, 1)
     host.link(f"{add_pensando(host, VF, 2, ids='1dd8:1003')}/physfn", parent)
-    host.function("0000:0a:00.0", "1dd8:1004", "020000", driver="ionic", subsystem_device="0x5201")
+    host.function("0000:0a:00.0", "1dd8:1004", "020000", driver="ionic")
     state = served(host)
     assert (usable(state), alarms(state)) == ({NIC: [FIRST, SECOND], VNIC: [VF]}, [])
     assert nodes(answer(state, NIC, SECOND)) == {f"infiniband/{n}" for n in ("uverbs1", "umad1", "rdma_cm")}
@@ -51,19 +52,19 @@ def test_a_function_that_is_passed_into_a_vm_is_a_vnic(host):
 
 def test_a_vms_own_port_is_not_waited_for(host):
     path = add_pensando(host, FIRST, ids="1dd8:1003", ready=False)
+    moved = f"{VMBUS}/00000000-0000-4000-8000-000000000001/pci0000:09/{FIRST}"
+    shutil.move(host.root / path[1:], host.root / moved[1:])
     host.remove(f"/sys/bus/pci/devices/{FIRST}")
-    host.write(f"{VMBUS}/pci0000:09/uevent")
-    (host.root / path[1:]).rename(host.root / f"{VMBUS[1:]}/pci0000:09/{FIRST}")
-    host.link(f"/sys/bus/pci/devices/{FIRST}", f"{VMBUS}/pci0000:09/{FIRST}")
+    host.link(f"/sys/bus/pci/devices/{FIRST}", moved)
     state = served(host)
     assert (to_load(host), usable(state), alarms(state)) == ([], {}, [])
     assert labels_json(state)["accelnode.io/wait"] == "false"
 
 
-@pytest.mark.parametrize("board", ["0x100e", "0x4008", "0x5001", "0x5200"])
+@pytest.mark.parametrize("board", ["100e", "4008", "5001", "5200"])
 def test_a_services_card_gets_nothing_unless_it_is_included(host, board):
-    add_pensando(host, ready=False, subsystem_device=board)
-    host.function("0000:0a:00.0", "1dd8:1004", "020000", driver="ionic", subsystem_device=board)
+    add_pensando(host, ready=False, board=board)
+    host.function("0000:0a:00.0", "1dd8:1004", "020000", driver="ionic")
     assert is_untouched(host)
     assert "ionic_rdma" in to_load(host, "vendors: {pensando: {include: ['1002']}}")
 

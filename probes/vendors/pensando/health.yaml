@@ -1,6 +1,6 @@
 events:
   - code: nic
-    pattern: 'ionic (?P<address>[0-9a-f:.]+): '
+    pattern: 'ionic (?P<address>[0-9a-f:.]+):\s'
     kinds:
       stalled: FW heartbeat stalled
       stopped: FW stopped

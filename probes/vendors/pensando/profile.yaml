@@ -39,7 +39,6 @@ nodes:
 resource:
   name: amd.com/nic
   nameByDevice: {"1003": amd.com/vnic}
-  env: {PCIDEVICE_AMD_COM_NIC: "{address}"}
   aliases: [amd.com/nic, amd.com/vnic]
   rivalSockets: [amd.com_nic.sock, amd.com_vnic.sock]
 
