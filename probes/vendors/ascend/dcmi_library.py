@@ -37,7 +37,7 @@ Handle = tuple[int, ...]
 
 class Chip(NamedTuple):
     number: int  # the N of /dev/davinciN
-    index: int  # Huawei's "logic id"
+    logic_id: int  # counts the chips that this process sees
     handle: Handle
     address: str  # from an old release, without the domain
     device_id: int
@@ -74,7 +74,10 @@ class Library:
             search.faults[NOT_LISTED] = "it has two chips, and DCMI lists only one"
             return search
         readings = _together([self._read_chip(chip) for chip in chips])
-        readings.traits |= {"index": str(first.index), "minor": " ".join(str(chip.number) for chip in chips)}
+        readings.traits |= {
+            "index": str(first.logic_id),
+            "minor": " ".join(str(chip.number) for chip in chips),
+        }
         if len(on_card) > len(chips):
             readings.traits["board"] = str(first.handle[0])
         elif first.device_id in _310P:  # only the card's controller measures it

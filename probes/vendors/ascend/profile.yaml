@@ -51,7 +51,12 @@ resource:
   nameByDevice:
     "d1??": huawei.com/Ascend310
     "d5??": huawei.com/Ascend310P
+    # Huawei's plugin has one name for the 950 and for every later chip.
+    "d2??": huawei.com/npu
     "d806": huawei.com/npu
+    "d807": huawei.com/npu
+    "d808": huawei.com/npu
+    "d809": huawei.com/npu
   id: "{resource}-{minor}"
   env: {ASCEND_VISIBLE_DEVICES: "{minor}"}
   # CANN's images have these paths in LD_LIBRARY_PATH.

@@ -13,7 +13,8 @@ from probes.vendors.reader import Description, DriverInfo, Identity, VendorReade
 _TABLE = "devdrv_sysfs_bdf_to_devid"
 _ROW = re.compile(r"(?im)^\s*((?:[0-9a-f]{4,8}:)?[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]) *-+> *([0-9]{1,4})\s*$")
 _MOST_CHIPS = 8
-_SERIES = {"0xd1": "Ascend310", "0xd5": "Ascend310P", "0xd806": "npu", "0xd8": "Ascend910"}  # by device id
+# By device id, as in the names of the resources.
+_SERIES = {"0xd1": "Ascend310", "0xd5": "Ascend310P", "0xd80[1-5]": "Ascend910", "0xd2|0xd80[6-9]": "npu"}
 
 
 class Reader(VendorReader):
@@ -24,7 +25,7 @@ class Reader(VendorReader):
         device_id = function.text("device") or ""
         attributes = {
             "minor": " ".join(map(str, self._chips(function, address))),
-            "series": next((name for start, name in _SERIES.items() if device_id.startswith(start)), ""),
+            "series": next((name for ids, name in _SERIES.items() if re.match(ids, device_id)), ""),
         }
         return Description({name: value for name, value in attributes.items() if value})
 
