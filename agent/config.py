@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from agent import hami
 from agent.configuration.expect import CheckConfig, Expect, check_expected_vendors
+from agent.configuration.ownership import Claim, claims
 from agent.pools import RdmaConfig
 from probes.devices import SiteFacts
 from probes.document import Deferred, Document, Section, shaped, shortened, suggest
@@ -26,6 +27,7 @@ from probes.profile import (
     VendorName,
 )
 from probes.vendors import files_named
+from probes.vendors.clashes import is_left_out
 
 DEFAULT_USAGE_DIR = "/var/log/accelnode"
 
@@ -254,38 +256,21 @@ _OPTIONS = Config.__struct_fields__[: Config.__struct_fields__.index("vendors")]
 READ_AT_START = {name: _KEYS[name] for name in (*_OPTIONS, "monitors")}
 
 
-def _owner(profile: Profile) -> str:
-    return "the RDMA pool" if profile.resource and profile.resource.pooled else profile.name
-
-
 def check_against_profiles(config: Config, profiles: Sequence[Profile], document: Document) -> None:
     check_expected_vendors(config.expect, profiles, document)
     names = [profile.name for profile in profiles]
     for name in config.vendors:
-        if name not in names:
+        if name not in names and not is_left_out(name, profiles):
             raise document.error(f"vendors.{name}", f"unknown vendor; {suggest(name, names)}")
         named, place = config.vendors[name].plugin_configs, f"vendors.{name}.pluginConfigs"
         if named and name not in files_named("plugin_config.py"):
             raise document.error(place, f"{name}'s plugin has no such files")
         if named and not named.directory:
             raise document.error(place, "the key 'directory' is required, outside nodeGroups")
-    claims = [  # the key that sets it, the resource, and whose it is
-        (f"vendors.{profile.name}.resourceName", resource, _owner(profile))
-        for profile in sorted(profiles, key=lambda each: config.vendor(each.name).resource_name is not None)
-        if (resource := config.resource_name(profile)) and not (profile.provides_rdma and config.rdma.pools)
-    ]
-    claims += [
-        (f"vendors.{name}.resourceByModel.{model}", resource, name)
-        for name, vendor in config.vendors.items()
-        for model, resource in vendor.resource_by_model.items()
-    ]
-    pools = {f"rdma.pools[{index}]": pool.resource_name for index, pool in enumerate(config.rdma.pools)}
-    pools |= {f"rdma.sriov[{index}]": pool.resource_name for index, pool in enumerate(config.rdma.sriov)}
-    claims += [(place, resource, place) for place, resource in pools.items()]
-    owners: dict[str, str] = {}
-    for place, resource, owner in claims:
-        if owners.setdefault(resource, owner) != owner:
-            raise document.error(place, f"{resource} is already the resource of {owners[resource]}")
+    first: dict[str, Claim] = {}
+    for claim in (each for each in claims(config, profiles) if not each.yields):
+        if (other := first.setdefault(claim.resource, claim)).group != claim.group:
+            raise document.error(claim.key, f"{claim.resource} is already the resource of {other.owner}")
     for name, vendor in config.vendors.items():
         shared = (vendor.replicas or 1) > 1 or vendor.replicas_by_resource
         shaped_so = shared or vendor.resource_by_model or vendor.mig_strategy != "none"

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from probes.vendors import modules_named
+from probes.vendors import files_named, module_of
 
 # Names on the Node and in a pod differ by maker, and one maker's are served.
-((VENDOR, CARDS),) = modules_named("hami").items()
-REGISTER: str = CARDS.REGISTER
+(VENDOR,) = files_named("hami.py")
 HANDSHAKE = "hami.io/node-handshake"
 LOCK = "hami.io/mutex.lock"
 NODE = "hami.io/vgpu-node"
@@ -24,7 +24,17 @@ PRELOAD = "/etc/ld.so.preload"
 
 _SHARE = re.compile(r"(?a)([-\w]{1,64}),([^,:;]{0,64}),([0-9]{1,9}),([0-9]{1,4})")
 _NO_SHARE = ",,0,0"  # some schedulers write this in the slot of a container without a GPU
-_SHARE_ID = re.compile(CARDS.CARD_ID + r"-[0-9]{1,4}")
+
+
+def _cards() -> Any:
+    return module_of(VENDOR, "hami")
+
+
+def __getattr__(name: str) -> Any:
+    """The vendor's module, `CARDS`, and its `REGISTER`. A host without those cards never imports it."""
+    if name not in ("CARDS", "REGISTER"):
+        raise AttributeError(name)
+    return _cards() if name == "CARDS" else _cards().REGISTER
 
 
 class Registration(Struct, frozen=True):
@@ -54,7 +64,7 @@ def divides(vendor: str) -> bool:
 
 def is_share(device_id: str) -> bool:
     """Whether the kubelet's id is one that HAMi's scheduler keeps the books for, under any split."""
-    return _SHARE_ID.fullmatch(device_id) is not None
+    return re.fullmatch(_cards().CARD_ID + r"-[0-9]{1,4}", device_id) is not None
 
 
 def limiter_files(directory: str) -> tuple[str, str]:
@@ -98,4 +108,4 @@ def lock_holder(lock: str) -> tuple[str, str] | None:
 
 def limits(shares: Sequence[Share], cache: str, *, oversubscribed: bool) -> dict[str, str]:
     sizes = [share.mebibytes for share in shares]
-    return dict(CARDS.limits(sizes, shares[0].cores, cache, oversubscribed=oversubscribed))
+    return dict(_cards().limits(sizes, shares[0].cores, cache, oversubscribed=oversubscribed))

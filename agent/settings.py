@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from agent.config import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
 from agent.configuration.by_node import ByNode
 from agent.configuration.groups import read_groups
+from agent.configuration.ownership import in_effect
 from agent.configuration.plugin_configs import read_plugin_configs
 from agent.configuration.snapshot_paths import without_host_paths
 from agent.configuration.text import ConfigText, kept_copy, read_at_start, read_text
@@ -33,7 +34,7 @@ from probes.pci import PciAddress
 from probes.profile import Module, Profile
 from probes.root import HostRoot
 from probes.runtime import kubelet_root
-from probes.vendors.profiles import load_profiles, profile_files
+from probes.vendors.profiles import Note, load_catalog, profile_files
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +99,8 @@ class Settings(Struct, frozen=True):
     by_node: ByNode | None = None  # None: no setting depends on the Node's labels
     choice: NodeChoice = NodeChoice()  # which `config` follows
     options: Mapping[str, str | None] = {}  # what flags and variables gave, for a command that we start
+    vendor_notes: tuple[Note, ...] = ()
+    contested: tuple[tuple[str, str], ...] = ()  # vendors whose profiles match the same cards
 
     @property
     def config_files(self) -> list[Path]:
@@ -134,10 +137,10 @@ class Settings(Struct, frozen=True):
     def observer(self, *, hurried: bool = False) -> Observer:
         elsewhere = self.cdi_dir and self.cdi_dir != self.host.locate(_CDI_DIR)
         cdi = [HostRoot.open("/").at(str(self.cdi_dir))] if elsewhere else []
-        allocation = self.config.allocation
+        allocation, profiles = self.config.allocation, in_effect(self.config, self.profiles, self.contested)
         return Observer(
             self.host,
-            [_with_ipoib(each) if self.config.rdma.ipoib else each for each in self.profiles],
+            [_with_ipoib(each) if self.config.rdma.ipoib else each for each in profiles],
             self.config.vendors,
             cdi,
             hurried=hurried,
@@ -164,6 +167,9 @@ def _complete(config: Config, profiles: Sequence[Profile], document: Document) -
     if config.rdma.shared_config:
         pools = (*config.rdma.pools, *read_shared_config(Path(config.rdma.shared_config)))
         config = replace(config, rdma=replace(config.rdma, pools=pools))
+    # Elsewhere a key without a value counts as left out, but a vendor's name alone is meant to opt in.
+    named = (each.name for each in profiles if each.opt_in and document.has_read(f"vendors.{each.name}"))
+    config = replace(config, vendors=config.vendors | {name: config.vendor(name) for name in named})
     check_against_profiles(config, profiles, document)
     return config
 
@@ -211,14 +217,16 @@ def _resolve(
         config = replace(document.decode(Config).deciding(config), node_groups=())
     topology_file = path("topology_file") or _stored(host, TOPOLOGY)
     files = _profile_files(host, path("vendors_dir"), config_path)
-    profiles = load_profiles(files)
-    config, by_node = _with_groups(config, profiles, document)
+    catalog = load_catalog(files)
+    config, by_node = _with_groups(config, catalog.profiles, document)
     owns_host = host.live and os.geteuid() == 0
     node_name = option("node_name") or socket.gethostname().lower()
     return Settings(
         host=host,
         config=config,
-        profiles=profiles,
+        profiles=catalog.profiles,
+        vendor_notes=catalog.notes,
+        contested=catalog.contested,
         profile_files=tuple(files),
         topology_file=topology_file,
         stated_places=read_topology_file(topology_file) if topology_file else {},

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from modules.modprobe import Attempt, Load
 from modules.verdict import Verdict, failed
-from probes.kernel import RDMA_STACKS, module_name
+from probes.kernel import module_name
+from probes.vendors.rdma_stacks import RDMA_STACKS
 
 # Trying again changes nothing until a module file, its options or the RDMA stack has changed.
 HOPELESS = frozenset(
@@ -39,8 +40,8 @@ _EVIDENCE_LINES = 12
 SIGN_IT = "Sign the module with a key enrolled through mokutil, or turn off Secure Boot and lockdown."
 REBUILD_WITH_PEER_API = "Rebuild the accelerator's driver now that the RDMA stack has the API."
 
-_STACKS = " or ".join(stack.NAME for stack in RDMA_STACKS)
-_STACK_PACKAGES = " or ".join(stack.PACKAGES for stack in RDMA_STACKS)
+_STACKS = " or ".join(stack.name for stack in RDMA_STACKS)
+_STACK_PACKAGES = " or ".join(stack.packages for stack in RDMA_STACKS)
 _INSTALL_STACK = f"Install {_STACK_PACKAGES}, then rebuild the accelerator's driver."
 _INSTALL_DRIVER = "Install the driver for this kernel, or rebuild it (dkms autoinstall), then run depmod."
 # By the ID in os-release, for systems that have neither DKMS nor a writable module tree.

@@ -49,9 +49,22 @@ class Deferred(Section, frozen=True):
     """Stands for a value that `decode` passes over, and that `Document.part` gives."""
 
 
-def shaped(pattern: str, description: str, *, lower: bool = False, prefix: str = "") -> msgspec.Meta:
-    """Constrains a string, which may start with `prefix`. `description` completes "... is not"."""
-    extra = {"shape": re.compile(pattern), "lower": lower, "prefix": prefix}
+class Costly(Section, frozen=True):
+    """A section with a check that takes too long to repeat on every shipped file at every start."""
+
+    def check(self) -> None:
+        """Raises ValueError, which is reported with its place."""
+
+
+def shaped(
+    pattern: str, description: str, *, lower: bool = False, prefix: str = "", spellings: Iterable[str] = ()
+) -> msgspec.Meta:
+    """Constrains a string, which may start with `prefix`. `description` completes "... is not".
+
+    A value that is one of `spellings` in another letter case becomes that.
+    """
+    known = {word.lower(): word for word in spellings}
+    extra = {"shape": re.compile(pattern), "lower": lower, "prefix": prefix, "spellings": known}
     return msgspec.Meta(description=description, extra=extra)
 
 
@@ -121,6 +134,17 @@ def decode_text(source: str, data: bytes) -> str:
     return text_of(source, data).replace("\xa0", " ")
 
 
+_FIELDS: dict[int, tuple[inspect.StructType, dict[str, inspect.Field], list[inspect.Field]]] = {}
+
+
+def _fields_of(kind: inspect.StructType) -> tuple[dict[str, inspect.Field], list[inspect.Field]]:
+    """All by their keys in lower case, and the required ones. A StructType has no hash, so it goes by id."""
+    if id(kind) not in _FIELDS:
+        by_key = {field.encode_name.lower(): field for field in kind.fields}
+        _FIELDS[id(kind)] = kind, by_key, [field for field in kind.fields if field.required]
+    return _FIELDS[id(kind)][1:]
+
+
 def _below(node: yaml.Node) -> Iterator[yaml.Node]:
     """It and its values. An alias of an enclosing node makes this endless."""
     waiting = [node]
@@ -134,6 +158,7 @@ def _below(node: yaml.Node) -> Iterator[yaml.Node]:
 
 class Document:
     _SYNTAX = "YAML"
+    _TESTED = False
     _SPACES = "\xa0"  # what else counts as a space outside quotes
 
     def __init__(self, source: str, data: bytes) -> None:
@@ -160,6 +185,19 @@ class Document:
                 if name.value.strip().lower() == key and isinstance(value, yaml.ScalarNode):
                     return str(value.value).strip()
         return None
+
+    def peek_flag(self, key: str) -> bool | None:
+        return _BOOLEANS.get((self.peek(key) or "").lower())
+
+    def has_value(self, *keys: str) -> bool:
+        """At that path of keys, before the type of the whole is known."""
+        node = self._top
+        for key in keys:
+            pairs = self._pairs(node, "") if isinstance(node, yaml.MappingNode) else ()
+            node = next(
+                (value for name, value, _ in pairs if name.value.strip().lower() == key.lower()), None
+            )
+        return node is not None and not is_null(node)
 
     @property
     def is_single_value(self) -> bool:
@@ -203,6 +241,17 @@ class Document:
         place = ".".join(filter(None, (self._prefix, place.lstrip("."))))
         key = f"{safe_name(shortened(place))}: " if place else ""
         return DocumentError(f"{self.source}{line}: {key}{cause}")
+
+    def nearest(self, place: str) -> str:
+        """`place`, or as much of it as `decode` has passed."""
+        starts = (place[: found.start()] for found in re.finditer(r"[.\[]|$", place))
+        return max(filter(self.has_read, starts), key=len, default="")
+
+    def error_near(self, place: str, cause: str) -> DocumentError:
+        """For a key that may have come from a base, or be absent."""
+        if near := self.nearest(place):
+            self._lines[place] = self._lines[near]
+        return self.error(place, cause)
 
     def _parse(self, data: bytes) -> yaml.Node | None:
         check_size(self.source, data)
@@ -321,24 +370,27 @@ class Document:
         raise self.error(place, f"unknown key; {suggest(word, known)}")
 
     def _struct(self, node: yaml.Node, kind: inspect.StructType, place: str, base: Any) -> Any:
-        fields = {field.encode_name.lower(): field for field in kind.fields}
+        fields, required = _fields_of(kind)
         values = msgspec.structs.asdict(base) if base is not None else {}
         pairs = list(self._pairs(node, place))
         seen: dict[str, yaml.Node] = {}
-        given = {key.value.strip().lower() for key, _, _ in pairs}
         for key, value, mapping in pairs:
             word = key.value.strip()
             field = fields.get(word.lower())
             here = f"{place}.{field.encode_name if field else word}".lstrip(".")
             if field is None:
+                given = {key.value.strip().lower() for key, _, _ in pairs}
                 self._unknown_key(self._enter(here, key), word, [f.encode_name for f in kind.fields], given)
             elif self._is_first(seen, field.name, mapping, here, key) and not is_null(value):
                 values[field.name] = self._decode(value, field.type, here, values.get(field.name))
-        for field in kind.fields:
-            if field.required and field.name not in values:
+        for field in required:
+            if field.name not in values:
                 raise self.error(place, f"the key {field.encode_name!r} is required")
         try:
-            return kind.cls(**values)
+            section = kind.cls(**values)
+            if isinstance(section, Costly) and not self._TESTED:
+                section.check()
+            return section
         except ValueError as error:
             raise self.error(place, str(error)) from None
 
@@ -363,7 +415,7 @@ class Document:
             if not extra["shape"].fullmatch(value):
                 description = (kind.extra_json_schema or {})["description"]
                 raise self.error(place, f"{shortened(text)!r} is not {description}")
-            return value
+            return extra["spellings"].get(value.lower(), value)
         if isinstance(kind, inspect.LiteralType):
             choices = {str(choice).lower(): choice for choice in kind.values}
             if text.lower() not in choices:
@@ -387,3 +439,28 @@ class Document:
         ):
             return int(text) if whole else float(text)
         raise self.error(place, f"{shortened(text)!r} is not a {'whole ' * whole}number from {low} to {high}")
+
+
+class _PlainLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """It tags only what `Document` asks about, where PyYAML tries several expressions on each scalar."""
+
+    _TAGS = dict.fromkeys(("", "~", "null"), "tag:yaml.org,2002:null") | {"<<": "tag:yaml.org,2002:merge"}
+
+    def resolve(self, kind: type, value: str | None, implicit: tuple[bool, bool]) -> str:
+        return self._TAGS.get(value, "") if value is not None and implicit[0] else ""
+
+
+class ShippedDocument(Document):
+    """A file of our own, without the limits and the costly checks. A test reads each as a `Document` too."""
+
+    _TESTED = True
+
+    def _parse(self, data: bytes) -> yaml.Node | None:
+        top: yaml.Node | None = yaml.compose(data, _PlainLoader)
+        return top
+
+    def _count(self, place: str, *nodes: yaml.Node) -> None:
+        pass
+
+    def _enter(self, place: str, node: yaml.Node) -> str:
+        return place

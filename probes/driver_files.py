@@ -18,7 +18,7 @@ from probes.versions import LIBRARY_DIRECTORIES, Library, installations
 # Where the loaders of RHEL and Debian look without a cache, so that no hook has to run ldconfig.
 LOADER_DIRECTORIES = ("/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu")
 _BEHIND_THE_IMAGE = ("/usr/lib64", "/usr/lib")  # Debian's loader tries /usr/lib last
-_PROGRAM_DIRECTORIES = (
+PROGRAM_DIRECTORIES = (
     *("/usr/bin", "/bin", "/usr/local/bin", "/usr/sbin", "/sbin", "/usr/local/sbin"),
     *("/opt/bin", "/run/current-system/sw/bin"),  # Flatcar, NixOS
 )
@@ -100,8 +100,9 @@ class _Finder(Struct, frozen=True):
                 yield DriverFile(host_path, f"{target}/{name}", lasting, library=os.path.basename(real))
 
     def programs(self) -> Iterator[DriverFile]:
-        directories = (self.prefix + each for each in _PROGRAM_DIRECTORIES)
-        for name, path, real in self._first(directories, self.wanted.programs):
+        directories = (self.prefix + each for each in PROGRAM_DIRECTORIES)
+        patterns = (*self.wanted.programs, *self.wanted.optional_programs)
+        for name, path, real in self._first(directories, patterns):
             # One program may start another by its whole path.
             for target in ("/usr/bin", "/usr/sbin") if path.endswith(f"/sbin/{name}") else ("/usr/bin",):
                 yield self._file(path, real, f"{target}/{name}")

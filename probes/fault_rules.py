@@ -1,10 +1,8 @@
 """The `health` part of a profile: which kernel lines report a fault, and what to do about it."""
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
-from probes.document import Section, compiled, shaped
+from probes.document import Costly, Section, compiled, shaped
 
 FaultSeverity = Literal["fatal", "transient", "observe", "count"]
 FaultCode = Annotated[
@@ -13,7 +11,7 @@ FaultCode = Annotated[
 Remedy = Annotated[str, shaped(r"(?:[^{}]|\{address\})+", "text in which {address} may stand")]
 
 
-class LogEvent(Section, frozen=True):
+class LogEvent(Costly, frozen=True):
     """How a kernel line that reports an error starts. The group `number` is added to the code."""
 
     code: FaultCode
@@ -21,7 +19,7 @@ class LogEvent(Section, frozen=True):
     # A word that is added to the code -> how the line goes on. If there are any, no other line counts.
     kinds: dict[FaultCode, str] = {}
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if compiled("pattern", self.pattern).groupindex.keys().isdisjoint(("address", "minor")):
             raise ValueError("'pattern' needs a group (?P<address>...) or (?P<minor>...)")
         for kind, pattern in self.kinds.items():

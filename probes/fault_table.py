@@ -7,13 +7,18 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 from msgspec import Struct
 
+from probes.document import MAX_BYTES, DocumentError, check_size, compiled, read_bounded, text_of
 from probes.fault_rules import FaultSeverity
 from probes.vendors import files_named
+
+if TYPE_CHECKING:
+    from probes.profile import Profile
 
 Action = Literal[
     "forget",
@@ -64,18 +69,42 @@ class Rule(Struct, frozen=True):
 
 
 @cache
-def table_of(vendor: str | None) -> Mapping[str, list[Rule]]:
-    """By code. Without a vendor, only what holds for every card."""
+def read_rules(path: str) -> list[Rule]:
+    """Raises DocumentError."""
+    check_size(path, data := read_bounded(Path(path), MAX_BYTES))
+    lines = text_of(path, data).splitlines(keepends=True)
+    numbers = [number for number, line in enumerate(lines, 1) if line.strip() and not line.startswith("#")]
+    rows, rules = csv.DictReader((lines[number - 1] for number in numbers), restval=""), []
+    try:
+        for row in rows:
+            if None in row:
+                raise ValueError("more cells than the first row has; put text with a comma in quotes")
+            rules.append(rule := msgspec.convert(row, Rule))
+            compiled("line", rule.line)
+    except (ValueError, csv.Error, msgspec.ValidationError) as error:
+        raise DocumentError(f"{path}:{numbers[rows.reader.line_num - 1]}: {error}") from None
+    if not {"code", "action"} <= set(rows.fieldnames or ()):
+        raise DocumentError(f"{path}: its first row must name the columns, with code and action")
+    return rules
+
+
+def table_of(vendor: str | Profile | None) -> Mapping[str, list[Rule]]:
+    """By code. Without a vendor, or for a standalone profile, only what holds for every card."""
+    if vendor is None or isinstance(vendor, str):
+        return _table(vendor)
+    return _table(None if vendor.standalone else vendor.name)
+
+
+@cache
+def _table(vendor: str | None) -> Mapping[str, list[Rule]]:
     table: dict[str, list[Rule]] = {}
     for path in filter(None, (files_named("faults.csv").get(vendor or ""), _COMMON)):
-        with open(path, encoding="utf-8") as file:
-            for row in csv.DictReader((line for line in file if not line.startswith("#")), restval=""):
-                rule: Rule = msgspec.convert(row, Rule)
-                table.setdefault(rule.code, []).append(rule)
+        for rule in read_rules(path):
+            table.setdefault(rule.code, []).append(rule)
     return table
 
 
-def rule_for(vendor: str | None, code: str, line: str = "") -> Rule:
+def rule_for(vendor: str | Profile | None, code: str, line: str = "") -> Rule:
     """The first row that fits. `name-*` stands for any number. An unknown fault is waited out."""
     table = table_of(vendor)
     for rule in table.get(code, []) + table.get(f"{code.rpartition('-')[0]}-*", []):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -22,6 +22,10 @@ _OF_A_PROCESS = re.compile(r".{0,15}\[[0-9]")  # "name[pid]: segfault at"
 _CUT_EARLY = re.compile(r"(.{1,15})(?=\1)")
 _DEVICE = r"[\w.-]+ (?P<address>[0-9a-f]{4,}:[0-9a-f:.]{7})(?::pcie[0-9]+)?: "
 _END_OF_A_DEVICE = re.compile(r"\.[0-7](?::pcie[0-9]+)?: ")
+# Of a regular expression. A token is an escape, a set or one character.
+_TOKEN = re.compile(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.")
+_FLAGS_OR_COMMENT = re.compile(r"\(\?[-aiLmsux#]")
+_PLAIN_START = re.compile(r"(?:(?:[-\w :,=/]|\\[][().])(?![*?{]))+")
 _SEVERITY = "PCIe Bus Error: severity="
 PCIE_EVENTS = (
     LogEvent(
@@ -66,17 +70,42 @@ class Incident(Struct, frozen=True):
     line: str  # the first
     count: int = 1
     vendor: str | None = None  # whose driver logged it; None for the PCI core
+    standalone: bool = False  # its profile takes no rules from the folder of that name
 
     @property
     def rule(self) -> Rule:
-        return rule_for(self.vendor, self.code, self.line)
+        return rule_for(None if self.standalone else self.vendor, self.code, self.line)
+
+
+def leading_text(pattern: str) -> str:
+    """What every match starts with, as far as that can be told without compiling it."""
+    depth = 0
+    for token in _TOKEN.findall(pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and depth == 0:
+            return ""
+    if _FLAGS_OR_COMMENT.search(pattern):
+        return ""
+    start = _PLAIN_START.match(pattern)
+    return start[0].replace("\\", "") if start else ""
 
 
 class _Event:
-    def __init__(self, vendor: str | None, event: LogEvent) -> None:
-        self.start = re.compile(event.pattern)
-        self.vendor, self._code = vendor, event.code
-        self._kinds = {kind: re.compile(pattern) for kind, pattern in event.kinds.items()}
+    """Its expressions are compiled when a line first has its words, so never for an absent vendor."""
+
+    def __init__(self, profile: Profile | None, event: LogEvent) -> None:
+        self.vendor, self._code = profile.name if profile else None, event.code
+        self.words = leading_text(event.pattern) if profile else ""
+        self._standalone = profile is not None and profile.standalone
+        self._event = event
+
+    @cached_property
+    def start(self) -> re.Pattern[str]:
+        return re.compile(self._event.pattern)
+
+    @cached_property
+    def _kinds(self) -> dict[str, re.Pattern[str]]:
+        return {kind: re.compile(pattern) for kind, pattern in self._event.kinds.items()}
 
     def card(self, found: re.Match[str]) -> PciAddress | Minor | None:
         groups = found.groupdict()
@@ -94,14 +123,20 @@ class _Event:
         if (card := self.card(found)) is None:
             return None
         line, number = text[found.start() : end][:_LINE_CHARACTERS], found.groupdict().get("number")
-        return Incident(card, f"{code}-{number}" if number else code, at, line, vendor=self.vendor)
+        code = f"{code}-{number}" if number else code
+        return Incident(card, code, at, line, vendor=self.vendor, standalone=self._standalone)
 
 
 class IncidentMatcher:
     def __init__(self, profiles: Iterable[Profile]) -> None:
         self._events = [_Event(None, event) for event in PCIE_EVENTS]
-        self._events += [_Event(each.name, event) for each in profiles for event in each.health.events]
-        self._drivers_starts = [event.start for event in self._events if event.vendor]
+        self._events += [_Event(each, event) for each in profiles for event in each.health.events]
+        self._by_initial = {
+            initial: [event for event in self._events if event.words[:1] in ("", initial)]
+            for initial in {event.words[:1] for event in self._events}
+        }
+        self._drivers = [event for event in self._events if event.vendor]
+        self._drivers_words = {event.words for event in self._drivers}
 
     def match(self, record: Record) -> Incident | None:
         return next(iter(self.incidents(record)), None)
@@ -117,8 +152,8 @@ class IncidentMatcher:
         if again < 0 and (stump := _CUT_EARLY.match(text)):
             again = stump.end()
         for start in (0, again) if again > 0 and not _OF_A_PROCESS.match(text) else (0,):
-            for event in self._events:
-                if not (found := event.start.match(text, start)):
+            for event in self._by_initial.get(text[start : start + 1]) or self._by_initial[""]:
+                if not (found := text.startswith(event.words, start) and event.start.match(text, start)):
                     continue
                 one = event.incident(found, len(text), record.at)
                 if one and self._is_alone(found):
@@ -130,13 +165,16 @@ class IncidentMatcher:
 
     def _is_alone(self, found: re.Match[str]) -> bool:
         text, start = found.string, found.start()
-        another = any(pattern.search(text, start + 1) for pattern in self._drivers_starts)
+        rest = text[start + 1 :]
+        another = any(map(rest.__contains__, self._drivers_words)) and any(
+            event.words in rest and event.start.search(text, start + 1) for event in self._drivers
+        )
         return not (another or _END_OF_A_DEVICE.search(text, found.end()))
 
     def _all_in(self, record: Record) -> list[Incident]:
         text = record.text
         found: dict[int, list[tuple[_Event, re.Match[str]]]] = {}
-        for event in self._events:
+        for event in (each for each in self._events if each.words in text):
             for each in event.start.finditer(text):
                 if event.vendor or event.incident(each, len(text), record.at):
                     found.setdefault(each.start(), []).append((event, each))

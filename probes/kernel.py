@@ -10,15 +10,14 @@ from msgspec import Struct
 
 from probes.root import HostRoot, text_of
 from probes.unknown import NotRead, Unreadable
-from probes.vendors import modules_named
+from probes.vendors.rdma_stacks import RDMA_STACKS
 
 _SECURE_BOOT = "/sys/firmware/efi/efivars/SecureBoot-8be4df61-93ca-11d2-aa0d-00e098032b8c"
 _SIGNING_RULES = ("/sys/kernel/security/lockdown", "/sys/module/module/parameters/sig_enforce")
 _DEVICES = "/proc/devices"
 _RELEASE = "/proc/sys/kernel/osrelease"
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
-RDMA_STACKS = tuple(modules_named("rdma_stack").values())  # that vendors ship in place of the kernel's
-RDMA_MODULES = ("ib_", "rdma_", *(prefix for stack in RDMA_STACKS for prefix in stack.MODULE_PREFIXES))
+RDMA_MODULES = ("ib_", "rdma_", *(prefix for stack in RDMA_STACKS for prefix in stack.module_prefixes))
 
 
 def module_name(name: str) -> str:

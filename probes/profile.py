@@ -1,7 +1,5 @@
 """What a vendor profile can say. docs/vendors.md is the reference for those who write one."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -13,7 +11,7 @@ from probes.document import Section, Words, compiled, shaped
 from probes.fault_rules import HealthRules
 from probes.moved import moved
 from probes.vendors import apis, sources
-from probes.vendors.families import label_families
+from probes.vendors.families import family_choice
 
 __getattr__ = moved("probes.fault_rules", "FaultCode", "FaultSeverity", "LogEvent")
 
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
     SourceName = str
     ApiName = str
 else:  # the choices are whatever the vendors' folders hold
-    LabelFamily = Literal[(*label_families(), "vendor")]
+    LabelFamily = family_choice()
     SourceName = Literal[tuple(sources())]
     ApiName = Literal[tuple(apis())]
 

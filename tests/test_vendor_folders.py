@@ -13,7 +13,8 @@ from probes.vendors import PROFILE, files_named, sources
 
 ROOT = Path(__file__).parents[1]
 VENDORS = files_named(PROFILE)
-NAMES = re.compile("|".join((*VENDORS, *sources(), "mlx", "cuda", "dcgm_fi", "dcsm_fi")), re.IGNORECASE)
+WORDS = "|".join((*VENDORS, *sources(), "mlx", "cuda", "dcgm_fi", "dcsm_fi"))
+NAMES = re.compile(f"(?<![a-z])(?:{WORDS})", re.IGNORECASE)  # "default" does not name efa
 # A made-up host, and released names that stand for one vendor's source.
 EXEMPT = {"agent/sample.py", *(f"probes/readings/{name}.py" for name in ("nvml", "cndev", "mx_smi"))}
 EXAMPLES = ("such as nvidia.com/gpu", "hardware.nvidia")

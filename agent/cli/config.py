@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from collections.abc import Iterator
 from itertools import chain, islice
+from pathlib import Path
 
 import click
 
+import probes
 from agent.cli.imports import importing
 from agent.cli.options import config_argument, with_settings
 from agent.cli.render_layout import print_error
@@ -19,7 +23,10 @@ from agent.memory import NodeChoice
 from agent.metrics.counters import read_counters
 from agent.settings import Settings, SettingsError
 from probes.document import Document
-from probes.text import safe_name
+from probes.text import last_line, safe_name
+from probes.vendors import packages
+
+_IMPORT_SECONDS = 30
 
 
 @click.group()
@@ -31,7 +38,7 @@ def config() -> None:
 @config_argument
 @with_settings
 def check(settings: Settings) -> int:
-    """Check the configuration file, the vendor profiles and the counters file.
+    """Check the configuration file, the vendor profiles and packages, and the counters file.
 
     FILE is the same as --config FILE.
 
@@ -51,6 +58,8 @@ def check(settings: Settings) -> int:
     if counters:
         click.echo(f"{counters}: {', '.join(fields)}")
     click.echo(f"The configuration is valid. Vendors: {', '.join(p.name for p in settings.profiles)}.")
+    for note in settings.vendor_notes:
+        click.echo(f"{safe_name(note.located)}.")
     if settings.by_node and settings.by_node.groups:
         click.echo(f"Node groups: {', '.join(group.name for group in settings.by_node.groups)}.")
     return 0
@@ -74,8 +83,32 @@ def _errors(settings: Settings) -> list[str]:
         for each in by_key.values():
             cause = f"{each.cause}{'.' * (not each.cause.endswith('?'))} {each.remedy}"
             errors.setdefault(each, str(source.error(each.key, cause)))  # a group repeats those of the base
-    found = [*errors.values(), *(_by_node_errors(by_node, document) if by_node else ())]
+    found = [note.located for note in settings.vendor_notes if note.kind != "replaced"]
+    found += _package_errors(settings)
+    found += [*errors.values(), *(_by_node_errors(by_node, document) if by_node else ())]
     return [safe_name(error) for error in dict.fromkeys(found)]
+
+
+def _package_errors(settings: Settings) -> Iterator[str]:
+    for profile in settings.profiles:
+        if (folder := packages().folders.get(profile.name)) and not profile.standalone:
+            yield from (f"the package {folder.distribution}: {cause}" for cause in _try_package(profile.name))
+
+
+def _try_package(vendor: str) -> list[str]:
+    command = [sys.executable, "-m", "probes.vendors.try_package", vendor]
+    home = Path(probes.__file__).parents[1]  # `-m` looks here first
+    try:
+        ran = subprocess.run(command, cwd=home, input=b"", capture_output=True, timeout=_IMPORT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return [f"importing its modules did not end in {_IMPORT_SECONDS} s"]
+    lines = ran.stdout.decode(errors="replace").splitlines()
+    if lines[-1:] == ["done"]:
+        return lines[:-1]
+    return [
+        *lines,
+        f"importing its modules ended Python with status {ran.returncode}. {last_line(ran.stderr)}",
+    ]
 
 
 def _by_node_errors(by_node: ByNode, document: Document) -> Iterator[str]:

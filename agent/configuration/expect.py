@@ -10,6 +10,7 @@ from msgspec import Meta, to_builtins
 from probes.document import Document, Section, shaped, suggest
 from probes.profile import HexId, Profile, VendorName
 from probes.rdma import RdmaName
+from probes.vendors.clashes import is_left_out
 
 MAX_ENTRIES = 64  # of one vendor's cards
 # The keys of `cards[]` that only one role can meet.
@@ -68,6 +69,8 @@ class Expect(Section, frozen=True, omit_defaults=True):
 def check_expected_vendors(expect: Expect, profiles: Sequence[Profile], document: Document) -> None:
     roles = {profile.name: {match.role for match in profile.pci.match} for profile in profiles}
     for vendor, place in zip(expect.vendors, document.places_of("expect.vendors"), strict=False):
+        if is_left_out(vendor.name, profiles):
+            continue
         if vendor.name not in roles:
             raise document.error(f"{place}.name", f"unknown vendor; {suggest(vendor.name, list(roles))}")
         for cards, entry in zip(vendor.cards, document.places_of(f"{place}.cards"), strict=False):

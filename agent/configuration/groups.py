@@ -79,7 +79,11 @@ def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequen
         templates = {key: value for family in profile.labels.values() for key, value in family.items()}
         changing |= {key for key in keys if any(each in templates.get(key, "") for each in _OUTCOMES)}
         ours, theirs = config.vendor(profile.name), base.vendor(profile.name)
-        if (ours.enabled, ours.exclude, ours.include) != (theirs.enabled, theirs.exclude, theirs.include):
+        if profile.opt_in and (profile.name in config.vendors) != (profile.name in base.vendors):
+            changing |= {
+                key for key in keys if key in templates or key.startswith(f"{DOMAIN}{profile.name}.")
+            }
+        elif (ours.enabled, ours.exclude, ours.include) != (theirs.enabled, theirs.exclude, theirs.include):
             own = f"{DOMAIN}{profile.name}."
             changing |= {key for key in keys if key in templates or key.startswith(own)} - {f"{own}present"}
     return (

@@ -15,6 +15,7 @@ from agent.state import KubeletFacts, LogNews, Sample
 from modules.verdict import Verdict, failed, skipped, waiting
 from probes.cdi import DIRECTORIES
 from probes.facts import HostFacts
+from probes.vendors.failure import exporter_failures
 
 
 class AgentFacts(Struct, frozen=True):
@@ -56,6 +57,8 @@ def situation_of(
         shutting_down=agent.shutting_down,
         choice=settings.choice,
         under_test=agent.under_test,
+        vendor_notes=settings.vendor_notes,
+        exporter_failures=dict(exporter_failures),
     )
 
 

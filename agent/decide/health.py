@@ -30,7 +30,7 @@ _PORT_PATIENCE = 300.0  # seconds from a boot or a reload, for a link to train a
 
 def severity_of(code: str, profile: Profile, config: Config) -> FaultSeverity:
     """For a code whose line says no more."""
-    return severity_by(rule_for(profile.name, code), code, profile, config)
+    return severity_by(rule_for(profile, code), code, profile, config)
 
 
 class Health(Struct, frozen=True):

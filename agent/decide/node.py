@@ -25,6 +25,7 @@ from agent.decide.intents import policy_of, shown_holds, take_requests
 from agent.decide.labels import disproved_labels, flags_at_shutdown, lowered_flags, wait_flags, wanted_labels
 from agent.decide.minors import with_minors
 from agent.decide.node_health import judge_node
+from agent.decide.packages import forget_vendors, retired_vendors, with_reader_failure
 from agent.decide.repair import judge_repair
 from agent.decide.rivals import Rivals
 from agent.decide.roles import vendors_away, with_roles
@@ -49,6 +50,7 @@ from probes.nccl_topology import StatedPlace
 from probes.pci import PciAddress
 from probes.profile import Profile
 from probes.topology import work_out
+from probes.vendors.profiles import Note
 
 _DISPENSABLE = (".peermem", ".metrics", ".container-toolkit", ".reload")  # a pod can run without them
 
@@ -72,6 +74,8 @@ class Situation(Struct, frozen=True):
     shutting_down: bool = False  # the host, and not only the agent
     choice: NodeChoice = NodeChoice()
     under_test: frozenset[str] = frozenset()  # addresses of the cards that a running check has asked for
+    vendor_notes: Sequence[Note] = ()
+    exporter_failures: Mapping[str, str] = {}  # by vendor
 
 
 class Decision(Struct, frozen=True):
@@ -86,6 +90,8 @@ class Decision(Struct, frozen=True):
 def decide(situation: Situation, memory: Memory) -> Decision:
     facts, config, now, kubelet = situation.facts, situation.config, situation.now, situation.kubelet
     memory = memory.in_boot(facts.kernel.boot_id)
+    retired = retired_vendors(memory, situation.profiles, config) - {vendor.name for vendor in facts.vendors}
+    memory = forget_vendors(memory, retired, situation.profiles)
     facts = with_exclusions(with_roles(facts, config, memory), config, memory, situation.samples or {})
     facts = with_minors(facts, config, memory, situation.samples or {})
     memory = forget_unmatched(memory, facts, config, situation.profiles)
@@ -140,6 +146,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         situation.choice,
         _links_up(health.samples),
         results.in_force(facts, topology, config, memory),
+        vendor_notes=situation.vendor_notes,
+        exporter_failures=situation.exporter_failures,
     )
     grace = Grace(config.labels, memory.boot, now)
     holds = shown_holds(facts, policy, memory, situation.wall)
@@ -147,7 +155,9 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     node_health, troubles, kept = judge_node(case, state.vendors, state.diagnosis, grace)
     repair = judge_repair(case, state.holds, health.samples, grace)
     state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair.verdict))
-    state = replace(state, checks_due=due)
+    # Their CDI specs go, with any copy that `accelnode cdi` has made under the vendor's own kind.
+    removed = {name + copy: None for name in retired for copy in ("", ".compat")}
+    state = replace(state, checks_due=due, specs={**removed, **state.specs})
     times = [step.wake_at for step in steps if step.wake_at]
     times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
     times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
@@ -187,6 +197,7 @@ def _verify(
 ) -> VendorState:
     sample = (situation.samples or {}).get(vendor.name)
     state = judge_vendor(situation.facts, vendor, _steps_of(vendor, steps), policy, memory, sample)
+    state = with_reader_failure(vendor, state)
     if situation.samples is None or not situation.facts.live:
         return state
     sampling = sample is None and not no_readings(vendor.name, situation.config, policy)

@@ -15,7 +15,7 @@ from agent.decide.intents import EVERY_VENDOR, is_opted_out
 from agent.state import Sample, ShownHold, VendorState
 from modules.verdict import Verdict, failed, ready, waiting
 from probes.fault_table import table_of
-from probes.profile import matches
+from probes.profile import Profile, matches
 
 _RESET, _REBOOT, _REPLACE = REASONS = "reset-required", "reboot-required", "replacement-required"
 _BY_ACTION = {"reboot": _REBOOT, "inspect": _REPLACE}
@@ -79,7 +79,7 @@ def _faults(case: Case, samples: Mapping[str, Sample]) -> Iterator[_Fault]:
                 yield _Fault(
                     *(vendor.name, address, _BY_ACTION.get(fatal[0].rule.action, _RESET)),
                     message=f"{address} has {fatal[0].code}",
-                    patience=grace * all(_can_be_taken_back(vendor.name, each.code) for each in fatal),
+                    patience=grace * all(_can_be_taken_back(vendor.profile, each.code) for each in fatal),
                     lines=sum(each.fault.count for each in fatal),
                     seems_mended=_seems_mended(state, samples.get(vendor.name), address),
                 )
@@ -103,6 +103,6 @@ def _seems_mended(state: VendorState, sample: Sample | None, address: str) -> bo
     return readings is not None and readings.is_all_clear
 
 
-def _can_be_taken_back(vendor: str, code: str) -> bool:
+def _can_be_taken_back(profile: Profile, code: str) -> bool:
     """By a later line of the kernel, such as that the card has recovered."""
-    return any(matches(code, rule.ends.split()) for rules in table_of(vendor).values() for rule in rules)
+    return any(matches(code, rule.ends.split()) for rules in table_of(profile).values() for rule in rules)

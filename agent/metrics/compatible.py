@@ -7,9 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from prometheus_client.core import Metric
 
 from agent.memory import Fault
+from agent.metrics.counter_fields import counter_fields
 from agent.metrics.counters import Counter
-from agent.metrics.exporters import FIELDS, LABEL_FIELDS, LABELS, VENDOR_NAMES, traits_of, values_of
+from agent.metrics.exporters import exporter_of, labels_of, traits_of, values_of
 from agent.metrics.readings import Measured
+from probes.vendors.failure import PackageError, exporter_failures
 
 
 def compatible_families(
@@ -20,35 +22,40 @@ def compatible_families(
     *,
     vendor_names: bool,
 ) -> Iterator[Metric]:
-    series = [
-        (counter.field, counter.help, FIELDS[counter.source])
-        for counter in counters
-        if counter.type != "label"
-    ]
-    if vendor_names:
-        series += [
-            (name, f"As the vendor's exporter has it: {f.reading}.", f) for name, f in VENDOR_NAMES.items()
-        ]
-    rows = []
+    listed = [each for each in counters if each.type != "label"]
+    families = {each.field: Metric(each.field, each.help, "gauge") for each in listed}
+    asked = {each.field: counter_fields().fields[each.source] for each in listed}
+    failures = {}
     for device in devices:
-        if series and device.vendor.name in LABELS:
+        vendor = device.vendor.name
+        fields = {name: field for name, field in asked.items() if field.vendor == vendor}
+        try:
+            if not (fields or vendor_names) or (exporter := exporter_of(vendor)) is None:
+                continue
             values = values_of(device, faults.get(str(device.state.device.address), {}))
-            labels = LABELS[device.vendor.name](device, node) | dict(_label_rows(device, values, counters))
-            rows.append((device.vendor.name, values, {key: value for key, value in labels.items() if value}))
-    for name, about, field in series:
-        family = Metric(name, about, "gauge")
-        for vendor, values, known in rows:
-            if vendor == field.vendor and (value := field.value(values)) is not None:
-                family.add_sample(name, known, value)
-        yield family
+            labels = labels_of(exporter, device, node) | dict(_label_rows(device, values, counters))
+        except PackageError as error:
+            failures[vendor] = str(error)
+            continue
+        known = {key: value for key, value in labels.items() if value}
+        for name, field in {**fields, **(exporter.names if vendor_names else {})}.items():
+            if name not in families:
+                families[name] = Metric(name, f"As the vendor's exporter has it: {field.reading}.", "gauge")
+            if (value := field.value(values)) is not None:
+                families[name].add_sample(name, known, value)
+    exporter_failures.update(failures)
+    for vendor in exporter_failures.keys() - failures.keys():
+        exporter_failures.pop(vendor, None)
+    yield from families.values()
 
 
 def _label_rows(
     device: Measured, values: Mapping[str, float], counters: Sequence[Counter]
 ) -> Iterator[tuple[str, str | None]]:
     for name, source in ((each.field, each.source) for each in counters if each.type == "label"):
-        if source in LABEL_FIELDS and LABEL_FIELDS[source][0] == device.vendor.name:
-            yield name, traits_of(device).get(LABEL_FIELDS[source][1])
-        elif source in FIELDS and FIELDS[source].vendor == device.vendor.name:
-            value = FIELDS[source].value(values)
+        vendor, trait = counter_fields().label_fields.get(source, (None, ""))
+        if vendor == device.vendor.name:
+            yield name, traits_of(device).get(trait)
+        elif (field := counter_fields().fields.get(source)) and field.vendor == device.vendor.name:
+            value = field.value(values)
             yield name, None if value is None else f"{value:.15g}"

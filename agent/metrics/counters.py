@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from agent.metrics.exporters import FIELDS, LABEL_FIELDS, LEGACY_FIELDS, LEGACY_NAMES, PREFIXES
+from agent.metrics.counter_fields import counter_fields
 from modules.verdict import Verdict, failed, ready
 from probes.document import DocumentError, check_size, file_stamp, read_bounded, shortened, suggest, text_of
 from probes.text import safe_text
@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 MAX_BYTES = 256 << 10
 BUILT_IN = "default"
-_FIELD = re.compile(rf"(?a)({'|'.join(prefix for each in PREFIXES for prefix in each)})\w+")
 _TYPES = ("gauge", "counter", "label", "histogram", "summary")
 # A spreadsheet saves with semicolons or tabs, and rows are then pasted in with commas. The csv module takes
 # one delimiter, so each row's is the one that ends its first cell. Tabs before a comma are padding.
@@ -35,13 +34,14 @@ class Counter(Struct, frozen=True):
     @property
     def source(self) -> str:
         """The field that has its value."""
-        return LEGACY_FIELDS.get(self.field, self.field)
+        return counter_fields().legacy_fields.get(self.field, self.field)
 
     @property
     def supported(self) -> bool:
+        known = counter_fields()
         if self.type == "label":
-            return self.source in LABEL_FIELDS or self.source in FIELDS
-        return self.source in FIELDS and self.type in ("gauge", "counter")
+            return self.source in known.label_fields or self.source in known.fields
+        return self.source in known.fields and self.type in ("gauge", "counter")
 
 
 def parse_counters(source: str, data: bytes) -> list[Counter]:
@@ -66,13 +66,16 @@ def _parse_row(line: str) -> Counter | None:
     if len(row) < 3:
         raise ValueError("expected three fields: FIELD, gauge|counter|label, help")
     field, kind = row[0].strip().upper(), row[1].strip().lower()
-    is_field = _FIELD.fullmatch(field)
+    known = counter_fields()
+    is_field = re.fullmatch(
+        rf"(?a)({'|'.join(prefix for each in known.prefixes for prefix in each)})\w+", field
+    )
     if not is_field and "type" in kind:  # a header
         return None
-    if field.lower() in LEGACY_NAMES:
+    if field.lower() in known.legacy_names:
         field = field.lower()
     elif not is_field:
-        kinds = " or ".join(f"{prefixes[0]}*" for prefixes in PREFIXES)
+        kinds = " or ".join(f"{prefixes[0]}*" for prefixes in known.prefixes)
         raise ValueError(f"{shortened(row[0].strip())!r} is not a {kinds} field")
     if kind not in _TYPES:
         raise ValueError(f"unknown type {shortened(row[1].strip())!r}; {suggest(kind, _TYPES[:3])}")

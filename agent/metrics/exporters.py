@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from agent.memory import Fault
-from probes.moved import moved
-from probes.vendors import modules_named
-from probes.vendors.exporter import Exported, Exporter
+from agent.metrics.counter_fields import counter_fields
+from probes.vendors import module_of, packages, shipped
+from probes.vendors.exporter import Exported, Exporter, Field
 
 if TYPE_CHECKING:
     from agent.metrics.readings import Measured
 
-__getattr__ = moved("probes.vendors.exporter", "Field")
 
-_EXPORTERS: Mapping[str, Exporter] = {
-    vendor: module.EXPORTER for vendor, module in modules_named("exporter").items()
-}
-VENDOR_NAMES = {name: field for each in _EXPORTERS.values() for name, field in each.names.items()}
+@cache
+def exporter_of(vendor: str) -> Exporter | None:
+    """That of an installed package may raise PackageError, here and in its functions."""
+    if (folder := packages().folders.get(vendor)) and "exporter.py" in folder.files:
+        from probes.vendors.guards import exporter_in
 
-# What a counters file may ask for.
-PREFIXES = sorted(each.prefixes for each in _EXPORTERS.values() if each.prefixes)
-FIELDS = {name: field for each in _EXPORTERS.values() for name, field in each.fields.items()}
-LABEL_FIELDS = {
-    name: (vendor, trait) for vendor, each in _EXPORTERS.items() for name, trait in each.label_fields.items()
-}
-LEGACY_FIELDS = {name: field for each in _EXPORTERS.values() for name, field in each.legacy_fields.items()}
-LEGACY_NAMES = {*LEGACY_FIELDS, *(name for each in _EXPORTERS.values() for name in each.legacy_unsupported)}
+        return exporter_in(vendor, f"{folder.module}.exporter")
+    module = module_of(vendor, "exporter")
+    return module.EXPORTER if module else None
+
+
+def __getattr__(name: str) -> Any:
+    """The tables of all shipped vendors. The agent itself imports only a present vendor's exporter."""
+    if name in ("FIELDS", "LABEL_FIELDS", "LEGACY_FIELDS"):
+        return getattr(counter_fields(), name.lower())
+    if name not in ("VENDOR_NAMES", "LABELS"):
+        raise AttributeError(name)
+    exporters = {vendor: each for vendor in shipped() if (each := exporter_of(vendor))}
+    if name == "LABELS":
+        return {vendor: partial(labels_of, exporter) for vendor, exporter in exporters.items()}
+    names: dict[str, Field] = {key: f for each in exporters.values() for key, f in each.names.items()}
+    return names
 
 
 def values_of(device: Measured, faults: Mapping[str, Fault]) -> dict[str, float]:
@@ -38,8 +46,8 @@ def values_of(device: Measured, faults: Mapping[str, Fault]) -> dict[str, float]
         values["memory_share"] = values["memory_used"] / values["memory_total"]
         values["memory_left"] = values["memory_total"] - values["memory_used"]
     active = [(fault.at, code) for code, fault in faults.items() if fault.active]
-    for exporter in _EXPORTERS.values():
-        values |= exporter.fault_values(active) if exporter.fault_values else {}
+    if (exporter := exporter_of(device.vendor.name)) and exporter.fault_values:
+        values |= exporter.fault_values(active)
     if device.state.healthy is not None:
         values["healthy"] = device.state.healthy
     if device.owner[1]:
@@ -53,11 +61,6 @@ def traits_of(device: Measured) -> dict[str, str]:
     return {name: value for name, value in known.items() if value} | device.readings.traits
 
 
-def _labels(exporter: Exporter, device: Measured, node: str) -> dict[str, str | None]:
+def labels_of(exporter: Exporter, device: Measured, node: str) -> dict[str, str | None]:
     address, position = device.state.device.address, device.vendor.devices.index(device.state)
     return exporter.labels(Exported(address, position, traits_of(device), node, device.owner))
-
-
-LABELS: Mapping[str, Callable[[Measured, str], dict[str, str | None]]] = {
-    vendor: partial(_labels, exporter) for vendor, exporter in _EXPORTERS.items()
-}

@@ -39,11 +39,13 @@ def node_page(
     node: str,
 ) -> bytes:
     devices = measured(state, samples)
+    standalone = {vendor.name for vendor in state.facts.vendors if vendor.profile.standalone}
+    exported = [device for device in devices if device.vendor.name not in standalone]
     families = (
         *state_metrics(state, outputs),
         *health_metrics(state, read_errors),
         *reading_metrics(devices),
-        *compatible_families(devices, state.faults, counters, node, vendor_names=config.vendor_names),
+        *compatible_families(exported, state.faults, counters, node, vendor_names=config.vendor_names),
     )
     page = generate_latest(_Families(families))
     # The library would add _total to a counter's name, and the vendors' exporters do not.

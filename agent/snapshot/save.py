@@ -30,6 +30,9 @@ def entries_of(
 ) -> dict[str, Entry]:
     """Secrets are always left out. With `redact`, what identifies the machine is replaced too."""
     facts, config = look.state.facts, settings.config.deciding(Config())
+    # Another machine does not know the name of a package that is broken here.
+    known = {profile.name for profile in settings.profiles}
+    config = replace(config, vendors={name: each for name, each in config.vendors.items() if name in known})
     entries = reduce_host_files(recording.entries, facts)
     entries.pop(context.CONTEXT, None)  # of a snapshot that this one is taken from
     entries[context.CONFIG] = msgspec.yaml.encode(stored_config(config))

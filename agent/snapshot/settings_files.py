@@ -12,11 +12,13 @@ from agent.config import Config
 from agent.snapshot.free_text import REDACTED, map_strings, without_secrets
 from probes.nccl_topology import StatedPlace, format_topology
 from probes.pci import PciAddress
-from probes.profile import Profile
-from probes.vendors.profiles import load_profiles
+from probes.profile import Profile, placeholders
+from probes.vendors.profiles import folder_profiles
 
 # These go to a module, a program or a container. No report depends on them.
-_PASSED_ON = frozenset(("moduleParameters", "env", "idleEnv", "arguments", "commands", "installCommand"))
+_PASSED_ON = frozenset(
+    ("moduleParameters", "env", "partialEnv", "idleEnv", "arguments", "commands", "installCommand")
+)
 _REGULAR_EXPRESSIONS = ("pattern", "ready")
 _HARMLESS = re.compile(r"\{\w+\}|[0-9]{1,3}")
 
@@ -32,10 +34,15 @@ def parameter_values(config: Config) -> set[str]:
 
 def stored_profiles(profiles: Sequence[Profile]) -> Iterator[Any]:
     """What the user's files add to the shipped profiles, as one document for each vendor."""
-    shipped = {profile.name: msgspec.to_builtins(profile) for profile in load_profiles()}
+    bases = {name: msgspec.to_builtins(profile) for name, profile in folder_profiles().items()}
     for profile in profiles:
-        if added := _difference(msgspec.to_builtins(profile), shipped.get(profile.name)):
-            yield map_strings({"name": profile.name, **added}, _stored_value)
+        tree, base = msgspec.to_builtins(profile), None if profile.standalone else bases.get(profile.name)
+        if added := _difference(tree, base):
+            # Without these, the loader would guess from which other keys there are.
+            if "programs" in added.get("container", ()):
+                added["container"]["optionalPrograms"] = tree["container"]["optionalPrograms"]
+            said = {"name": profile.name, "standalone": profile.standalone}
+            yield map_strings(said | added, _stored_value)
 
 
 def stored_topology(places: Mapping[PciAddress, StatedPlace]) -> bytes:
@@ -51,5 +58,7 @@ def _difference(tree: Any, base: Any) -> Any:
 
 def _stored_value(keys: tuple[str, ...], text: str) -> str:
     if not _PASSED_ON.isdisjoint(keys):
-        return text if _HARMLESS.fullmatch(text) else REDACTED
+        # A finding may be about a variable's placeholder.
+        names = placeholders(text) if keys[0] in ("resource", "container") else ()
+        return text if _HARMLESS.fullmatch(text) else REDACTED + "".join(f"{{{name}}}" for name in names)
     return text if keys[-1] in _REGULAR_EXPRESSIONS else without_secrets(text)

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 from agent.telemetry.library import SourceError
 from modules.command import run
 from probes.readings import Readings, unchecked
 from probes.root import HostRoot
+from probes.vendors.failure import PackageError
+
+
+@contextmanager
+def _as_source_error() -> Iterator[None]:
+    try:
+        yield
+    except PackageError as error:
+        raise SourceError("library-failed", str(error)) from None
 
 
 class Tool:
@@ -28,8 +38,10 @@ class Tool:
         """Whether it is another vendor's tool of the same name, as far as that is known."""
         if self._foreign is None and not self._separately:
             page = await run(self._host, [self._program], deadline, dies_with_us=True)
-            if self._source.BANNER in page.output or page.status == 0:
-                self._foreign = self._source.BANNER not in page.output
+            with _as_source_error():
+                is_ours = self._source.BANNER in page.output
+            if is_ours or page.status == 0:
+                self._foreign = not is_ours
             self._separately = page.status != 0  # that page shows every card, so one can spoil it
         return bool(self._foreign)
 
@@ -37,7 +49,8 @@ class Tool:
         """`count` is how many cards the driver has. Raises if none was answered."""
         answers = [] if self._separately else [await self._select((), deadline)]
         if not answers or (count > 1 and isinstance(answers[0], SourceError)):
-            selections = (self._source.only(index) for index in range(count))
+            with _as_source_error():
+                selections = [self._source.only(index) for index in range(count)]
             answers = await asyncio.gather(*(self._select(each, deadline) for each in selections))
         errors = [each for each in answers if isinstance(each, SourceError)]
         devices = {at: card for each in answers if isinstance(each, dict) for at, card in each.items()}
@@ -48,6 +61,12 @@ class Tool:
         return {address: unchecked(self._program, why) for address in addresses} | devices
 
     async def _select(self, cards: Sequence[str], deadline: float) -> dict[str, Readings] | SourceError:
+        try:
+            return await self._run_queries(cards, deadline)
+        except PackageError as error:
+            return SourceError("library-failed", str(error))
+
+    async def _run_queries(self, cards: Sequence[str], deadline: float) -> dict[str, Readings] | SourceError:
         for query in range(self._query, len(self._source.QUERIES)):
             command = self._program, *self._source.QUERIES[query], *cards
             completed = await run(self._host, command, deadline, dies_with_us=True)

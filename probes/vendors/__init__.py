@@ -1,4 +1,4 @@
-"""One folder for each vendor. docs/vendors.md lists the files that a folder may have.
+"""One folder for each vendor, here or in an installed package. docs/vendor-packages.md lists its files.
 
 Other code finds them here by name, and imports none itself. A library's worker imports this module, which
 is why it imports little.
@@ -13,12 +13,22 @@ from types import ModuleType
 from typing import NamedTuple
 
 from probes.moved import moved
+from probes.vendors.folders import PROFILE, Folder, Packages, find_packages, read_folder
 
+__all__ = [
+    "PROFILE",
+    "Source",
+    "apis",
+    "files_named",
+    "folders",
+    "module_of",
+    "packages",
+    "shipped",
+    "sources",
+]
 __getattr__ = moved(f"{__name__}.profiles", "load_profiles", "profile_files", "reader_for")
 
-PROFILE = "profile.yaml"
 _HERE = os.path.dirname(__file__)
-_SOURCE_KINDS = ("library", "tool", "sysfs")
 
 
 class Source(NamedTuple):
@@ -26,50 +36,54 @@ class Source(NamedTuple):
 
     kind: str
     module: str
+    installed: bool = False  # it is from a package
 
     def load(self) -> ModuleType:
-        return import_module(self.module)
+        if not self.installed:
+            return import_module(self.module)
+        from probes.vendors.guards import GuardedSource
+
+        return GuardedSource(self.module)
 
 
 @cache
-def _folders() -> dict[str, list[str]]:
+def shipped() -> dict[str, Folder]:
     names = (name for name in sorted(os.listdir(_HERE)) if os.path.isfile(f"{_HERE}/{name}/{PROFILE}"))
-    return {name: sorted(os.listdir(f"{_HERE}/{name}")) for name in names}
+    return {name: read_folder(f"{_HERE}/{name}", f"{__name__}.{name}") for name in names}
+
+
+@cache
+def packages() -> Packages:
+    return find_packages(shipped())
+
+
+def folders() -> dict[str, Folder]:
+    return shipped() | packages().folders
 
 
 def files_named(name: str) -> dict[str, str]:
     """By vendor, the path of that file in each folder that has it."""
-    return {vendor: f"{_HERE}/{vendor}/{name}" for vendor, files in _folders().items() if name in files}
+    return {vendor: f"{each.path}/{name}" for vendor, each in folders().items() if name in each.files}
 
 
 @cache
 def module_of(vendor: str, name: str) -> ModuleType | None:
-    found = vendor in files_named(f"{name}.py")
-    return import_module(f"{__name__}.{vendor}.{name}") if found else None
-
-
-def modules_named(name: str) -> dict[str, ModuleType]:
-    return {vendor: module for vendor in _folders() if (module := module_of(vendor, name))}
+    """Of a shipped vendor. A package's code is called through `guards`."""
+    folder = shipped().get(vendor)
+    return import_module(f"{folder.module}.{name}") if folder and f"{name}.py" in folder.files else None
 
 
 @cache
 def apis() -> dict[str, str]:
     """The modules `<name>_api.py` in any vendor's folder, by the name that a profile gives in `check.api`."""
-    return {
-        file.removesuffix("_api.py"): f"{__name__}.{vendor}.{file[:-3]}"
-        for vendor, files in _folders().items()
-        for file in files
-        if file.endswith("_api.py")
-    }
+    return {name: module for folder in folders().values() for name, module in folder.apis.items()}
 
 
 @cache
 def sources() -> dict[str, Source]:
     """By the name that a profile gives in `telemetry.source`."""
     return {
-        file.removesuffix(f"_{kind}.py").replace("_", "-"): Source(kind, f"{__name__}.{vendor}.{file[:-3]}")
-        for vendor, files in _folders().items()
-        for file in files
-        for kind in _SOURCE_KINDS
-        if file.endswith(f"_{kind}.py")
+        name: Source(kind, module, installed=folder.distribution is not None)
+        for folder in folders().values()
+        for name, (kind, module) in folder.sources.items()
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -42,13 +42,6 @@ class Exporter(Struct, frozen=True, kw_only=True):
     names: Mapping[str, Field] = {}  # served under `metrics.vendorNames`
     # From the codes of the active faults, each with its time.
     fault_values: Callable[[Sequence[tuple[float, str]]], dict[str, float]] | None = None
-
-    # For an exporter that takes a counters file.
-    prefixes: tuple[str, ...] = ()  # of its fields; messages name the first
-    fields: Mapping[str, Field] = {}
-    label_fields: Mapping[str, str] = {}  # field -> the trait that it shows
-    legacy_fields: Mapping[str, str] = {}  # an older release's name -> the field that it is served from
-    legacy_unsupported: Collection[str] = ()
 
 
 def dcgm_style_labels(card: Exported, index_label: str, device_prefix: str = "") -> dict[str, str | None]:

@@ -9,6 +9,7 @@ import sys
 from msgspec import Struct
 
 from agent.cli.main import accelnode
+from probes.vendors import shipped
 
 
 def test_every_command_is_found_under_its_own_name():
@@ -28,6 +29,7 @@ def test_the_daemon_starts_without_the_heavy_libraries_and_the_other_commands():
         "rich",
         "prometheus_client",
         "psutil",
+        "importlib.metadata",
         "pyroute2",
         "agent.cli.reload",
         "agent.check",
@@ -55,3 +57,26 @@ def test_what_the_resting_daemon_asks_of_processes_needs_no_psutil():
         "assert processes.read_process(host, os.getpid()); print(*sys.modules)"
     )
     assert "psutil" not in subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
+def test_only_a_present_vendors_folder_is_imported(host):
+    host.add_mlu()
+    script = f"""
+import sys, agent.daemon.process
+from agent.cli.main import accelnode
+from agent.config import MetricsConfig
+from agent.daemon.once import look_once
+from agent.metrics.counters import read_counters
+from agent.metrics.page import node_page
+from agent.settings import resolve
+
+list(accelnode.commands.values())
+look = look_once(resolve({{"host_root": "{host.root}"}}))
+more = dict(counters=read_counters("default"), config=MetricsConfig(vendor_names=True), node="n")
+node_page(look.state, outputs={{}}, samples=look.samples, read_errors={{}}, **more)
+print(*sys.modules)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert [name for name in shipped() if f"probes.vendors.{name}" in modules] == ["cambricon"]
+    assert "probes.vendors.cambricon.exporter" in modules
+    assert "probes.vendors.guards" not in modules

@@ -37,6 +37,12 @@ def vendor(name, keys):
 # The key that is reported, a file, and what is said of it.
 IN_FILE = [
     ("vendors.hygon.peermem", vendor("hygon", "peermem: false"), "no peer-memory module"),
+    (
+        "vendors.hygon.partitionStrategy",
+        vendor("hygon", "partitionStrategy: mixed"),
+        "no resource.partitionName",
+    ),
+    ("vendors.nvidia.partitionStrategy", vendor("nvidia", "partitionStrategy: mixed"), "MIG devices"),
     ("vendors.hygon.migStrategy", vendor("hygon", "migStrategy: mixed"), "no MIG"),
     ("vendors.cambricon.cdiHooks", vendor("cambricon", "cdiHooks: true"), "no CDI hooks"),
     (

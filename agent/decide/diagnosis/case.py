@@ -17,6 +17,7 @@ from probes.facts import Device, HostFacts, VendorFacts
 from probes.profile import Profile
 from probes.rdma import RdmaPort
 from probes.topology import Topology
+from probes.vendors.profiles import Note
 
 _NO_LINK = ("Polling", "Disabled")  # as InfiniBand and as Ethernet show an empty cage
 
@@ -38,6 +39,8 @@ class Case(Struct, frozen=True):
     choice: NodeChoice = NodeChoice()
     links: Mapping[str, int] = {}
     exercised: Mapping[str, Exercised] = {}
+    vendor_notes: Sequence[Note] = ()
+    exporter_failures: Mapping[str, str] = {}
 
     def in_use(self) -> Iterator[tuple[VendorFacts, VendorState]]:
         """The vendors that are not disabled or passed through."""

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from agent.decide.delivery import cdi_hooks
 from agent.state import Finding
-from probes.driver_files import LOADER_DIRECTORIES
+from probes.driver_files import LOADER_DIRECTORIES, PROGRAM_DIRECTORIES
 from probes.facts import VendorFacts
 
 _ENABLE_CDI = (
@@ -22,6 +22,7 @@ def findings(vendor: VendorFacts, *, by_mounts: bool = False, expected: bool = F
         yield Finding("driver-file-unusable", "warning", file.path, evidence, file.remedy)
     if expected or any(file.library for file in vendor.files):
         yield from _required(vendor, by_mounts)
+    yield from _programs(vendor, by_mounts)
     if by_mounts:
         yield from _left_out(vendor)
     if vendor.wants_hooks:
@@ -45,6 +46,25 @@ def _required(vendor: VendorFacts, by_mounts: bool) -> Iterator[Finding]:
         if by_mounts and not file.lasting:
             evidence = f"{name} is at {file.host_path}, which an upgrade would move, so it is not mounted"
             yield Finding("libraries-missing", "warning", vendor.name, evidence, _ENABLE_CDI)
+
+
+def _programs(vendor: VendorFacts, by_mounts: bool) -> Iterator[Finding]:
+    for written in vendor.profile.container.programs:
+        pattern = written.format(version=vendor.driver.version or "{version}")
+        found = [file for file in vendor.files if fnmatchcase(file.container_path, f"/usr/bin/{pattern}")]
+        if any(fnmatchcase(file.path, f"*bin/{pattern}") for file in vendor.unusable_files):
+            continue
+        remedy = "Install it, link to it from one of these, or move it to container.optionalPrograms."
+        if "{version}" in pattern:
+            cause, remedy = "the driver's version is unknown", "Name it without {version}."
+        elif not found:
+            cause = f"it is in none of {', '.join(PROGRAM_DIRECTORIES)}"
+        elif by_mounts and not all(file.lasting for file in found):
+            cause, remedy = "an upgrade would move it, so it is not mounted", _ENABLE_CDI
+        else:
+            continue
+        evidence = f"containers do not get {written}: {cause}"
+        yield Finding("program-missing", "warning", vendor.name, evidence, remedy)
 
 
 def _left_out(vendor: VendorFacts) -> Iterator[Finding]:

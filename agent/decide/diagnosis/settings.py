@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
 
+from agent.decide.diagnosis import profiles
 from agent.decide.diagnosis.case import Case
 from agent.decide.intents import refused_requests
 from agent.decide.mistakes.in_file import in_file
@@ -17,6 +18,7 @@ from probes.text import safe_name
 
 def findings(case: Case, told: Collection[tuple[str, str]]) -> Iterator[Finding]:
     """`told` has the code and the subject of each other finding, since a cause gives only one."""
+    yield from profiles.findings(case, told)
     present = {vendor.name for vendor in case.facts.vendors}
     mistakes = chain(
         in_file(case.config, case.profiles, present) if case.profiles else (),

@@ -54,7 +54,7 @@ class Ledger:
         self._config = config
 
     def _judged(self, code: str, fault: Fault) -> Active:
-        rule = rule_for(self._profile.name if self._profile else None, code, fault.line)
+        rule = rule_for(self._profile, code, fault.line)
         return Active(code, fault, rule, severity_by(rule, code, self._profile, self._config))
 
     @property

@@ -14,6 +14,8 @@ from agent.pools import Selectors
 from probes.fault_table import table_of
 from probes.kernel import module_name
 from probes.profile import Profile, matches
+from probes.vendors import packages
+from probes.vendors.clashes import is_left_out
 
 _REMOVE = "Remove it."
 _IN_DRA = "allocation.mode is dra, which offers whole devices and no resource"
@@ -30,7 +32,14 @@ def _keys(kind: type[VendorConfig | HamiConfig]) -> dict[str, tuple[str, object]
 
 _VENDOR_KEYS, _HAMI_KEYS = _keys(VendorConfig), _keys(HamiConfig)
 _SHARING = ("rename_shared", "one_per_container", "replica_policy")
-_SHAPING = ("replicas", "replicas_by_resource", *_SHARING, "resource_by_model", "mig_strategy")
+_SHAPING = (
+    "replicas",
+    "replicas_by_resource",
+    *_SHARING,
+    "resource_by_model",
+    "mig_strategy",
+    "partition_strategy",
+)
 
 
 def in_file(
@@ -44,12 +53,22 @@ def in_file(
             yield from _modules(config, profile, profiles)
             yield from _shadowed_models(config, profile.name)
             yield from _unknown_resources(config, profile)
+    if present is None:
+        yield from _replaced(config, profiles)
     if any(profile.provides_rdma for profile in here):
         yield from _pools(config)
     yield from _allocation(config)
     yield from _toolkit(config, profiles, here)
     yield from _severities(config, profiles)
     yield from _quotas(config.monitors)
+
+
+def _replaced(config: Config, profiles: Sequence[Profile]) -> Iterator[Mistake]:
+    """An entry that switches the vendor off says no more than what is so."""
+    for name in (each for each in config.vendors if config.vendors[each].enabled):
+        if is_left_out(name, profiles) and name not in packages().names:
+            cause = f"another profile is used in place of {name}"
+            yield Mistake(f"vendors.{name}", cause, "Move its settings to that vendor, or remove it.")
 
 
 def _vendor(config: Config, profile: Profile) -> Iterator[Mistake]:
@@ -73,7 +92,16 @@ def _void_keys(config: Config, profile: Profile) -> Iterator[tuple[Sequence[str]
     if not profile.peermem.modules:
         yield ["peermem"], f"{name} has no peer-memory module", _REMOVE
     if not profile.nodes.per_partition:
-        yield ["mig_strategy"], f"{name} has no MIG devices", _REMOVE
+        has_names = profile.resource and profile.resource.partition_name
+        yield (
+            ["mig_strategy"],
+            f"{name} has no MIG devices",
+            "Set partitionStrategy instead." if has_names else _REMOVE,
+        )
+    if profile.nodes.per_partition:
+        yield ["partition_strategy"], f"{name}'s partitions are MIG devices", "Set migStrategy instead."
+    elif not (profile.resource and profile.resource.partition_name):
+        yield ["partition_strategy"], f"{name}'s profile has no resource.partitionName", _REMOVE
     if not profile.container.hooks:
         yield ["cdi_hooks"], f"{name} has no CDI hooks", _REMOVE
     elif allocation.delivery in ("mounts", "runtime") and allocation.mode != "dra":
@@ -106,6 +134,10 @@ def modules_of(profile: Profile) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(module_name, names)))
 
 
+def loads_by_modalias(profile: Profile) -> bool:
+    return profile.driver.all_by_modalias or any(link.modalias for link in profile.driver.modules)
+
+
 def not_its_module(key: str, vendor: str, module: str, known: tuple[str, ...]) -> Mistake:
     return Mistake(
         key,
@@ -116,6 +148,9 @@ def not_its_module(key: str, vendor: str, module: str, known: tuple[str, ...]) -
 
 def _modules(config: Config, profile: Profile, profiles: Sequence[Profile]) -> Iterator[Mistake]:
     parameters, own = config.vendors[profile.name].module_parameters, modules_of(profile)
+    by_modalias = loads_by_modalias(profile)
+    # A newer vendor may name a module that this one has always found by its modalias.
+    owners = [each for each in profiles if not (by_modalias and each.replaceable)]
     last = {module_name(given): given for given in parameters}
     for given in parameters:
         key, module = f"vendors.{profile.name}.moduleParameters.{given}", module_name(given)
@@ -126,9 +161,9 @@ def _modules(config: Config, profile: Profile, profiles: Sequence[Profile]) -> I
         elif module == _IPOIB and profile.provides_rdma:
             if not config.rdma.ipoib:
                 yield Mistake(key, "the agent loads it only with rdma.ipoib", "Set that, or remove this.")
-        elif owner := next((each.name for each in profiles if module in modules_of(each)), None):
+        elif owner := next((each.name for each in owners if module in modules_of(each)), None):
             yield Mistake(key, f"it is a module of {owner}", f"Move it below vendors.{owner}.")
-        elif own and not any(link.modalias for link in profile.driver.modules):
+        elif own and not by_modalias:
             yield not_its_module(key, profile.name, module, own)
 
 
@@ -190,7 +225,7 @@ def _toolkit(config: Config, profiles: Sequence[Profile], here: Sequence[Profile
             yield Mistake(
                 "containerToolkit.setAsDefault", "no runtime is added", "Set addRuntime, or remove it."
             )
-    elif name not in (names := tuple(profile.name for profile in profiles)):
+    elif name not in (names := tuple(profile.name for profile in profiles)) and name not in packages().names:
         yield Mistake(key, f"unknown vendor; {suggestion(name, names)}", "Correct it.")
     elif profile := next((each for each in here if each.name == name), None):
         if not profile.container.runtime:
@@ -206,8 +241,10 @@ def _severities(config: Config, profiles: Sequence[Profile]) -> Iterator[Mistake
     numbered = tuple(event.code for event in events if "(?P<number>" in event.pattern)
     codes = (
         *table_of(None),
+        *(code for each in profiles for code in table_of(each) if code.rpartition("-")[0] not in numbered),
         *(code for event in events if event.code not in numbered for code in event.codes),
     )
+    codes = tuple(dict.fromkeys(codes))
     for pattern in config.health.severities:
         if not _names_a_fault(pattern, codes, numbered):
             number = int(re.sub("[^0-9]", "", pattern) or 0) or "*"

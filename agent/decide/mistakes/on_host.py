@@ -9,7 +9,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from agent.config import Config, VendorConfig
-from agent.decide.mistakes.in_file import modules_of, not_its_module
+from agent.decide.mistakes.in_file import loads_by_modalias, modules_of, not_its_module
 from agent.decide.mistakes.mistake import Mistake, suggestion
 from agent.decide.offers import is_model, model_of
 from agent.memory import Card
@@ -164,7 +164,7 @@ class _Check(Struct, frozen=True):
             return
         here = {module.name: module for module in vendor.all_modules}
         known = (*here, *map(module_name, driver.optional_modules))
-        by_modalias = any(link.modalias for link in driver.modules)
+        by_modalias = loads_by_modalias(vendor.profile)
         for given in self.wanted.module_parameters:
             key, name = self._key(f"moduleParameters.{given}"), module_name(given)
             module = here.get(name)

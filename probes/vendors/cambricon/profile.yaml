@@ -60,7 +60,7 @@ resource:
 
 container:
   libraries: [libcndev.so*]
-  programs: [cnmon]
+  optionalPrograms: [cnmon]
   runtime:
     name: cambricon
     programs: [/usr/bin/cambricon-container-runtime]

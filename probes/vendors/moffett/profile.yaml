@@ -25,7 +25,7 @@ resource:
 
 container:
   libraries: [libmfml.so*]
-  programs: [mx-smi]
+  optionalPrograms: [mx-smi]
 
 telemetry: {source: mx-smi, program: /usr/bin/mx-smi}
 

@@ -166,7 +166,7 @@ container:
     libnvidia-pkcs11*: confidential computing
     libnvidia-rtcore.*: OptiX
     libnvidia-*glcore.*: Vulkan, EGL and OpenGL
-  programs:
+  optionalPrograms:
     - nvidia-smi
     - nvidia-debugdump
     - nvidia-persistenced

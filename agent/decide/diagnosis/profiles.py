@@ -1,0 +1,47 @@
+"""Findings about the user's profiles and about installed vendor packages."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from agent.configuration.ownership import taken_resources
+from agent.decide.diagnosis.case import Case
+from agent.decide.packages import MEND_PACKAGE, reader_failure
+from agent.state import Finding
+from probes.text import safe_name
+from probes.vendors.profiles import Note
+
+
+def findings(case: Case, told: Collection[tuple[str, str]]) -> Iterator[Finding]:
+    yield from map(_of_note, case.vendor_notes)
+    for vendor, _ in case.in_use():
+        failure = reader_failure(vendor)
+        if failure and all(code != failure.reason for code, _ in told):
+            yield Finding("package-failed", "error", vendor.name, failure.message, MEND_PACKAGE)
+        if cause := case.exporter_failures.get(vendor.name):
+            yield Finding("package-failed", "warning", vendor.name, cause, MEND_PACKAGE)
+    yield from _taken_resources(case)
+
+
+def _of_note(note: Note) -> Finding:
+    vendor, text = safe_name(note.vendor), safe_name(note.text)
+    if note.kind == "unusable":
+        return Finding("package-unusable", "warning", vendor, text, MEND_PACKAGE)
+    if note.kind == "mistake":
+        remedy = "Correct it, and restart the agent. `accelnode config check` gives the file and the line."
+        return Finding("profile-mistake", "warning", vendor, text, remedy)
+    return Finding(
+        "profile-replaced", "info", vendor, text, "To get that vendor instead, delete your profile."
+    )
+
+
+def _taken_resources(case: Case) -> Iterator[Finding]:
+    # Only a vendor that has given up a name is scanned with another `resource` than its profile's.
+    written = {profile.name: profile.resource for profile in case.profiles}
+    for vendor, _ in case.in_use():
+        if vendor.profile.resource == written.get(vendor.name):
+            continue
+        for resource, owner in taken_resources(case.config, case.profiles).get(vendor.name, {}).items():
+            evidence = f"{resource} is the resource of {owner}, so {vendor.name} does not offer it"
+            remedy = f"If you want both, set vendors.{vendor.name}.resourceName or rename the other."
+            yield Finding("resource-taken", "info", vendor.name, evidence, remedy)

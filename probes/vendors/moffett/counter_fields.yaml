@@ -1,0 +1,10 @@
+# What a counters file of MOFFETT's DCSM exporter may ask for. A `unit` is the exporter's, in our base units.
+prefixes: [DCSM_FI_]
+
+fields:
+  DCSM_FI_DEV_SPU_TEMP: {reading: temperature}
+  DCSM_FI_DEV_POWER_USAGE: {reading: power}
+
+labelFields:
+  DCSM_FI_DRIVER_VERSION: driver
+  DCSM_FI_DEV_SERIAL: serial
