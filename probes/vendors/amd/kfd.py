@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from pathlib import PurePath
 
 from msgspec import Struct
 
@@ -78,8 +79,10 @@ def parse_node(number: int, text: str | None) -> KfdNode | None:
 
 def render_minors(directory: HostRoot, pattern: str) -> dict[int, str]:
     """Of the devices that match `pattern`, each with its path."""
-    paths = (path.rpartition("/drm/") for path in directory.glob(f"{pattern}/drm/renderD*"))
-    return {int(found[1]): device for device, _, name in paths if (found := _RENDER_NODE.fullmatch(name))}
+    paths = (PurePath(path) for path in directory.glob(f"{pattern}/drm/renderD*"))
+    return {
+        int(found[1]): str(path.parents[1]) for path in paths if (found := _RENDER_NODE.fullmatch(path.name))
+    }
 
 
 def read_topology(host: HostRoot) -> KfdTopology:

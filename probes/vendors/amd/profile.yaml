@@ -50,6 +50,8 @@ driver:
     - {file: /etc/modprobe.d/blacklist-amdgpu-by-operator.conf, installer: *operator}
     - {file: /etc/modprobe.d/amdgpu-blacklist.conf, installer: *operator}
   pauses:
+    # It stays on a Node whose driver the operator manages. Its default namespaces end in amd-gpu.
+    - {installer: *operator, label: kmm.node.kubernetes.io/version-module.*amd-gpu*, untilLoaded: true}
     # The cards are about to go to virtual machines.
     - {installer: *operator, label: gpu.operator.amd.com/*.driver, values: ["?f-passthrough"]}
 
