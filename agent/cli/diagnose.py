@@ -17,7 +17,9 @@ from agent.settings import Settings, SettingsError
 from agent.snapshot.archive import pack
 from agent.snapshot.save import entries_of
 from probes.cpus import cpus_near, read_sockets
+from probes.pci import PciAddress
 from probes.recording import Recording
+from probes.unknown_card import visit_card
 
 
 @click.command()
@@ -43,14 +45,20 @@ def doctor(settings: Settings, output: str) -> int:
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @option("--keep-identifiers", is_flag=True, help="Leave serial numbers, MACs and host names in.")
+@option("--card", "cards", multiple=True, metavar="ADDRESS", help="Add a card that has no profile yet.")
 @kubelet_options
 @with_settings
-def snapshot(settings: Settings, file: Path, keep_identifiers: bool) -> int:
+def snapshot(settings: Settings, file: Path, keep_identifiers: bool, cards: tuple[str, ...] = ()) -> int:
     """Save what the probes read, for a bug report. --host-root takes FILE (.tar.gz or .tar)."""
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise SettingsError(f"{file}: not a file in an existing directory")
     recording = Recording(settings.host.directory)
     host = replace(settings.host, recording=recording)
+    for card in cards:
+        if not ((address := PciAddress.parse(card)) and visit_card(host, address)):
+            raise SettingsError(
+                f"--card: {card!r} is no address on this host's PCI bus; `lspci -D` lists them"
+            )
     look = look_once(replace(settings, host=host), ask_kubelet=True)
     for device in look.state.facts.devices:
         probe_json(
@@ -65,5 +73,6 @@ def snapshot(settings: Settings, file: Path, keep_identifiers: bool) -> int:
         render.warn("without root, ACS and the kubelet's state are missing from it")
     replaced = "" if keep_identifiers else " Serial numbers, MACs and host names are replaced."
     count = len(look.state.facts.devices)
-    click.echo(f"Saved {count} device{'s' * (count != 1)} to {file}.{replaced}")
+    more = f", and {', '.join(cards)} with the cards like it," if cards else ""
+    click.echo(f"Saved {count} device{'s' * (count != 1)}{more} to {file}.{replaced}")
     return 0
