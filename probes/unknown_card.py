@@ -30,6 +30,8 @@ def visit_card(host: HostRoot, address: PciAddress) -> bool:
     unrecorded = replace(host, recording=None)
     for path in (path for pattern in _DEV_GLOBS for path in unrecorded.glob(pattern)):
         found = unrecorded.stat(path, follow=False)
-        if found and (stat.S_ISCHR(found.st_mode) or not host.live):
+        if found and stat.S_ISCHR(found.st_mode):
             host.stat(path)
+        elif found and stat.S_ISREG(found.st_mode) and not host.live:  # in a snapshot it stands for a node
+            host.text(path)
     return True

@@ -77,7 +77,8 @@ def test_a_variable_that_cannot_be_filled_is_left_out(host, acme):
 def test_no_pod_gets_the_word_none(host):
     add(host, "01", 0)
     text = "name: acme\npci: {vendor: 1bcf, match: [{role: accelerator, classes: [12]}]}\n"
-    text += "driver: {modules: [{names: [acme]}]}\nresource: {name: acme.example/anvil, env: {A: '{minor}', B: b}}"
+    text += "driver: {modules: [{names: [acme]}]}\n"
+    text += "resource: {name: acme.example/anvil, env: {A: '{minor}', B: b}}"
     state = OwnProfiles(host, text).state("vendors: {acme: {deviceNodes: {'01:00.0': [/dev/acme0]}}}")
     assert env(answer(state, ANVIL, "0000:01:00.0")) == {"B": "b"}
 
