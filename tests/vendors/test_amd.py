@@ -1,16 +1,22 @@
 """AMD's GPUs, from the bus to what the kubelet is told."""
 
 import gzip
+import re
+import subprocess
+import sys
+import tarfile
 from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from agent.cluster.families import families_with_owners
 from agent.cluster.node import Node
 from agent.kubelet import answers
 from agent.kubelet.wire import device_plugin as wire
+from agent.memory import Memory
 from agent.sample import RELEASE
 from probes.vendors.amd.kfd import parse_node
 from tests.support.allocation import answer, env, nodes, offer_of, served, usable
@@ -153,7 +159,28 @@ def test_it_yields_to_amds_plugin_of_gpus_and_not_to_that_of_nics(host, socket, 
     add_instinct(host)
     counted = {"amd.com/nic": frozenset({"0000:09:00.0"})}
     state = served(host, other_sockets=(f"/var/lib/kubelet/device-plugins/{socket}",), allocatable=counted)
-    assert usable(state) == ({} if yields else {GPU: [FIRST]})
+    assert offer_of(state, GPU).yielded is yields
+
+
+def test_a_driver_that_the_operator_manages_is_used_and_never_loaded(host):
+    host.install("amdgpu")
+    host.function(FIRST, "1002:74a1", "120000")
+    managed = {"kmm.node.kubernetes.io/version-module.kube-amd-gpu.default": "6.4.1"}
+    host.memory = replace(host.memory, node_labels=managed)
+    decision = host.decide()
+    assert (loads(decision), amd(decision.state).components["driver"].reason) == ([], "installer-at-work")
+    add_instinct(host)
+    assert usable(served(host)) == {GPU: [FIRST]}
+
+
+@pytest.mark.parametrize(("purpose", "loaded"), [("vf-passthrough", []), ("container", ["amdgpu"])])
+def test_nothing_is_loaded_for_cards_that_the_operator_gives_to_guests(host, purpose, loaded):
+    host.install("amdgpu")
+    host.function(FIRST, "1002:74a1", "120000")
+    host.memory = replace(
+        host.memory, node_labels={"gpu.operator.amd.com/kube-amd-gpu.default.driver": purpose}
+    )
+    assert loads(host.decide()) == loaded
 
 
 def test_it_yields_its_labels_to_amds_labeller():
@@ -231,13 +258,13 @@ def test_mi300x_in_cpx_mode(host):
     }
     spec = {name: device.nodes for device in state.specs["amd"].devices for name in device.names}
     assert spec["amdgpu_xcp_7"] == ("/dev/dri/card10", "/dev/dri/renderD137")
-    assert Counter(each.address for each in state.claimable.values()) == {
-        address: 7 if "e5" in address else 8 for address in buses(*paths)
-    }
-    assert {each.partition("=")[2] for each in (device.cdi for device in state.claimable.values())} == set(
-        ids
-    )
+    host.memory, before = Memory(), host.memory
+    claimable = served(host, "allocation: {mode: dra}", facts=facts).claimable.values()
+    assert Counter(each.address for each in claimable) == {at: 7 if "e5" in at else 8 for at in buses(*paths)}
+    assert {each.cdi_name for each in claimable} == {f"accelnode.io/amd={each}" for each in ids}
+    assert {each.attributes["shape"] for each in claimable} == {"cpx_nps4"}
 
+    host.memory = before
     host.remove(f"{paths['27']}/driver")
     host.remove(f"{paths['27']}/drm")
     state = served(host)
@@ -266,7 +293,10 @@ def test_eight_mi300x_beside_their_nics(host):
         str(gpu.address)[5:7]: str(nic.address)[5:7]
         for gpu, nic in (p.cards for p in state.diagnosis.topology.pairs)
     }
-    gpus, nics = "0c 15 1e 69 9f af bf df".split(), "07 10 19 64 9a aa ba da".split()
+    gpus, nics = (
+        ["0c", "15", "1e", "69", "9f", "af", "bf", "df"],
+        ["07", "10", "19", "64", "9a", "aa", "ba", "da"],
+    )
     assert pairs == dict(zip(gpus, nics, strict=True))
     assert set(usable(state)[GPU]) == buses(*gpus)  # and no spare device
     assert alarms(state) == []
@@ -382,3 +412,19 @@ def test_check_finds_rocms_runtime(host):
     host.write("/opt/rocm-6.4.1/lib/libamdhip64.so.6")
     host.link("/opt/rocm", "/opt/rocm-6.4.1")
     assert "/opt/rocm-6.4.1/lib/libamdhip64.so.6" in repr(plan_for(host))
+
+
+def test_a_snapshot_has_the_partitions_and_no_serial_number(host, tmp_path):
+    add_instinct(host, mode="DPX/NPS1", serial_number="692251001124")
+    kernel_options(host, *DMABUF)
+    with (host.root / NODES[1:] / "2/properties").open("a") as file:
+        file.write("unique_id 16404946649897475633\n")
+    archive = tmp_path / "saved.tar"
+    subprocess.run([sys.executable, "-m", "agent", "snapshot", archive, "--host-root", host.root], check=True)
+    assert not re.search(rb"692251001124|16404946649897475633", archive.read_bytes())
+    with tarfile.open(archive) as saved:
+        saved.extractall(tmp_path / "saved", filter="data")
+    host.root = next(path.parent for path in (tmp_path / "saved").rglob("sys") if (path / "bus").exists())
+    state = served(host)
+    assert usable(state) == {GPU: [FIRST, *xcp(0)]}
+    assert (labeller(state)["vram"], state.facts.vendors[0].driver.dmabuf) == ("96G", True)

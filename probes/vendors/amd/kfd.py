@@ -10,12 +10,14 @@ from msgspec import Struct
 
 from probes.pci import PciAddress
 from probes.root import HostRoot, text_of
-from probes.unknown import Unsupported
+from probes.unknown import Unknown, Unsupported
 
 NODES = "/sys/class/kfd/kfd/topology/nodes"
 _PLATFORM = "/sys/devices/platform"
 _PROPERTY = re.compile(r"(?m)^(\w+) ([0-9]{1,20})$")
 _RENDER_NODE = re.compile(r"renderD([0-9]{1,7})")
+_SERIAL = re.compile(rb"(?m)^unique_id .*\n?")
+_PAGE_BYTES = 4096
 _LARGEST_PCI_ID = 0xFFFF
 
 
@@ -85,11 +87,22 @@ def render_minors(directory: HostRoot, pattern: str) -> dict[int, str]:
     }
 
 
+def _properties(directory: HostRoot, names: list[str]) -> list[bytes | Unknown]:
+    paths = [f"{name}/properties" for name in names]
+    if not directory.recording:
+        return directory.contents(paths)
+    # `unique_id` is the chip's serial number, which a snapshot does not need.
+    return [
+        directory.examine(path, lambda file: _SERIAL.sub(b"", file.read(_PAGE_BYTES)), _PAGE_BYTES)
+        for path in paths
+    ]
+
+
 def read_topology(host: HostRoot) -> KfdTopology:
     directory = host.at(NODES)
     names = [name for name in directory.names() or () if re.fullmatch("[0-9]{1,9}", name)]
     nodes, unreadable = [], {}
-    for name, content in zip(names, directory.contents([f"{n}/properties" for n in names]), strict=True):
+    for name, content in zip(names, _properties(directory, names), strict=True):
         if isinstance(content, bytes):
             nodes.append(parse_node(int(name), text_of(content)))
         elif not isinstance(content, Unsupported):  # EPERM, where a device cgroup denies its render node

@@ -69,7 +69,7 @@ def _why_unusable(topology: KfdTopology, nodes: Sequence[KfdNode], compute_mode:
         number = min(unreadable)
         return f"{kfd.NODES}/{number}/properties cannot be read ({unreadable[number]})"
     if not nodes:
-        return "KFD does not list it, so ROCm cannot use it; `dmesg | grep kfd` may say why"
+        return "KFD does not list it, so ROCm cannot use it; the kernel's `kfd` lines may say why"
     if compute_mode == "unknown":
         return "its partition mode is being changed"
     for node in nodes[1:]:
