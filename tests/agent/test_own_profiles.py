@@ -219,6 +219,15 @@ def test_a_program_is_delivered_or_a_finding_says_why_not(host, settings):
     assert finding.evidence.startswith("containers do not get ve-top: it is in none of /usr/bin")
 
 
+def test_a_nics_program_and_one_that_no_runtime_brings_have_a_finding_too(host, settings):
+    host.add_nic()
+    host.write("/usr/bin/ve-smi", "#!/bin/sh")
+    profiles = add_ve(host) + "container: {programs: ve-smi}", "name: mellanox\ncontainer: {programs: ibstat}"
+    state = decide(host, settings(*profiles, config="allocation: {delivery: runtime}")).state
+    subjects = [each.subject for each in state.diagnosis.findings if each.code == "program-missing"]
+    assert subjects == ["mellanox", "nec"]
+
+
 def test_an_overlays_list_of_programs_replaces_the_shipped_one(settings):
     nvidia = next(
         p for p in settings("name: nvidia\ncontainer: {programs: []}").profiles if p.name == "nvidia"

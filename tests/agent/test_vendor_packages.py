@@ -8,10 +8,11 @@ import sys
 
 import pytest
 
-from agent.cli.config import _try_package
+from agent.cli.config import _errors, _try_package
 from agent.config import Config, MetricsConfig, check_against_profiles
 from agent.metrics.exporters import exporter_of
 from agent.metrics.page import node_page
+from agent.settings import resolve
 from agent.state import Sample
 from agent.telemetry.library import LibraryWorker, SourceError
 from agent.telemetry.tool import Tool
@@ -100,9 +101,6 @@ def test_a_package_built_and_installed_by_pip_adds_a_vendor_and_may_then_break(h
     assert [each["name"] for each in status["vendors"]] == ["nvidia"]
     assert not any(key.startswith("feature.node") for key in status["labels"])
     assert "package-unusable" in [each["code"] for each in status["findings"]]
-    checked = accelnode("config", "check")
-    assert checked.returncode == 2
-    assert "labels.yaml:2: not valid YAML" in checked.stderr
 
 
 @pytest.mark.parametrize(
@@ -141,6 +139,13 @@ def test_a_package_that_cannot_be_loaded_is_left_out(install, host, changes, ent
         check_against_profiles(document.decode(Config), catalog.profiles, document)
     (finding,) = decide(host, catalog).diagnosis.findings
     assert (finding.code, cause in finding.evidence) == ("package-unusable", True)
+
+
+def test_config_check_fails_with_the_cause(install, host):
+    install({"faults.csv": "code,action\ncracked,"})
+    (error,) = _errors(resolve({"config": os.devnull, "host_root": str(host.root)}))
+    assert error.startswith("the package accelnode_acme is not used: ")
+    assert "faults.csv:2: " in error
 
 
 def test_a_package_yields_to_the_users_own_profile_of_its_cards(install, tmp_path):

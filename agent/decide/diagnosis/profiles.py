@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from agent.configuration.ownership import taken_resources
+from agent.decide.diagnosis import driver_files
 from agent.decide.diagnosis.case import Case
 from agent.decide.packages import MEND_PACKAGE, reader_failure
 from agent.state import Finding
@@ -20,6 +21,7 @@ def findings(case: Case, told: Collection[tuple[str, str]]) -> Iterator[Finding]
             yield Finding("package-failed", "error", vendor.name, failure.message, MEND_PACKAGE)
         if cause := case.exporter_failures.get(vendor.name):
             yield Finding("package-failed", "warning", vendor.name, cause, MEND_PACKAGE)
+    yield from _programs(case)
     yield from _taken_resources(case)
 
 
@@ -33,6 +35,28 @@ def _of_note(note: Note) -> Finding:
     return Finding(
         "profile-replaced", "info", vendor, text, "To get that vendor instead, delete your profile."
     )
+
+
+def _programs(case: Case) -> Iterator[Finding]:
+    """Where containers.py does not look at the driver's files."""
+    for vendor, state in case.in_use():
+        container = vendor.profile.container
+        if not (container.programs and state.cdi):
+            continue
+        if vendor.profile.provides_rdma:
+            yield from driver_files.findings(vendor)
+        elif (
+            case.delivery.wanted == "runtime"
+            and not container.runtime
+            and case.config.allocation.mode != "dra"
+        ):
+            evidence = (
+                f"containers do not get {', '.join(container.programs)}: allocation.delivery is runtime, "
+                "and this vendor has no runtime of its own"
+            )
+            yield Finding(
+                "program-missing", "warning", vendor.name, evidence, "Set allocation.delivery to auto."
+            )
 
 
 def _taken_resources(case: Case) -> Iterator[Finding]:
