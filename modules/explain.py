@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from itertools import takewhile
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from modules.modprobe import Attempt, Load
 from modules.verdict import Verdict, failed
 from probes.kernel import module_name
+from probes.vendors import files_named
 from probes.vendors.rdma_stacks import RDMA_STACKS
 
 # Trying again changes nothing until a module file, its options or the RDMA stack has changed.
@@ -75,11 +77,18 @@ def never_permitted(module: str, distribution: str | None) -> Verdict | None:
     )
 
 
-def peer_api_missing(module: str) -> Verdict:
+def peer_api_missing(module: str, nic_vendors: Sequence[str] = ()) -> Verdict:
+    """A maker's RDMA stack is advised only for its own NICs."""
+    remedy = _INSTALL_STACK
+    if nic_vendors and files_named("rdma_stack.yaml").keys().isdisjoint(nic_vendors):
+        remedy = (
+            f"Install {nic_vendors[0]}'s own driver package, which has the API, then rebuild the "
+            "accelerator's driver. Or use a build of that driver that can do DMA-BUF."
+        )
     return failed(
         "peer-api-missing",
         f"{module} needs the peer-memory API, which the running RDMA stack does not export",
-        _INSTALL_STACK,
+        remedy,
     )
 
 

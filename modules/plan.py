@@ -217,7 +217,9 @@ class _Planner(Struct, frozen=True):
         if dmabuf_suffices(self.facts, vendor, self.topology):
             return skipped("dmabuf", "the RDMA stack has no peer-memory API, and DMA-BUF needs none")
         # Whether DMA-BUF will do shows only once the accelerator's driver is loaded.
-        return peer_api_missing(module.name) if not any(step.load for step in earlier) else None
+        if any(step.load for step in earlier):
+            return None
+        return peer_api_missing(module.name, [each.name for each in rdma])
 
     def _due(
         self, vendor: VendorFacts, part: Part, module: ModuleFacts, earlier: list[Step], chain: Sequence[str]

@@ -90,6 +90,12 @@ def _nodes(vendor: VendorFacts, device: Device) -> Verdict | None:
             f"sysfs shows no device node for {device.address}",
             f"List each card's nodes in vendors.{vendor.name}.deviceNodes.",
         )
+    for other in vendor.cards if "minor" in vendor.profile.attributes else ():
+        if other.address != device.address and (both := set(other.minors) & set(device.minors)):
+            message = f"{device.address} and {other.address} both have the number {min(both)}"
+            remedy = f"List each card's nodes in vendors.{vendor.name}.deviceNodes."
+            if set(other.nodes) & set(device.nodes):
+                return failed("nodes-ambiguous", message, remedy)
     for node in (*device.nodes, *vendor.shared_nodes):
         if not node.required or node.usable:
             continue

@@ -26,7 +26,9 @@ def chain_of(
     for link in profile.driver.modules:
         functions = [d.function for d in managed or devices if link.covers(d.function.device_id)]
         if not link.modalias:
-            yield from [link.names] if functions else []
+            # Such a vendor renames its modules between releases, and the one that has the card will do.
+            bound = (f.driver_module for f in functions if f.driver_module and _is_renamed(profile, f))
+            yield from [tuple(dict.fromkeys((*link.names, *bound)))] if functions else []
             continue
         choices = set()
         for function in functions:
@@ -35,6 +37,13 @@ def chain_of(
             choices.add(tuple(name for name in names if not matches(name, profile.driver.conflicts)))
         # One card without a driver must not keep the driver of the others from loading.
         yield from sorted(choices - {()} or choices)
+
+
+def _is_renamed(profile: Profile, function: PciFunction) -> bool:
+    driver = profile.driver
+    return (
+        driver.all_by_modalias and len(driver.modules) == 1 and matches(function.driver or "", driver.binds)
+    )
 
 
 def optional_names(

@@ -1,4 +1,4 @@
-"""What a vendor profile can say. docs/vendors.md is the reference for those who write one."""
+"""What a vendor profile can say. docs/profiles.md is the reference for those who write one."""
 
 import re
 from collections.abc import Iterable

@@ -9,10 +9,12 @@ from agent.cli.main import accelnode
 from agent.config import Config
 from agent.metrics.readings import SERIES
 from probes.fault_table import SEVERITIES, rule_for, table_of
+from probes.profile import Profile
 from tests.support.host import PROFILES, parse_config
 
 ROOT = Path(__file__).parents[1]
 SOURCE = "\n".join(path.read_text() for name in ("agent", "modules") for path in (ROOT / name).rglob("*.py"))
+VENDOR_PAGES = ("amd", "ascend", "gaudi", "nics")
 
 
 def page(name):
@@ -42,6 +44,11 @@ def test_every_key_and_option_is_listed():
     assert missing([*keys(inspect.type_info(Config)), *flags], page("configuration")) == []
 
 
+def test_every_key_of_a_profile_is_listed():
+    manual = re.sub(r"\[\]`", "`", page("profiles"))
+    assert missing(keys(inspect.type_info(Profile)), manual) == []
+
+
 def test_every_metric_is_listed():
     names = re.findall(r'(?:(?:gauge|_family)\(\s*"|"accelnode_)(\w+)"', SOURCE) + [
         each.name for each in SERIES
@@ -52,8 +59,12 @@ def test_every_metric_is_listed():
 
 def test_every_action_and_named_fault_is_listed():
     rules = {rule for profile in PROFILES for rows in table_of(profile.name).values() for rule in rows}
-    named = [rule.code for rule in rules if "xid-" not in rule.code and rule.action != "forget"]
-    assert missing([*SEVERITIES, *named], page("health")) == []
+    named = [
+        rule.code
+        for rule in rules
+        if not re.search("xid-|npu-[0-9a-f*]", rule.code) and rule.action != "forget"
+    ]
+    assert missing([*SEVERITIES, *named], "".join(map(page, ("health", *VENDOR_PAGES)))) == []
 
 
 def test_the_xids_that_withdraw_for_good_are_listed():

@@ -14,6 +14,7 @@ from agent.state import NodeState
 from probes.cpus import Socket
 from probes.document import Section
 from probes.facts import Device
+from probes.nodes import DeviceNode
 
 _USUAL_NAME = "gpu"  # the only one for which Slurm has --gpus and sets variables
 _NO_VARIABLES = "no_gpu_env"  # without any flag it sets those of every vendor
@@ -51,8 +52,8 @@ def left_out(state: NodeState) -> dict[str, str]:
             reasons[address] = "its device node is missing, and slurmd would not start; run `accelnode load`"
         elif partitions_of(card, state.cards.get(address, Card(card.vendor))) is not None:
             reasons[address] = "it is partitioned, which Slurm handles only with its own AutoDetect"
-        elif len(card.units) > 1 and state.facts.profile_of(card).slurm_flags:
-            reasons[address] = "it has several chips or partitions, which Slurm would number as one"
+        elif card.pending:
+            reasons[address] = card.pending
     return reasons
 
 
@@ -72,13 +73,23 @@ def resources(
             (at for at in cards if names[at] == names[address]), key=lambda at: order.index(types[at])
         )
         flags = {flag for at in alike for flag in state.facts.profile_of(cards[at]).slurm_flags}
-        yield Gres(
-            *(address, names[address], types[address]),
-            files=tuple(node.path for node in card.nodes if node.required),
-            cores=_cores(sockets, near.get(address, frozenset())),
-            links=tuple(-1 if at == address else links_between(address, at, state.cards) for at in alike),
-            flags=tuple(sorted(flags or [_NO_VARIABLES])) if names[address] == _USUAL_NAME else (),
-        )
+        chips = [(at, chip) for at in alike for chip in _chips(cards[at])]
+        for own in _chips(card):
+            yield Gres(
+                *(address, names[address], types[address]),
+                files=tuple(node.path for node in own if node.required),
+                cores=_cores(sockets, near.get(address, frozenset())),
+                links=tuple(
+                    -1 if (at, chip) == (address, own) else links_between(address, at, state.cards)
+                    for at, chip in chips
+                ),
+                flags=tuple(sorted(flags or [_NO_VARIABLES])) if names[address] == _USUAL_NAME else (),
+            )
+
+
+def _chips(card: Device) -> list[tuple[DeviceNode, ...]]:
+    """The nodes of each."""
+    return [unit.nodes for unit in card.units] or [card.nodes]
 
 
 def slurm_conf(lines: Sequence[Gres]) -> dict[str, str]:

@@ -58,7 +58,8 @@ class Sampler:
         from_sysfs = await in_thread(partial(self._from_sysfs, vendor, cards, devices))
         silent = tuple(address for address in addresses if address not in from_sysfs)
         devices |= from_sysfs
-        if verdict.state == "ready" and (failure := _failed_calls(devices, within_reach(vendor))):
+        has_read = verdict.state == "ready" or (verdict.state == "skipped" and vendor.profile.telemetry.sysfs)
+        if has_read and (failure := _failed_calls(devices, within_reach(vendor))):
             verdict = replace(failure, evidence=verdict.evidence)
         elif verdict.state == "ready":
             verdict = replace(verdict, evidence=())

@@ -17,16 +17,21 @@ from probes.vendors import apis
 
 
 def main(api: str | None = None) -> None:
-    bench = Bench(import_module(apis()[api]).Api if api else None)
+    module = apis()[api] if api else None
+    # An installed package's own mistake says nothing of the card.
+    is_foreign = module is not None and not module.startswith("probes.")
+    inconclusive = (Exception, SystemExit) if is_foreign else (OSError, MemoryError)
+    bench = None
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
         os.dup2(2, 1)  # whatever a library prints is no answer
         for line in sys.stdin:
             name, *arguments = json.loads(line)
             try:
+                bench = bench or Bench(import_module(module).Api if module else None)
                 answer = {"result": "pass", "rates": getattr(bench, name)(*arguments) or {}}
             except CheckError as error:
                 answer = {"result": error.result, "message": str(error)}
-            except (OSError, MemoryError) as error:
+            except inconclusive as error:
                 answer = {"result": InconclusiveError.result, "message": repr(error)}
             print(json.dumps(answer), file=answers)
     os._exit(0)  # a library's own clean-up can hang

@@ -33,7 +33,7 @@ class Partition(Struct, frozen=True):
 class Description(Struct, frozen=True):
     """What can change while a driver has the card."""
 
-    attributes: Mapping[str, str] = {}  # docs/vendors.md lists the names that mean something to the agent
+    attributes: Mapping[str, str] = {}  # docs/profiles.md lists the names that mean something to the agent
     partitions: tuple[Partition, ...] = ()  # none for a card that is whole
     pending: str | None = None  # why it is not usable yet
 

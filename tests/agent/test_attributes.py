@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from agent.kubelet.preference import choose
 from agent.local.cdi import spec_json
 from agent.memory import Claim
+from agent.slurm import gres
 from probes.attributes import minors_in
 from tests.support.allocation import answer, env, findings, nodes, offer_of, usable
 from tests.support.profiles import OwnProfiles
@@ -167,3 +168,29 @@ def test_minors_are_distinct_small_numbers_or_none(text):
     minors = minors_in(text)
     assert len(set(minors)) == len(minors) <= 64
     assert not minors or set(minors) == set(map(int, text.split()))
+
+
+def test_two_cards_with_one_number_go_to_no_pod(host, acme):
+    for bus, number in (("01", 0), ("02", 0), ("03", 1)):
+        add(host, bus, number)
+    state = acme.state()
+    assert (usable(state), state.components["acme.driver"].reason) == (
+        {ANVIL: ["anvil-1"]},
+        "nodes-ambiguous",
+    )
+
+
+def test_slurm_gets_a_line_for_each_chip(host, acme):
+    add(host, "01", 2, 3)
+    lines = [(each.files, each.links) for each in gres.resources(acme.state(), [], {})]
+    assert lines == [(("/dev/acme2",), (-1, 0)), (("/dev/acme3",), (0, -1))]
+
+
+def test_a_renamed_module_that_has_the_card_will_do(host):
+    path = add(host, "01", 0)
+    host.unload("acme")
+    host.load("acme_next")
+    host.link("/sys/bus/pci/drivers/acme/module", "/sys/module/acme_next")
+    assert (host.root / path.lstrip("/") / "driver/module").is_symlink()
+    for more, reason in (("", "not-installed"), ("name: acme\ndriver: {allByModalias: true}", "verified")):
+        assert OwnProfiles(host, PROFILE, more or PROFILE).state().components["acme.driver"].reason == reason

@@ -15,6 +15,7 @@ from tests.support.faults import FIRST, HOUR, healthy, log, turn, xid
 from tests.support.host import PROFILES
 
 ROOT = Path(__file__).parents[2]
+HAVE_OWN_TESTS = {"amd", "ascend", "gaudi"}  # in tests/vendors, as readings raise some of their faults
 CHECKS = {
     "wait": "not-listed not-running check-failed drain-required",
     "reboot": "gpu-lost node-reboot-required",
@@ -37,13 +38,14 @@ def test_every_row_of_every_table():
         rules.add(rule := rule_for(None, code))
         wrong += [code] * (rule.action != action)
     assert wrong == []
-    assert {rule for name in BY_NAME for rows in table_of(name).values() for rule in rows} - rules == set()
+    tables = (table_of(name) for name in BY_NAME.keys() - HAVE_OWN_TESTS)
+    assert {rule for table in tables for rows in table.values() for rule in rows} - rules == set()
 
 
 def test_every_code_that_can_arise_has_a_row():
-    source = "".join(path.read_text() for path in (ROOT / "probes/vendors").rglob("*.py"))
-    assert set(re.findall(r'faults\["([-a-z]+)"\]', source)) <= set(table_of(None))
     for profile in PROFILES:
+        source = "".join(path.read_text() for path in (ROOT / "probes/vendors" / profile.name).glob("*.py"))
+        assert set(re.findall(r'faults\["([-a-z]+)"\]', source)) <= set(table_of(profile.name))
         events = (each for each in (*PCIE_EVENTS, *profile.health.events) if "number" not in each.pattern)
         assert {code for event in events for code in event.codes} <= set(table_of(profile.name))
 

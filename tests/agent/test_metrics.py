@@ -218,7 +218,8 @@ def test_any_counters_file_parses_or_says_why_not(words):
 
 def test_the_default_file_and_the_manual_list_every_field(request):
     assert {counter.field for counter in read_counters("default")} >= set(FIELDS)
-    manual = (request.config.rootpath / "docs/metrics.md").read_text()
+    pages = (request.config.rootpath / f"docs/{name}.md" for name in ("metrics", "amd", "ascend"))
+    manual = "".join(page.read_text() for page in pages)
     short = [
         name.removeprefix("DCGM_FI_DEV_") for name in (*FIELDS, *LABEL_FIELDS, *VENDOR_NAMES, *LEGACY_FIELDS)
     ]

@@ -190,3 +190,12 @@ def test_a_reload_that_needs_a_new_core_is_refused(both, reload_of):
     assert reload_of("pensando").objections == (
         "ib_uverbs would have to be replaced too, and mellanox uses it; upgrade this driver by a reboot",
     )
+
+
+def test_one_makers_rdma_stack_is_not_advised_for_anothers_nics(host):
+    host.add_gpu()
+    add_pensando(host)
+    host.peer_api(False)
+    assert host.decide().state.components["nvidia.peermem"].remedy.startswith("Install pensando's own")
+    host.add_nic(number=1)
+    assert "MLNX_OFED" in host.decide().state.components["nvidia.peermem"].remedy

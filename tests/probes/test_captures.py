@@ -34,8 +34,8 @@ def test_nec_accelerators_share_a_class_with_hygon_and_are_not_hygon(probe):
     assert buses(devices, "nic", "numaNode") == {"1a": 0, "3e": 0}
 
 
-def test_the_manuals_profile_adds_nec_as_a_sixth_vendor(probe, tmp_path, request):
-    manual = (request.config.rootpath / "docs/vendors.md").read_text()
+def test_the_manuals_profile_adds_nec_as_a_vendor(probe, tmp_path, request):
+    manual = (request.config.rootpath / "docs/profiles.md").read_text()
     (tmp_path / "vendors.d").mkdir()
     (tmp_path / "vendors.d/nec.yaml").write_text(
         re.search(r"(?s)```yaml\n(# /etc/\S*nec.yaml.*?)```", manual)[1]

@@ -58,6 +58,30 @@ def mlu(number, rest="some text"):
 
 
 LINES = [
+    ("ionic 0000:09:00.0: FW heartbeat stalled at 7", "nic-stalled", "reset", "fatal"),
+    ("ionic 0000:09:00.0: FW stopped 0x0", "nic-stopped", "reset", "fatal"),
+    ("ionic 0000:09:00.0: FW heartbeat restored at 8", "nic-resumed", "forget", "count"),
+    ("ionic 0000:09:00.0: FW running 0x1", "nic-restarted", "forget", "count"),
+    (
+        "bnxt_en 0000:12:00.0: QPLIB: bnxt_re_is_fw_stalled: FW STALL Detected.",
+        "nic-stalled",
+        "reset",
+        "fatal",
+    ),
+    (
+        "bnxt_en 0000:12:00.0 eno1np0: Fatal firmware reset event, data1: 0x201",
+        "nic-restarting",
+        "wait",
+        "transient",
+    ),
+    ("bnxt_en 0000:12:00.0 eno1np0: Firmware reset aborted", "nic-recovery-failed", "reboot", "fatal"),
+    ("habanalabs 0000:19:00.0: Device heartbeat failed!", "gaudi-heartbeat-lost", "wait", "transient"),
+    (
+        "habanalabs 0000:19:00.0: Failed to reset! Device is NOT usable",
+        "gaudi-reset-failed",
+        "reset",
+        "fatal",
+    ),
     *((xid(n), f"xid-{n}", *verdict) for verdict, text in XIDS.items() for n in numbers(text)),
     *((nvlink(n, "Fatal"), f"xid-{n}", "reset", "fatal") for n in range(144, 151)),
     *((nvlink(n, "Nonfatal"), f"xid-{n}", "ignore", "count") for n in range(144, 151)),

@@ -10,7 +10,7 @@ from agent.decide.diagnosis.drivers import from_verdict
 from agent.offer import DRA_DRIVER
 from agent.state import Finding, ResourceVerdict, VendorState
 
-_NODE_REASONS = ("nodes-missing", "nodes-unknown", "stale-node")
+_NODE_REASONS = ("nodes-missing", "nodes-unknown", "nodes-ambiguous", "stale-node")
 
 
 def verdicts(case: Case) -> Iterator[ResourceVerdict]:

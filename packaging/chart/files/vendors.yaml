@@ -1,6 +1,23 @@
 # Generated from probes/vendors by `make manifests`.
+amd:
+  accelerator: true
+  taints:
+  - amd.com/gpu
+ascend:
+  accelerator: true
+  taints:
+  - huawei.com/Ascend910
+  - huawei.com/Ascend310
+  - huawei.com/Ascend310P
+  - huawei.com/npu
+broadcom: {}
 cambricon:
   accelerator: true
+efa: {}
+gaudi:
+  accelerator: true
+  taints:
+  - habana.ai/gaudi
 hygon:
   accelerator: true
 mellanox:
@@ -22,3 +39,4 @@ nvidia:
     variable: GPU_DIRECT_RDMA_ENABLED
   taints:
   - nvidia.com/gpu
+pensando: {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
@@ -13,7 +14,7 @@ HIP_ERROR_NOT_SUPPORTED = 801
 HIP_MEMCPY_HOST_TO_DEVICE, HIP_MEMCPY_DEVICE_TO_HOST = 1, 2
 
 # The driver exports its memory to another device only under a kernel that has both.
-_KERNEL_SYMBOLS = b" dma_buf_move_notify", b" pci_p2pdma"
+_KERNEL_SYMBOLS = rb" dma_buf_(move_notify|invalidate_mappings)", rb" pci_p2pdma"
 
 
 class Api(Accelerator):
@@ -58,7 +59,7 @@ class Api(Accelerator):
         """A lookup in the runtime also searches the HSA library that it has loaded."""
         with open("/proc/kallsyms", "rb") as file:
             symbols = file.read()
-        if not all(name in symbols for name in _KERNEL_SYMBOLS):
+        if not all(re.search(name, symbols) for name in _KERNEL_SYMBOLS):
             raise UnsupportedError("this kernel has no peer-to-peer DMA for a DMA-BUF")
         descriptor, offset = c_int(), c_uint64()
         export = getattr(self.library, "hsa_amd_portable_export_dmabuf", None)
