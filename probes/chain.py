@@ -27,8 +27,8 @@ def chain_of(
         functions = [d.function for d in managed or devices if link.covers(d.function.device_id)]
         if not link.modalias:
             # Such a vendor renames its modules between releases, and the one that has the card will do.
-            bound = (f.driver_module for f in functions if f.driver_module and _is_renamed(profile, f))
-            yield from [tuple(dict.fromkeys((*link.names, *bound)))] if functions else []
+            renamed = (f.driver_module for f in functions if f.driver_module and _is_renamed(profile, f))
+            yield from [tuple(dict.fromkeys((*link.names, *renamed)))] if functions else []
             continue
         choices = set()
         for function in functions:

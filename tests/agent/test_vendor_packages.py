@@ -235,6 +235,13 @@ def test_a_packages_library_is_read_in_the_worker(install):
     assert "accelnode_acme" not in sys.modules
 
 
+def test_a_broken_check_api_is_no_fault_of_the_card(install):
+    install({"acme_api.py": "raise ImportError('no libacme')"})
+    command = [sys.executable, "-m", "probes.exercise.worker", "acme"]
+    answer = json.loads(subprocess.check_output(command, input=b'["open_card", "0000:01:00.0"]\n'))
+    assert answer == {"result": "unknown", "message": "ImportError('no libacme')"}
+
+
 @pytest.mark.parametrize("labels", [None, "1 / 0", "{'no good': 'a'}"])
 def test_a_broken_exporter_costs_only_its_own_names(install, host, labels):
     exporter = "from probes.vendors.exporter import *\nEXPORTER = Exporter(labels=lambda card: {})"
