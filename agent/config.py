@@ -16,16 +16,8 @@ from agent.pools import RdmaConfig
 from probes.devices import SiteFacts
 from probes.document import Deferred, Document, Section, shaped, shortened, suggest
 from probes.fault_rules import FaultCode, FaultSeverity
-from probes.profile import (
-    HostPath,
-    LabelFamily,
-    LabelKey,
-    ModuleName,
-    Profile,
-    Replicas,
-    ResourceName,
-    VendorName,
-)
+from probes.profile import LabelFamily, Profile, Replicas
+from probes.shapes import HostPath, LabelKey, ModuleName, ResourceName, VendorName
 from probes.vendors import files_named
 from probes.vendors.clashes import is_left_out
 

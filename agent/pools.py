@@ -14,8 +14,8 @@ from probes.devices import AddressText
 from probes.document import MAX_BYTES, Document, Section, closest, read_bounded, shaped
 from probes.facts import Device
 from probes.pci import PciAddress
-from probes.profile import HexId, ResourceName, is_resource_name
 from probes.rdma import RdmaName
+from probes.shapes import HexId, ResourceName, is_resource_name
 
 log = logging.getLogger(__name__)
 

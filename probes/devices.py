@@ -19,9 +19,10 @@ from probes.facts import Device, Unit, is_reserved
 from probes.kernel import Kernel
 from probes.nodes import DeviceNode, listed_nodes
 from probes.pci import PciAddress, PciFunction
-from probes.profile import DEVICE_ID, HostPath, Node, NodePath, Profile, Role
+from probes.profile import Node, Profile, Role
 from probes.rdma import RdmaPort, read_ports
 from probes.root import HostRoot
+from probes.shapes import DEVICE_ID, HostPath, NodePath
 from probes.slow_reads import SlowReads
 from probes.vendors.profiles import reader_for
 from probes.vendors.reader import Description, Identity, VendorReader

@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, to_builtins
 
 from probes.document import Document, Section, shaped, suggest
-from probes.profile import HexId, Profile, VendorName
+from probes.profile import Profile
 from probes.rdma import RdmaName
+from probes.shapes import HexId, VendorName
 from probes.vendors.clashes import is_left_out
 
 MAX_ENTRIES = 64  # of one vendor's cards

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from probes.document import Document, Section, shaped, shortened
-from probes.profile import LabelKey
+from probes.shapes import LabelKey
 
 _KEY = r"(?:[-a-z0-9.]{1,253}/)?[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?"
 _VALUE = r"(?:[A-Za-z0-9](?:[-\w.]{0,61}[A-Za-z0-9])?)?"

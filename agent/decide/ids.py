@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 from agent.memory import Card
 from agent.offer import filled
 from probes.facts import Device, Unit
-from probes.profile import DEVICE_ID, Resource
+from probes.profile import Resource
+from probes.shapes import DEVICE_ID
 
 UNITS = "units"  # the trait with their ids, which keeps them listed while the driver is away
 

@@ -17,7 +17,8 @@ from modules.policy import Policy, installer_at_work
 from modules.verdict import Verdict
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.gpudirect import has_route
-from probes.profile import LABELLED_TRAITS, Profile, placeholders
+from probes.profile import LABELLED_TRAITS, Profile
+from probes.shapes import placeholders
 from probes.unknown import NotRead, Unreadable
 
 _NFD = "feature.node.kubernetes.io/"

@@ -12,7 +12,8 @@ from agent.config import Config
 from agent.snapshot.free_text import REDACTED, map_strings, without_secrets
 from probes.nccl_topology import StatedPlace, format_topology
 from probes.pci import PciAddress
-from probes.profile import Profile, placeholders
+from probes.profile import Profile
+from probes.shapes import placeholders
 from probes.vendors.profiles import folder_profiles
 
 # These go to a module, a program or a container. No report depends on them.

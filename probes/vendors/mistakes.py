@@ -5,15 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from probes.document import suggest
-from probes.profile import (
-    ENV_VARIABLES,
-    ID_VARIABLES,
-    LABEL_VARIABLES,
-    LABELLED_TRAITS,
-    Node,
-    Profile,
-    placeholders,
-)
+from probes.profile import ENV_VARIABLES, ID_VARIABLES, LABEL_VARIABLES, LABELLED_TRAITS, Node, Profile
+from probes.shapes import placeholders
 from probes.vendors import sources
 
 Mistakes = Iterator[tuple[str, str]]  # the dotted key, and the cause
