@@ -50,10 +50,16 @@ class ModuleHistory(Section, frozen=True, omit_defaults=True):
 History = Mapping[str, ModuleHistory]
 
 
-def note_modules(history: History, facts: HostFacts, excused: Container[str], now: float) -> History:
-    """Notices what came and went. Removals from `excused` vendors are an installer's and do not count."""
+def note_modules(
+    history: History, facts: HostFacts, excused: Container[str], now: float, *, on_rdma_core: bool = False
+) -> History:
+    """Notices what came and went. Removals from `excused` vendors are an installer's and do not count.
+
+    Nor do those of any vendor's RDMA modules, while someone is at work `on_rdma_core`.
+    """
     noted = dict(history)
-    for vendor in facts.vendors:
+    # A module that two vendors share is judged by the later, so an excuse counts only if both have it.
+    for vendor in sorted(facts.vendors, key=lambda each: each.name not in excused):
         for module in vendor.all_modules:
             past = history.get(module.name, ModuleHistory())
             if module.loaded:
@@ -61,10 +67,8 @@ def note_modules(history: History, facts: HostFacts, excused: Container[str], no
             elif module.loaded is False and past.loaded:
                 needs = module.file.needs if module.file else ()
                 on_rdma = vendor.profile.provides_rdma or any(n.startswith(RDMA_MODULES) for n in needs)
-                by_installer = vendor.name in excused or (
-                    (on_rdma or module in vendor.peer_modules)
-                    and any(rdma.name in excused for rdma in facts.rdma_vendors)
-                )
+                rides = module in vendor.peer_modules and any(v.name in excused for v in facts.rdma_vendors)
+                by_installer = vendor.name in excused or rides or (on_rdma and on_rdma_core)
                 recent = tuple(time for time in past.removals if now - time < REMOVAL_WINDOW)
                 removals = recent if by_installer else (*recent, now)
                 noted[module.name] = ModuleHistory(

@@ -55,13 +55,16 @@ def plan(
     planner = _Planner(facts, policy, history, now, topology or work_out(facts, {}))
     drivers = {vendor.name: list(planner.driver(vendor)) for vendor in facts.vendors}
     steps: list[Step] = []
+    before_peermem = dict(drivers)
     for vendor in facts.vendors:
-        optional = [planner.optional(vendor, each, drivers[vendor.name]) for each in vendor.optional_modules]
-        steps += (*drivers[vendor.name], *optional)
-        if vendor.profile.provides_rdma:  # one of them may bring the peer-memory API
-            drivers[vendor.name] += (step for step in optional if step.load and step.module not in history)
+        driver = drivers[vendor.name]
+        optional = [planner.optional(vendor, each, driver) for each in vendor.optional_modules]
+        steps += (*driver, *optional)
+        if vendor.profile.provides_rdma:  # an optional module may bring the peer-memory API
+            untried = [step for step in optional if step.load and step.module not in history]
+            before_peermem[vendor.name] = driver + untried
         if vendor.peer_modules:
-            steps.append(planner.peermem(vendor, drivers))
+            steps.append(planner.peermem(vendor, before_peermem))
     return steps
 
 
@@ -101,7 +104,7 @@ class _Planner(Struct, frozen=True):
         """NIC vendors share the RDMA core. Loading or using it would get in the way of work on either."""
         wanted = {*module.names, *(module.file.needs if module.file else ())}
         for other in (each for each in self.facts.rdma_vendors if each is not vendor):
-            if not (verdict := keeps_off(other, self.policy)):
+            if left_alone(other, self.policy) or not (verdict := keeps_off(other, self.policy)):
                 continue
             shared = wanted & other.rdma_core
             if verdict.state == "skipped":  # an opt-out: whoever loads that driver is to choose the core

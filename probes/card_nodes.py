@@ -39,12 +39,19 @@ def nodes_in(units: Iterable[Unit]) -> tuple[DeviceNode, ...]:
     return tuple(dict.fromkeys(node for unit in units for node in unit.nodes))
 
 
+def minors_named(profile: Profile, paths: Iterable[str]) -> list[int]:
+    """What stands for {minor} in these paths of a card's first numbered node."""
+    first = next((node.path for node in profile.nodes.per_device if "{minor}" in node.path), None)
+    if first is None:
+        return []
+    pattern = re.compile("([0-9]{1,7})".join(map(re.escape, first.split("{minor}", 1))))
+    return [int(found[1]) for path in paths if (found := pattern.fullmatch(path))]
+
+
 def numbered_nodes(host: HostRoot, kernel: Kernel, profile: Profile) -> dict[int, tuple[DeviceNode, ...]]:
     """By each {minor} that /dev has, for a vendor whose library may be the one to say whose they are."""
     numbered = [node for node in profile.nodes.per_device if "{minor}" in node.path and not node.sysfs]
     if not numbered or "minor" not in profile.attributes or profile.telemetry.kind not in ("library", "tool"):
         return {}
-    before, _, after = numbered[0].path.partition("{minor}")
-    middles = (path[len(before) : len(path) - len(after)] for path in host.glob(f"{before}[0-9]*{after}"))
-    minors = (int(middle) for middle in middles if re.fullmatch("[0-9]{1,7}", middle))
+    minors = minors_named(profile, host.glob(numbered[0].path.replace("{minor}", "[0-9]*")))
     return {minor: tuple(listed_nodes(host, kernel, numbered, minor)) for minor in minors}

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, BinaryIO
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from probes.attributes import minors_in, read_attributes
-from probes.card_nodes import nodes_in, own_nodes, units_of
+from probes.attributes import completed, describe_cards, minors_in
+from probes.card_nodes import minors_named, nodes_in, own_nodes, units_of
 from probes.card_reads import CardReads
 from probes.display import display_cards
 from probes.document import Section, shaped
@@ -22,10 +21,10 @@ from probes.pci import PciAddress, PciFunction
 from probes.profile import Node, Profile, Role
 from probes.rdma import RdmaPort, read_ports
 from probes.root import HostRoot
-from probes.shapes import DEVICE_ID, HostPath, NodePath
+from probes.shapes import HostPath, NodePath
 from probes.slow_reads import SlowReads
 from probes.vendors.profiles import reader_for
-from probes.vendors.reader import Description, Identity, VendorReader
+from probes.vendors.reader import Description, Identity
 from probes.vm_ports import carries_vm_network, is_on_hyper_v, may_be_vm_port
 from probes.vpd import digest_of
 
@@ -114,10 +113,14 @@ def read_devices(
         takes_lock=False,  # not the device's, and without it the card's nodes are unknown
     )
     cards = {name: f for name, f in ours.items() if roles[f] in ("accelerator", "nic")}
-    descriptions = _describe(
+    descriptions = describe_cards(
         host, profile, reader, {n: f for n, f in cards.items() if f.driver}, driven, reads
     )
-    identities |= {n: _completed(identities.get(n, Identity()), each) for n, each in descriptions.items()}
+    for name, description in descriptions.items():
+        if (given := site.nodes_of(named[name].address)) is not None and "minor" in profile.attributes:
+            numbers = {"minor": " ".join(map(str, minors_named(profile, (node.path for node in given))))}
+            descriptions[name] = replace(description, attributes={**description.attributes, **numbers})
+    identities |= {n: completed(identities.get(n, Identity()), each) for n, each in descriptions.items()}
     networked = {name: f for name, f in cards.items() if roles[f] == "nic" or profile.gpudirect.own_ports}
     ports = reads.gather("ports", {name: partial(_ports, host, f) for name, f in networked.items()})
 
@@ -127,10 +130,10 @@ def read_devices(
         description, given = descriptions.get(name, Description()), site.nodes_of(function.address)
         nodes: tuple[DeviceNode, ...] = ()
         units: tuple[Unit, ...] = ()
-        if name in cards and given is not None:
+        listed, minors = profile.nodes.per_device, minors_in(description.attributes.get("minor"))
+        if name in cards and given is not None and len(minors) < 2:
             nodes = tuple(listed_nodes(entry, kernel, given, identity.minor))
         elif name in cards:
-            listed, minors = profile.nodes.per_device, minors_in(description.attributes.get("minor"))
             units = units_of(entry, kernel, listed, minors, description.partitions)
             nodes = nodes_in(units) if units else own_nodes(entry, kernel, listed, identity.minor)
         return _Layout(
@@ -173,46 +176,6 @@ def read_devices(
     return tuple(
         replace(d, role=guessed[d.address]) if d.address in guessed and not site.includes(d.function) else d
         for d in devices
-    )
-
-
-def _describe(
-    host: HostRoot,
-    profile: Profile,
-    reader: VendorReader,
-    bound: Mapping[str, PciFunction],
-    accelerators: Collection[str],
-    reads: CardReads,
-) -> dict[str, Description]:
-    """Most vendors have neither attributes nor a reader that describes a card, and pay nothing for this."""
-    describes = bool(accelerators) and type(reader).describe is not VendorReader.describe
-    if not (describes or profile.attributes):
-        return {}
-    part = f"{profile.name}'s list of cards"
-    surveys = reads.slow.gather({part: partial(reader.survey, host)}) if describes else {}
-
-    def describe(name: str) -> Description:
-        entry, found = host.inside(bound[name].path), Description()
-        if describes and name in accelerators:
-            unlisted = Description(pending=f"{part} does not answer")
-            found = reader.describe(entry, bound[name].address, surveys[part]) if surveys else unlisted
-        return replace(found, attributes={**read_attributes(entry, profile.attributes), **found.attributes})
-
-    return reads.gather(
-        "attributes",
-        {name: partial(describe, name) for name in bound},
-        versions={name: function.binding for name, function in bound.items()},
-    )
-
-
-def _completed(identity: Identity, description: Description) -> Identity:
-    given = description.attributes
-    return replace(
-        identity,
-        minor=next(iter(minors_in(given.get("minor"))), identity.minor),
-        uuid=identity.uuid or (given["uuid"] if re.fullmatch(DEVICE_ID, given.get("uuid", "")) else None),
-        product=identity.product or given.get("product") or None,
-        firmware=identity.firmware or given.get("firmware") or None,
     )
 
 

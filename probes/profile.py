@@ -286,6 +286,7 @@ class RdmaRules(Section, frozen=True):
     traffic: dict[TrafficCounter, tuple[CounterName, ...]] = {}  # the counters whose sum it is
     errors: tuple[CounterName, ...] = ()
     always_active: bool = False  # a port's state says nothing of its link
+    named_only: bool = False  # its NICs join a configured pool only if that has selectors
 
 
 class VendorRuntime(Section, frozen=True):

@@ -24,6 +24,7 @@ from agent.daemon.services import Services
 from agent.daemon.situation import AgentFacts, situation_of
 from agent.daemon.wakeups import Wakeups
 from agent.decide.actions import Action
+from agent.decide.ids import unit_ids
 from agent.decide.intents import remember_node
 from agent.decide.node import Decision, decide
 from agent.local.store import Store
@@ -320,5 +321,5 @@ class Daemon:
         return min(self._last_scan + rest, due)
 
 
-def _ids(memory: Memory) -> dict[str, str | None]:
-    return {address: card.id for address, card in memory.cards.items()}
+def _ids(memory: Memory) -> dict[str, tuple[str | None, ...]]:
+    return {address: (card.id, *unit_ids(card)) for address, card in memory.cards.items()}

@@ -5,7 +5,7 @@ The kubelet books devices by id, so a second id for a busy card would book it tw
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -32,8 +32,7 @@ def await_identity(
     devices = []
     for each in state.devices:
         address, verdict = str(each.device.address), each.verdict
-        known = memory.cards.get(address)
-        if verdict.state == "ready" and sampling and _named_by_library(vendor) and not (known and known.id):
+        if verdict.state == "ready" and sampling and _awaits_library(vendor, each.device, memory):
             verdict = waiting("identifying", f"its library has yet to name {address}")
         elif verdict.state == "ready" and not each.device.identity.final:
             card = memory.cards.get(address)
@@ -49,9 +48,12 @@ def await_identity(
     return replace(state, devices=tuple(devices))
 
 
-def _named_by_library(vendor: VendorFacts) -> bool:
-    resource = vendor.profile.resource
-    return bool(vendor.library and ((resource and resource.id) or "minor" in vendor.profile.attributes))
+def _awaits_library(vendor: VendorFacts, device: Device, memory: Memory) -> bool:
+    """It may give the card's id or its number. What it said of the number holds for one binding."""
+    resource, card = vendor.profile.resource, memory.cards.get(str(device.address))
+    if not (vendor.library and ((resource and resource.id) or "minor" in vendor.profile.attributes)):
+        return False
+    return not (card and card.id) or card.traits.get(NUMBERED_FOR) not in (None, binding_of(device, memory))
 
 
 def forget_unmatched(memory: Memory, facts: HostFacts, config: Config, profiles: Sequence[Profile]) -> Memory:
@@ -67,7 +69,9 @@ def remember_cards(
     vendors: Sequence[VendorState],
     samples: Mapping[str, Sample],
     profiles: Sequence[Profile] = (),
+    booked: Container[str] = (),
 ) -> Memory:
+    """`booked` are the ids that pods hold."""
     by_name = {profile.name: profile for profile in profiles}
     cards, seen = dict(memory.cards), set(memory.boot.seen)
     by_uuid = {card.uuid: address for address, card in memory.cards.items() if card.uuid}
@@ -106,7 +110,7 @@ def remember_cards(
             cards[address] = replace(cards[address], traits=own)
         seen.add(address)
     for vendor in (each for each in vendors if each.name in by_name):
-        cards |= _with_ids(by_name[vendor.name], vendor, cards)
+        cards |= _with_ids(by_name[vendor.name], vendor, cards, booked)
     _replace_absent(cards, memory, [each.device for vendor in vendors for each in vendor.devices])
     return replace(memory, cards=cards).with_boot(seen=frozenset(seen))
 
@@ -126,7 +130,9 @@ def _with_attributes(
     return {**kept, **device.attributes, **read, **({"deviceId": by_device} if by_device else {})}
 
 
-def _with_ids(profile: Profile, vendor: VendorState, cards: Mapping[str, Card]) -> dict[str, Card]:
+def _with_ids(
+    profile: Profile, vendor: VendorState, cards: Mapping[str, Card], booked: Container[str]
+) -> dict[str, Card]:
     """For the usable cards whose ids are not simply their first."""
     templated = profile.resource is not None and profile.resource.id is not None
     usable = (each.device for each in vendor.devices if each.verdict.state == "ready")
@@ -136,7 +142,7 @@ def _with_ids(profile: Profile, vendor: VendorState, cards: Mapping[str, Card]) 
         if (card := cards.get(str(device.address))) and card.id
         if templated or device.units or UNITS in card.traits
     ]
-    ids, named = assign_ids(profile.resource, pairs), {}
+    ids, named = assign_ids(profile.resource, pairs, booked), {}
     for device, card in pairs:
         own = ids[address := str(device.address)]
         traits = {name: value for name, value in card.traits.items() if name != UNITS}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent.decide.ids import unit_ids, variables_of
+from agent.decide.ids import on_host, unit_ids, variables_of
 from agent.memory import Claim, Memory
 from agent.offer import CdiDevice, CdiSpec, Claimable, environment, joined
 from agent.state import DeviceState, Diagnosis, VendorState
@@ -40,6 +40,7 @@ def claimable(
         if card.vendor != state.name or card.id is None or (each and each.verdict.state == "skipped"):
             continue
         ids, memory_size = unit_ids(card) or [card.id], card.traits.get("memory", "")
+        shares = len(ids) if "shape" in card.traits else 1  # partitions divide it, and each chip has its own
         for number, unit_id in enumerate(ids):
             name = device_name(state.name, address) + f"-{number}" * bool(number)
             device = Claimable(name, address, f"accelnode.io/{state.name}={unit_id}", None)
@@ -53,7 +54,7 @@ def claimable(
                 device,
                 trouble=None if each.verdict.state == "ready" else each.verdict.message,
                 attributes=_attributes(each, card.product, state.driver_version, topology, own),
-                mebibytes=int(memory_size) // len(ids) if memory_size.isdecimal() else None,
+                mebibytes=int(memory_size) // shares if memory_size.isdecimal() else None,
                 rdma_devices=each.device.rdma_devices if each.device.role == "nic" else (),
                 env=env,
                 partial_env=partial_env,
@@ -157,7 +158,8 @@ def _environment(names: set[str], vendors: Sequence[VendorState]) -> dict[str, s
     for vendor in vendors:
         held = [device for device in vendor.claimable if device.name in names]
         parts += (device.env for device in held)
-        parts += (device.partial_env for device in held if len(held) < len(vendor.claimable))
+        has_all = len(held) == len(vendor.claimable) and {d.address for d in held} == on_host(vendor)
+        parts += (device.partial_env for device in held if not has_all)
         nics.update(nic for device in held for nic in device.rdma_devices)
     # The first = makes NCCL match whole names: mlx5_1 would otherwise match mlx5_10.
     return joined(parts) | ({"NCCL_IB_HCA": "=" + ",".join(sorted(nics))} if nics else {})

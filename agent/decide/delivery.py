@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -25,7 +26,7 @@ Way = Literal["cdi", "mounts", "runtime"]
 
 
 def cdi_spec(vendor: VendorFacts, cards: Mapping[str, Card]) -> CdiSpec | None:
-    devices = tuple(_cdi_devices(vendor, cards))
+    devices = _with_unique_names(list(_cdi_devices(vendor, cards)), cards)
     if not devices or not _complete(vendor.shared_nodes):
         return None
     shared = tuple(node.path for node in vendor.shared_nodes if node.usable)
@@ -71,6 +72,27 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
             for number, part in enumerate(partitions_of(device, card) or ()):
                 if part.nodes:
                     yield CdiDevice((f"{index}:{number}", part.uuid), (*nodes, *part.nodes), whole=False)
+
+
+def _with_unique_names(devices: Sequence[CdiDevice], cards: Mapping[str, Card]) -> tuple[CdiDevice, ...]:
+    """A runtime refuses a whole spec for one name that is given twice. An id beats another card's index."""
+    counts = Counter(name for device in devices for name in device.names) + Counter(["all"])
+    if max(counts.values()) == 1:
+        return tuple(devices)
+    ids = {name for card in cards.values() for name in (card.id, *unit_ids(card))}
+    # The first of a device's names is its index.
+    claims = Counter(name for device in devices for name in device.names[1:]) + Counter(["all"])
+    return tuple(
+        replace(
+            device,
+            names=tuple(
+                name
+                for place, name in enumerate(device.names)
+                if counts[name] == 1 or (place and name in ids and claims[name] == 1)
+            ),
+        )
+        for device in devices
+    )
 
 
 def _complete(nodes: Iterable[DeviceNode]) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from agent.memory import Card
 from agent.offer import filled
+from agent.state import VendorState
 from probes.facts import Device, Unit
 from probes.profile import Resource
 from probes.shapes import DEVICE_ID
@@ -30,14 +31,22 @@ def variables_of(device: Device, card: Card, unit: Unit | None = None) -> dict[s
     return {name: value for name, value in values.items() if value}
 
 
+def on_host(vendor: VendorState) -> set[str]:
+    """The addresses of the cards that its driver has, also those that no pod may get."""
+    cards = (each.device for each in vendor.devices if each.device.role in ("accelerator", "nic"))
+    return {str(card.address) for card in cards if not card.reserved}
+
+
 def unit_ids(card: Card) -> list[str]:
     return card.traits.get(UNITS, "").split()
 
 
-def assign_ids(resource: Resource | None, usable: Iterable[tuple[Device, Card]]) -> Mapping[str, list[str]]:
+def assign_ids(
+    resource: Resource | None, usable: Iterable[tuple[Device, Card]], booked: Container[str] = ()
+) -> Mapping[str, list[str]]:
     """By address, an id for each unit, or one for the card. Where two would share one, neither gets it."""
     cards = {str(device.address): (device, card) for device, card in usable}
-    wanted = {address: _ids(resource, *each) for address, each in cards.items()}
+    wanted = {address: _ids(resource, *each, booked) for address, each in cards.items()}
     counts = Counter(name for names in wanted.values() for name in names)
     return {
         address: names if all(counts[name] == 1 for name in names) else _plain(address, len(names))
@@ -45,7 +54,7 @@ def assign_ids(resource: Resource | None, usable: Iterable[tuple[Device, Card]])
     }
 
 
-def _ids(resource: Resource | None, device: Device, card: Card) -> list[str]:
+def _ids(resource: Resource | None, device: Device, card: Card, booked: Container[str]) -> list[str]:
     units = device.units or (None,)
     # One that was made of a number names whichever card has that number now.
     by_number = resource is not None and "{minor}" in (resource.id or "")
@@ -53,7 +62,7 @@ def _ids(resource: Resource | None, device: Device, card: Card) -> list[str]:
     ids = []
     for unit, otherwise in zip(units, _plain(own, len(units)), strict=True):
         name = unit.id if unit else None
-        if name is None and resource and resource.id:
+        if name is None and resource and resource.id and (by_number or own not in booked):
             short = (resource.name_for(device.function.device_id) or resource.name).partition("/")[2]
             name = filled(resource.id, variables_of(device, card, unit) | {"resource": short})
         ids.append(name if name and re.fullmatch(DEVICE_ID, name) else otherwise)

@@ -12,7 +12,7 @@ from agent.decide.ids import variables_of
 from agent.decide.offers import Stock, address_variable, make_offer, socket_name
 from agent.memory import Card
 from agent.offer import Offer, OfferedDevice, environment, joined
-from agent.pools import RdmaConfig, SharedPool
+from agent.pools import RdmaConfig, Selectors, SharedPool
 from agent.state import VendorState
 from modules.verdict import Verdict, failed
 from probes.facts import Device, HostFacts, VendorFacts
@@ -21,6 +21,8 @@ from probes.profile import Resource
 
 # Of all shared pools together. One pool has 10,000 at most, far below the kubelet's limit for a list.
 MAX_POOL_REPLICAS = 100_000
+# A pod that started now would do without that vendor's NICs for life.
+_ON_ITS_WAY = ("loading", "settling", "reloading", "installer-at-work")
 NO_VENDOR = "rdma"  # in the place of a vendor's name, for RDMA devices that no profile covers
 
 
@@ -48,6 +50,7 @@ class _Member(NamedTuple):
 class Pool(NamedTuple):
     stock: Stock
     vendors: tuple[str, ...]  # whose NICs it has
+    addresses: frozenset[str]
 
 
 def pools_of(
@@ -76,7 +79,22 @@ def pools_of(
         resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=tuple(sockets))
         excess = _too_many() if listed > MAX_POOL_REPLICAS else None
         seats = () if excess else _seats(some, pool.replicas, _named_nodes(pool, named))
-        yield _pool(resource, makers, seats, excess)
+        if any(each.state.components["driver"].reason in _ON_ITS_WAY for each in makers):
+            seats = [replace(seat, healthy=False) for seat in seats]
+        yield _pool(resource, makers, some, seats, excess)
+
+
+def beside_pools(whole: Stock, vendor: VendorFacts, pools: Sequence[Pool], config: RdmaConfig) -> list[Stock]:
+    """What is left of a vendor's whole NICs. A pool that has a NIC, or the resource's name, comes first."""
+    names = {pool.stock.resource.name for pool in pools}
+    names |= {pool.resource_name for pool in config.pools} | {pool.resource_name for pool in config.sriov}
+    pooled, offers = {address for pool in pools for address in pool.addresses}, []
+    own = {str(card.address) for card in vendor.cards}
+    for offer in (each for each in whole.offers if each.resource not in names):
+        devices = {name: each for name, each in offer.devices.items() if each.card not in pooled}
+        offers += [replace(offer, devices=devices)] if devices or not (pooled & own) else []
+    aliases = tuple(alias for alias in whole.resource.aliases if alias not in names)
+    return [Stock(replace(whole.resource, aliases=aliases), offers, whole.trouble)] if offers else []
 
 
 def nic_stocks(
@@ -86,7 +104,7 @@ def nic_stocks(
     config: RdmaConfig,
     named: Sequence[NamedRdmaDevice] = (),
 ) -> Iterator[Stock]:
-    """For a host with this one NIC vendor."""
+    """For a host with this one NIC vendor. A released name."""
     return (pool.stock for pool in pools_of([NicVendor(vendor, state, usual)], config, named))
 
 
@@ -104,6 +122,8 @@ def _members(vendor: NicVendor) -> Iterator[_Member]:
 
 def _is_in(pool: SharedPool, member: _Member) -> bool:
     selectors = pool.selectors
+    if member.vendor.facts.profile.rdma.named_only and selectors == Selectors():
+        return False
     return selectors.select(member.nic, member.parent) and (
         not member.parent or selectors.single_out(member.nic)
     )
@@ -144,13 +164,18 @@ def _owned(name: str, members: Sequence[_Member]) -> Pool:
     own = (r for each in makers if (r := each.resource) and name in r.name_by_device.values())
     sockets = tuple(socket for resource in own for socket in resource.rival_sockets)
     return _pool(
-        Resource(name, aliases=(name,), rival_sockets=sockets), makers, devices, env=address_variable(name)
+        Resource(name, aliases=(name,), rival_sockets=sockets),
+        makers,
+        members,
+        devices,
+        env=address_variable(name),
     )
 
 
 def _pool(
     resource: Resource,
     vendors: Sequence[NicVendor],
+    members: Sequence[_Member],
     devices: Iterable[OfferedDevice],
     trouble: Verdict | None = None,
     env: Mapping[str, str] | None = None,
@@ -165,7 +190,11 @@ def _pool(
         mounts=tuple({mount.container_path: mount for mounts, _ in files for mount in mounts}.values()),
         env={**(env or {}), **{key: value for _, more in files for key, value in more.items()}},
     )
-    return Pool(Stock(resource, [offer], trouble), tuple(each.name for each in every))
+    return Pool(
+        Stock(resource, [offer], trouble),
+        tuple(each.name for each in every),
+        frozenset(str(each.nic.address) for each in members),
+    )
 
 
 def _env(members: Sequence[_Member]) -> dict[str, str]:

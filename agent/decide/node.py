@@ -42,7 +42,7 @@ from agent.memory import Memory, NodeChoice
 from agent.state import OWN_FAMILY, Change, KubeletFacts, LogNews, NodeState, Sample, ShownHold, VendorState
 from modules.history import note_modules
 from modules.plan import Step, plan
-from modules.policy import Policy, installer_at_work, keeps_off, opted_out
+from modules.policy import Policy, held, installer_at_work, keeps_off, opted_out
 from modules.verdict import Verdict, skipped
 from modules.verify import verify_library
 from probes.facts import HostFacts, VendorFacts
@@ -101,7 +101,9 @@ def decide(situation: Situation, memory: Memory) -> Decision:
 
     excused = {vendor.name for vendor in facts.vendors if keeps_off(vendor, policy)}
     current = replace(facts, vendors=tuple(vendor for vendor in facts.vendors if is_current(facts, vendor)))
-    memory = memory.with_boot(modules=note_modules(memory.boot.modules, current, excused, now))
+    at_work = any(installer_at_work(each, policy) or held(each, policy) for each in facts.rdma_vendors)
+    history = note_modules(memory.boot.modules, current, excused, now, on_rdma_core=at_work)
+    memory = memory.with_boot(modules=history)
     topology = work_out(facts, situation.stated_places)
     steps = plan(facts, policy, memory.boot.modules, now, topology)
     verified = [_verify(situation, memory, policy, vendor, steps) for vendor in facts.vendors]
@@ -109,7 +111,8 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     unsampled = {v.name for v in facts.vendors if no_readings(v.name, config, policy)} - policy.holds.keys()
     health = Health(facts, config, situation.samples or {}, now, unsampled, topology)
     present = [vendor.profile for vendor in facts.vendors]
-    memory = health.note(remember_cards(memory, verified, health.samples, present), situation.log)
+    booked = {name for holding in (kubelet.holdings if kubelet else ()) for name in holding.ids}
+    memory = health.note(remember_cards(memory, verified, health.samples, present, booked), situation.log)
     delivery = Delivery(
         config.allocation.delivery, kubelet.runtime if kubelet else None, situation.cdi_directory
     )

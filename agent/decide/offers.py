@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import Config
-from agent.decide.ids import unit_ids, variables_of
+from agent.decide.ids import on_host, unit_ids, variables_of
 from agent.decide.labels import sanitise
 from agent.decide.list_size import too_many
 from agent.decide.partitions import Partition, partitions_of
@@ -128,6 +128,8 @@ def card_stock(
             pack=wanted.replica_policy == "pack",
             one_per_container=shared and wanted.one_per_container,
         )
+        if resource.partial_env and on_host(state) - {each.card for each in some}:  # no pod can have all
+            offer = replace(offer, env={**offer.env, **resource.partial_env})
         offers.append(offer)
         trouble = trouble or excess
     if wanted.mig_strategy == "single" and len(shapes) > 1:

@@ -15,7 +15,7 @@ from agent.decide.delivery import Delivery
 from agent.decide.hami import hami_stock, registration, uses_hami
 from agent.decide.holders import attribute, held_by_others, withhold
 from agent.decide.intents import stands_down
-from agent.decide.nic_pools import NO_VENDOR, NicVendor, Pool, named_stocks, pools_of, shares
+from agent.decide.nic_pools import NO_VENDOR, NicVendor, Pool, beside_pools, named_stocks, pools_of, shares
 from agent.decide.offers import Stock, card_stock, resource_of
 from agent.decide.rivals import Rivals
 from agent.memory import Memory, NodeChoice
@@ -156,11 +156,11 @@ class Serving(Struct):
         if resource.pooled:
             return stocks
         own = self._own_stock(memory, vendor, state, resource)
-        configured = {pool.resource_name for pool in config.rdma.pools}
-        configured |= {pool.resource_name for pool in config.rdma.sriov}
-        # A pool of the same name is the administrator's word against a profile's.
-        offers = [each for each in own.offers if each.resource not in {*configured, *self.taken}]
-        return [*stocks, replace(own, offers=offers)] if offers else stocks
+        return (
+            [*stocks, *beside_pools(own, vendor, pools, config.rdma)]
+            if vendor.profile.provides_rdma
+            else [own]
+        )
 
     def _own_stock(
         self, memory: Memory, vendor: VendorFacts, state: VendorState, resource: Resource

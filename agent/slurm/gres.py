@@ -103,8 +103,14 @@ def slurm_conf(lines: Sequence[Gres]) -> dict[str, str]:
 
 def _name(state: NodeState, card: Device) -> str:
     """Two vendors under one name would share the numbers that Slurm gives to jobs."""
-    resource = state.facts.profile_of(card).resource
-    return _word(resource.name.rpartition("/")[2] if resource else card.vendor)
+    # Of two with one word, the vendor that a user's profile could not replace has had it longer.
+    profiles = sorted(
+        (v.profile for v in state.facts.vendors if not v.profile.provides_rdma), key=lambda p: p.replaceable
+    )
+    words = {p.name: _word(p.resource.name.rpartition("/")[2] if p.resource else p.name) for p in profiles}
+    word = words.get(card.vendor)
+    first = next((name for name, each in words.items() if each == word), None)
+    return word if word and first == card.vendor else _word(card.vendor)
 
 
 def _type(device: Device, card: Card | None) -> str:

@@ -11,6 +11,7 @@ from probes.vendors import sources
 
 Mistakes = Iterator[tuple[str, str]]  # the dotted key, and the cause
 
+_RESERVED = ("units", "numberedFor", "partitions", "address", "deviceId", "resource")
 _NO_MINOR = "nothing gives a card's minor number. Say where sysfs has it, under attributes.minor"
 
 
@@ -97,6 +98,8 @@ def _node(node: Node, *, shared: bool) -> Mistakes:
 def _attributes(profile: Profile, has_reader: bool) -> Mistakes:
     has_code = has_reader or profile.telemetry.source or profile.telemetry.sysfs
     for name, attribute in profile.attributes.items():
+        if name in _RESERVED:
+            yield f"attributes.{name}", "the agent keeps a value of its own under this name. Choose another"
         if attribute.file or attribute.entry:
             continue
         if attribute.pattern is not None or not has_code:

@@ -3,13 +3,15 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from agent.kubelet.preference import choose
 from agent.local.cdi import spec_json
 from agent.memory import Claim
 from agent.slurm import gres
+from agent.state import Holding
 from probes.attributes import minors_in
-from tests.support.allocation import answer, env, findings, nodes, offer_of, usable
+from tests.support.allocation import KUBELET, answer, env, findings, nodes, offer_of, usable
 from tests.support.profiles import OwnProfiles
 
 ANVIL = "acme.example/anvil"
@@ -194,3 +196,51 @@ def test_a_renamed_module_that_has_the_card_will_do(host):
     assert (host.root / path.lstrip("/") / "driver/module").is_symlink()
     for more, reason in (("", "not-installed"), ("name: acme\ndriver: {allByModalias: true}", "verified")):
         assert OwnProfiles(host, PROFILE, more or PROFILE).state().components["acme.driver"].reason == reason
+
+
+def test_listed_nodes_give_the_numbers_too(host, acme):
+    for bus in ("01", "02"):
+        add(host, bus, 0)
+    host.write("/dev/acme1")
+    state = acme.state("vendors: {acme: {deviceNodes: {'01:00.0': [/dev/acme0], '02:00.0': [/dev/acme1]}}}")
+    one = answer(state, ANVIL, "anvil-1")
+    assert (nodes(one), env(one)) == ({"acme1", "acme_ctl"}, {"CHIPS": "1"})
+
+
+def test_an_id_beats_another_cards_index_in_the_cdi_spec(host):
+    add(host, "01", 1)
+    add(host, "02", 0)
+    spec = OwnProfiles(host, PROFILE, "name: acme\nresource: {id: '{minor}'}").state().specs["acme"]
+    assert [(each.names, each.nodes) for each in spec.devices] == [
+        (("0000:01:00.0", "1"), ("/dev/acme1",)),
+        (("0000:02:00.0", "0"), ("/dev/acme0",)),
+    ]
+
+
+def test_a_serial_that_two_cards_share_is_no_id_and_an_id_in_use_stays(host):
+    own = OwnProfiles(
+        host, PROFILE, "name: acme\nattributes: {uuid: {file: serial}}\nresource: {id: '{uuid}'}"
+    )
+    add(host, "01", 0, serial="0000")
+    add(host, "02", 1, serial="0000")
+    assert usable(own.state()) == {ANVIL: ["0000:01:00.0", "0000:02:00.0"]}
+    add(host, "01", 0, serial="A1")
+    add(host, "02", 1, serial="A2")
+    kubelet = replace(KUBELET, holdings=(Holding(ANVIL, ("0000:01:00.0",)),))
+    assert usable(own.state(kubelet=kubelet)) == {ANVIL: ["0000:01:00.0", "A2"]}
+    assert usable(own.state()) == {ANVIL: ["A1", "A2"]}
+
+
+def test_a_container_never_has_all_cards_beside_an_excluded_one(host, acme):
+    add(host, "01", 0, slot=4)
+    add(host, "02", 1, slot=5)
+    assert (
+        env(answer(acme.state("vendors: {acme: {exclude: ['02:00.0']}}"), ANVIL, "anvil-0"))["SLOTS"] == "4"
+    )
+
+
+def test_slurm_gives_two_vendors_gpus_two_names(host):
+    host.add_gpu()
+    add(host, "01", 0)
+    own = OwnProfiles(host, PROFILE, "name: acme\nreplaceable: true\nresource: {name: acme.example/gpu}")
+    assert [each.name for each in gres.resources(own.state(), [], {})] == ["acme", "gpu"]

@@ -45,8 +45,8 @@ def both(host):
 def test_a_pool_has_both_vendors_and_one_socket(both):
     state = served(both, POOL, registered=frozenset({"rdma/all", "amd.com/nic"}))
     assert verbs(state, "rdma/all") == {"infiniband/uverbs0", "infiniband/uverbs1"}
-    assert sorted(offer.resource for offer in state.offers.values()) == ["amd.com/nic", "rdma/all"]
-    assert sorted(each.name for each in state.diagnosis.resources) == ["amd.com/nic", "rdma/all"]
+    assert [offer.resource for offer in state.offers.values()] == ["rdma/all"]  # and no NIC is offered whole
+    assert [each.name for each in state.diagnosis.resources] == ["rdma/all"]
     assert {state.components[f"{name}.device-plugin"].state for name in ("mellanox", "pensando")} == {"ready"}
 
 
@@ -66,11 +66,13 @@ def test_vendors_with_one_default_name_share_that_pool(host):
 
 
 @pytest.mark.parametrize(("gone", "left"), [("mellanox", 1), ("pensando", 0)])
-@pytest.mark.parametrize("how", ["disabled", "unloaded", "no plugin"])
+@pytest.mark.parametrize("how", ["disabled", "blacklisted", "no plugin"])
 def test_a_pool_goes_on_with_the_other_vendor(both, gone, left, how):
     key = {"disabled": "enabled", "no plugin": "devicePlugin"}.get(how)
     if key is None:
-        both.unload({"mellanox": "mlx5_ib", "pensando": "ionic_rdma"}[gone])
+        both.unload(module := {"mellanox": "mlx5_ib", "pensando": "ionic_rdma"}[gone])
+        assert usable(served(both, POOL))["rdma/all"] == []  # it is about to be loaded
+        both.write("/etc/modprobe.d/a.conf", f"blacklist {module}")
     config = POOL + (f"vendors: {{{gone}: {{{key}: false}}}}" if key else "")
     state = served(both, config, registered=frozenset({"rdma/all"}))
     assert verbs(state, "rdma/all") == {f"infiniband/uverbs{left}"}
@@ -199,3 +201,34 @@ def test_one_makers_rdma_stack_is_not_advised_for_anothers_nics(host):
     assert host.decide().state.components["nvidia.peermem"].remedy.startswith("Install pensando's own")
     host.add_nic(number=1)
     assert "MLNX_OFED" in host.decide().state.components["nvidia.peermem"].remedy
+
+
+def test_a_nic_is_in_a_pool_or_offered_whole(both):
+    add_pensando(both, "0000:0a:00.0", 2)
+    add_efa(both, number=3)
+    state = served(both, "rdma: {pools: [{resourceName: rdma/one, selectors: {pciAddresses: ['09:00.0']}}]}")
+    assert (verbs(state, "rdma/one"), usable(state)["amd.com/nic"]) == (
+        {"infiniband/uverbs1"},
+        ["0000:0a:00.0"],
+    )
+    state = served(both, POOL)
+    assert (len(verbs(state, "rdma/all")), usable(state)["vpc.amazonaws.com/efa"]) == (3, ["rdmap16s27"])
+
+
+def test_a_pod_with_a_virtual_function_withholds_no_whole_nic(both):
+    both.function("0000:09:00.1", "1dd8:1003", "020000", driver="ionic")
+    both.link("/sys/devices/pci0000:09/0000:09:00.1/physfn", "/sys/devices/pci0000:09/0000:09:00.0")
+    state = served(both, holdings=(Holding("amd.com/vnic", ("0000:09:00.1",)),))
+    assert usable(state)["amd.com/nic"] == ["0000:09:00.0"]
+
+
+def test_a_vendor_that_is_opted_out_holds_up_no_other(both):
+    both.memory = replace(both.memory, node_labels={"accelnode.io/deploy.pensando": "false"})
+    both.unload("ib_uverbs")
+    assert steps(both.decide())["mellanox", "ib_uverbs"] == "would-load"
+    for round_ in range(3):
+        both.load("ib_uverbs")
+        both.decide(now=1000.0 + round_)
+        both.unload("ib_uverbs")
+        state = both.decide(now=1000.5 + round_).state
+    assert state.components["mellanox.driver"].reason == "kept-out"

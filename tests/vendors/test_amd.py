@@ -31,6 +31,7 @@ from tests.support.amd import (
     load_amdgpu,
     set_mode,
 )
+from tests.support.blocking import blocked
 from tests.support.checking import plan_for
 from tests.support.faults import alarms
 
@@ -428,3 +429,11 @@ def test_a_snapshot_has_the_partitions_and_no_serial_number(host, tmp_path):
     state = served(host)
     assert usable(state) == {GPU: [FIRST, *xcp(0)]}
     assert (labeller(state)["vram"], state.facts.vendors[0].driver.dmabuf) == ("96G", True)
+
+
+def test_a_kfd_node_that_blocks_costs_only_its_own_card(host):
+    add_instinct(host)
+    add_instinct(host, "0000:15:00.0", 1)
+    last = max((host.root / NODES.lstrip("/")).iterdir(), key=lambda node: int(node.name)).name
+    with blocked(host, f"{NODES}/{last}/properties"):
+        assert usable(served(host)) == {"amd.com/gpu": ["0000:05:00.0"]}

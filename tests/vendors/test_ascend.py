@@ -7,10 +7,13 @@ from hypothesis import strategies as st
 from agent.cluster.families import families_with_owners
 from agent.cluster.node import Node
 from agent.kubelet.preference import choose
+from agent.state import Sample
+from modules.verdict import ready
 from probes.pci import PciAddress
+from probes.readings import Readings
 from probes.root import HostRoot
 from probes.vendors.ascend.reader import Reader, chips_in
-from tests.support.allocation import answer, env, nodes, offer_of, served, usable
+from tests.support.allocation import KUBELET, answer, env, nodes, offer_of, served, usable
 from tests.support.ascend import DRIVER, FILES, MODULES, Chip, add_npus, captured_chips, duo
 
 NPU, INFERENCE = "huawei.com/Ascend910", "huawei.com/Ascend310P"
@@ -204,3 +207,19 @@ def test_huaweis_plugin_owns_its_labels():
 
     assert owners(annotations={"baseDeviceInfos": "{}"}) == {"mindCluster"}
     assert owners(labels={"accelerator": "huawei-Ascend910"}) == set()
+
+
+def test_after_a_reboot_the_librarys_numbers_are_awaited_again(host):
+    first, second = "0000:01:00.0", "0000:02:00.0"
+    add_npus(host, [Chip(first, 0, 0), Chip(second, 1, 1)])
+    host.write("/usr/local/Ascend/driver/lib64/driver/libdcmi.so", "x")
+    swapped = {at: Readings(traits={"minor": n, "index": n}) for at, n in ((first, "1"), (second, "0"))}
+
+    def healthy(**samples):
+        (offer,) = host.decide(kubelet=KUBELET, samples=samples).state.offers.values()
+        return {each.id: each.card for each in offer.devices.values() if each.healthy}
+
+    named = healthy(ascend=Sample(ready("sampling", ""), swapped))
+    assert named == healthy() == {"Ascend910-1": first, "Ascend910-0": second}
+    host.boot("second")
+    assert healthy() == {}

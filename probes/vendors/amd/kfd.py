@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import PurePath
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from probes.kernel_files import NoAnswerError
 from probes.pci import PciAddress
 from probes.root import HostRoot, text_of
 from probes.unknown import Unknown, Unsupported
@@ -90,7 +93,11 @@ def render_minors(directory: HostRoot, pattern: str) -> dict[int, str]:
 def _properties(directory: HostRoot, names: list[str]) -> list[bytes | Unknown]:
     paths = [f"{name}/properties" for name in names]
     if not directory.recording:
-        return directory.contents(paths)
+        with suppress(NoAnswerError):
+            return directory.contents(paths)
+        # One at a time, so that a file that blocks costs only its own card.
+        lenient = replace(directory, strict=False)
+        return [lenient.contents([path])[0] for path in paths]
     # `unique_id` is the chip's serial number, which a snapshot does not need.
     return [
         directory.examine(path, lambda file: _SERIAL.sub(b"", file.read(_PAGE_BYTES)), _PAGE_BYTES)

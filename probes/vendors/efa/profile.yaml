@@ -50,6 +50,7 @@ resource:
 
 rdma:
   alwaysActive: true
+  namedOnly: true  # a program that expects InfiniBand or RoCE cannot use it
   traffic:
     transmitBytes: [tx_bytes]
     receiveBytes: [rx_bytes]
