@@ -63,6 +63,7 @@ class PciFunction(Struct, frozen=True):
     physical_function: PciAddress | None  # a guest sees none, so there a VF is an ordinary device
     total_vfs: int | None
     active_vfs: int | None
+    vf_device_id: str | None = None  # of the virtual functions that it can have
 
     @property
     def subsystem_id(self) -> str:
@@ -116,7 +117,9 @@ class BusScanner:
         found = reads.gather(
             "function", {name: partial(self._read, name) for name in names}, takes_lock=False
         )
-        functions = {name: each for name, each in found.items() if isinstance(each, PciFunction)}
+        functions = _without_unlinked_vfs(
+            {name: each for name, each in found.items() if isinstance(each, PciFunction)}
+        )
         locked = reads.gather(
             "locked", {name: partial(_read_locked, self._host, each) for name, each in functions.items()}
         )
@@ -169,11 +172,29 @@ class BusScanner:
             physical_function=PciAddress.parse(entry.link_name("physfn") or ""),
             total_vfs=parse_integer(total_vfs),
             active_vfs=None,
+            vf_device_id=_hex(entry.text("sriov_vf_device"), 4) if total_vfs else None,
         )
         if function.device_id is None or self._wanted(function):
             return function
         self._others.add(name)
         return None
+
+
+def _without_unlinked_vfs(functions: dict[str, PciFunction]) -> dict[str, PciFunction]:
+    """The kernel links a virtual function to its parent after adding it, and unlinks it before unbinding it.
+
+    In between it would pass for a card of its own, and then be missed.
+    """
+
+    def kind(function: PciFunction, device_id: str | None) -> tuple[str, str, str | None]:
+        return function.path.rpartition("/")[0], function.vendor_id, device_id
+
+    virtual = {kind(each, each.vf_device_id) for each in functions.values() if each.vf_device_id}
+    return {
+        name: each
+        for name, each in functions.items()
+        if each.physical_function or each.total_vfs is not None or kind(each, each.device_id) not in virtual
+    }
 
 
 def _read_locked(host: HostRoot, function: PciFunction) -> dict[str, object]:
