@@ -24,6 +24,8 @@ SECOND_LAB = {
         "test_runbook",
         "test_runtime",
         "test_soak",
+        "test_spare_cards",
+        "test_sriov",
         "test_turns",
     ),
 }

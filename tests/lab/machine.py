@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 import shlex
 import socket
 import subprocess
@@ -31,6 +32,12 @@ MODULES = (
     *("nvidia_peermem", "cambricon_peermem", "nvidia_uvm", "nvidia", "cambricon_drv", "hycu", "unnamed"),
     *("rdma_ucm", "ib_umad", "mlx5_ib", "ib_uverbs", "mlx5_core"),
 )
+# Opens every node but the terminals, and fails at one that it may not open.
+OPEN_NODES = """for node in /dev/* /dev/*/*; do
+    case $node in /dev/fd/* | /dev/pts/* | /dev/std* | /dev/tty | /dev/ptmx | /dev/core) continue; esac
+    if [ -c $node ]; then : <>$node; echo $node; fi
+done; env"""
+USUAL_NODES = {f"/dev/{name}" for name in ("null", "zero", "full", "random", "urandom")}
 
 
 def soon(check):
@@ -194,6 +201,11 @@ class Guest:
             name: count for name, count in listed if name in ALLOCATABLE or ("/" in name and count != "0")
         }
 
+    def registered_ids(self, resource):
+        """As the kubelet has them."""
+        checkpoint = json.loads(self.sh("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"))
+        return set(checkpoint["Data"]["RegisteredDevices"].get(resource) or ())
+
     def is_healthy(self):
         status = self.status()
         assert status["ready"], status["condition"]
@@ -213,6 +225,14 @@ class Guest:
         finally:
             self.sh("systemctl stop reset")
 
+    @contextmanager
+    def held(self, vendor):
+        self.sh(f"accelnode hold {vendor}")
+        try:
+            yield
+        finally:
+            self.sh(f"accelnode release {vendor}")
+
     def stuck_threads(self):
         return int(self.sh("grep -l query_port /proc/[0-9]*/task/*/stack 2>/dev/null | wc -l"))
 
@@ -226,6 +246,22 @@ class Guest:
         """Returns the words that the script printed, and leaves the pod running."""
         self.create_pod(name, resources, script, then)
         return self.pod_output(name)
+
+    def try_nodes(self, *requests):
+        """Starts a pod for each request. Returns the nodes that each could open, and its variables."""
+        names = [f"pod-{secrets.token_hex(4)}" for _ in requests]
+        for name, resources in zip(names, requests, strict=True):
+            self.create_pod(name, resources, OPEN_NODES)
+        return [
+            (
+                {line for line in lines if line.startswith("/dev/")} - USUAL_NODES,
+                dict(line.split("=", 1) for line in lines if "=" in line),
+            )
+            for lines in (self.pod_log(name).splitlines() for name in names)
+        ]
+
+    def uverbs(self, address):
+        return "/dev/infiniband/" + self.sh(f"ls /sys/bus/pci/devices/{address}/infiniband_verbs")
 
     def create_pod(
         self, name, resources, script, then="exec sleep 9999", annotations=None, main=None, **more

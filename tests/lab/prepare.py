@@ -113,6 +113,12 @@ def libraries(directory, system, sources):
         run("chroot", root, compiler, *options, "-o", f"/tmp/{file}", f"/tmp/libraries/{source}.c")
         shutil.copy(root / "tmp" / file, directory / "usr/lib64")
         (directory / "usr/lib64" / soname).symlink_to(file)
+    # Where nothing looks for it: a test installs it along with the cards.
+    files = '-DTROUBLE="/run/dcmi-trouble"', '-DCHIPS="/usr/local/Ascend/chips"'
+    options = "-shared", "-fPIC", "-w", "-Wl,-soname,libdcmi.so", *files
+    run("chroot", root, compiler, *options, "-o", "/tmp/libdcmi.so", "/tmp/libraries/dcmi.c")
+    (directory / "usr/share/lab").mkdir(parents=True)
+    shutil.move(root / "tmp/libdcmi.so", directory / "usr/share/lab")
     (directory / "usr/bin").mkdir()
     shutil.copy(sources / "mx-smi", directory / "usr/bin")
     tool = "/tmp/libraries/nvidia-smi.c", "/tmp/libnvidia-ml.so.570.133.20"

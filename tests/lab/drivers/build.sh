@@ -26,11 +26,14 @@ nvidia_peermem=nvidia-peermem:peermem:-DGET_PAGES=nvidia_p2p_get_pages
 cambricon_peermem=cambricon-peermem:peermem:"-DGET_PAGES=cn_p2p_get_pages -DCAMBRICON"
 good=/tmp/build/good/Module.symvers
 
-variant good "" labbus:labbus mlx5_core:mlx5_core mlx5_ib:mlx5_ib nouveau:nouveau hycu:hycu unnamed:unnamed \
+variant good "" labbus:labbus mlx5_core:nic_core mlx5_ib:nic_rdma nouveau:nouveau hycu:hycu unnamed:unnamed \
     nvidia:nvidia nvidia-uvm:nvidia_uvm "$nvidia_peermem -DCLIENT=nv_mem" \
-    cambricon-drv:cambricon_drv "$cambricon_peermem -DCLIENT=mlu_peer_mem"
+    cambricon-drv:cambricon_drv "$cambricon_peermem -DCLIENT=mlu_peer_mem" \
+    ionic:nic_core:-DPENSANDO ionic_rdma:nic_rdma:-DPENSANDO amdgpu:amdgpu \
+    drv_pcie_host:ascend_pcie drv_devmng_host:ascend_chips drv_davinci_intf_host:ascend_node:-DNODE=davinci_manager \
+    drv_devmm_host:ascend_node:-DNODE=devmm_svm drv_pcie_hdc_host:ascend_node:-DNODE=hisi_hdc
 variant stub $good "$nvidia_peermem"
-variant inbox $good mlx5_ib:mlx5_ib:-DINBOX
+variant inbox $good mlx5_ib:nic_rdma:-DINBOX
 # Built against an RDMA stack whose function has another checksum.
 sed '/ib_register_peer_memory_client/s/^0x[0-9a-f]*/0x12345678/' $good >/tmp/build/other.symvers
 variant stale /tmp/build/other.symvers "$nvidia_peermem -DCLIENT=nv_mem"

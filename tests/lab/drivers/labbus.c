@@ -6,6 +6,7 @@
 
 #define VPD_CAPABILITY 0xe0
 #define ACS_CAPABILITY 0x100
+#define SRIOV_CAPABILITY 0x100 // an endpoint's, where a port has ACS
 #define BAR_SIZE SZ_16M
 
 struct record {
@@ -40,7 +41,8 @@ static int config_read(struct pci_bus *bus, unsigned int devfn, int where, int s
 	return PCIBIOS_SUCCESSFUL;
 }
 
-// Read-only, except the window onto vital product data, ACS control, and the command register beside BARs.
+// Read-only, except the window onto vital product data, the controls of ACS and SR-IOV,
+// and the command register beside BARs.
 static int config_write(struct pci_bus *bus, unsigned int devfn, int where, int size, u32 value)
 {
 	struct record *function = find(pci_domain_nr(bus), bus->number, devfn);
@@ -49,6 +51,9 @@ static int config_write(struct pci_bus *bus, unsigned int devfn, int where, int 
 	if (function && function->memory && where == PCI_COMMAND)
 		memcpy(function->config + where, &value, sizeof(u16));
 	if (function && function->config[ACS_CAPABILITY] && where == ACS_CAPABILITY + PCI_ACS_CTRL)
+		memcpy(function->config + where, &value, sizeof(u16));
+	if (function && function->config[SRIOV_CAPABILITY] == PCI_EXT_CAP_ID_SRIOV &&
+	    (where == SRIOV_CAPABILITY + PCI_SRIOV_CTRL || where == SRIOV_CAPABILITY + PCI_SRIOV_NUM_VF))
 		memcpy(function->config + where, &value, sizeof(u16));
 	if (function && where == VPD_CAPABILITY + PCI_VPD_ADDR) {
 		memset(function->config + VPD_CAPABILITY + PCI_VPD_DATA, 0, 4);

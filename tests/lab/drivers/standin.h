@@ -1,4 +1,5 @@
 // What the stand-in drivers share: character devices that open and do nothing.
+#pragma once
 #include <linux/fs.h>
 #include <linux/idr.h>
 #include <linux/module.h>

@@ -1,21 +1,18 @@
-// Registers a minimal device with the kernel's real RDMA core, which then creates its uverbs node.
-// Unless built as INBOX, it also stands in for OFED's peer-memory API.
+// mlx5_ib or ionic_rdma. It registers a minimal device with the kernel's real RDMA core, which then creates
+// its uverbs node. Unless built as INBOX, mlx5_ib also stands in for OFED's peer-memory API.
 #include <linux/sched/signal.h>
-#include "standin.h"
+#include "nic.h"
 #include <rdma/ib_verbs.h>
 
 static char *port_down = ""; // the address of a card whose port is down
 module_param(port_down, charp, 0644);
-
-extern void *(*mlx5_added)(struct pci_dev *card);
-extern void (*mlx5_removed)(void *rdma);
 
 struct nic { struct ib_device ib; };
 struct session { struct ib_ucontext ib; };
 
 static struct kobject *peers;
 
-#ifndef INBOX
+#if !defined(INBOX) && !defined(PENSANDO)
 struct kobject *ib_register_peer_memory_client(const char *name);
 struct kobject *ib_register_peer_memory_client(const char *name)
 {
@@ -70,8 +67,13 @@ static int query_gid(struct ib_device *device, u32 port, int index, union ib_gid
 static int describe_port(struct ib_device *device, u32 port, struct ib_port_immutable *immutable)
 {
 	immutable->gid_tbl_len = 1;
-	immutable->core_cap_flags = RDMA_CORE_CAP_PROT_IB;
+	immutable->core_cap_flags = PROTOCOL;
 	return 0;
+}
+
+static enum rdma_link_layer link_layer(struct ib_device *device, u32 port)
+{
+	return LINK_LAYER;
 }
 
 static int open_session(struct ib_ucontext *context, struct ib_udata *udata)
@@ -85,12 +87,13 @@ static void close_session(struct ib_ucontext *context)
 
 static const struct ib_device_ops verbs = {
 	.owner = THIS_MODULE,
-	.driver_id = RDMA_DRIVER_MLX5,
+	.driver_id = RDMA_DRIVER,
 	.uverbs_abi_ver = 1,
 	.query_device = query_device,
 	.query_port = query_port,
 	.query_gid = query_gid,
 	.get_port_immutable = describe_port,
+	.get_link_layer = link_layer,
 	.alloc_ucontext = open_session,
 	.dealloc_ucontext = close_session,
 	INIT_RDMA_OBJ_SIZE(ib_ucontext, session, ib),
@@ -105,7 +108,7 @@ static void *add(struct pci_dev *card)
 	nic->ib.num_comp_vectors = 1;
 	nic->ib.dev.parent = &card->dev;
 	ib_set_device_ops(&nic->ib, &verbs);
-	WARN_ON(ib_register_device(&nic->ib, "mlx5_%d", NULL));
+	WARN_ON(ib_register_device(&nic->ib, RDMA_DEVICE, NULL));
 	return nic;
 }
 
@@ -121,12 +124,14 @@ static int __init start(void)
 {
 	struct pci_dev *card = NULL;
 
+#ifndef PENSANDO
 	peers = kobject_create_and_add("memory_peers", sysfs_get_dirent(kernel_kobj->sd, "mm")->priv);
-	while ((card = pci_get_device(0x15b3, 0x1021, card)))
+#endif
+	while ((card = pci_get_device(VENDOR, PCI_ANY_ID, card)))
 		if (card->driver)
 			pci_set_drvdata(card, add(card));
-	mlx5_added = add;
-	mlx5_removed = drop;
+	card_added = add;
+	card_removed = drop;
 	return 0;
 }
 
@@ -134,9 +139,9 @@ static void __exit stop(void)
 {
 	struct pci_dev *card = NULL;
 
-	mlx5_added = NULL;
-	mlx5_removed = NULL;
-	while ((card = pci_get_device(0x15b3, 0x1021, card)))
+	card_added = NULL;
+	card_removed = NULL;
+	while ((card = pci_get_device(VENDOR, PCI_ANY_ID, card)))
 		if (card->driver)
 			drop(pci_get_drvdata(card));
 	kobject_put(peers);
