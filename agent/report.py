@@ -38,6 +38,8 @@ def device_json(device: Device) -> Json:
         "physicalFunction": str(function.physical_function) if function.physical_function else None,
         "reserved": device.reserved,
         "excluded": device.excluded,
+        "attributes": dict(device.attributes),
+        "parts": [[node.path for node in unit.nodes if node.present] for unit in device.units],
     }
 
 

@@ -281,7 +281,8 @@ class _Planner(Struct, frozen=True):
                 for expected in vendor.profile.driver.expected_blacklists:
                     if place.startswith(f"{expected.file}:"):
                         message = f"{place} keeps {name} for {expected.installer} to load"
-                        return _left_to(expected.installer, message)
+                        remedy = f"Read its log. If it is not meant to, remove the entry: {place}"
+                        return waiting("loaded-by-others", message, remedy)
                 return failed("blacklisted", f"{subject} is blacklisted", f"Remove the entry: {place}")
             if self.history.get(needed, ModuleHistory()).kept_out:
                 return failed(

@@ -84,23 +84,33 @@ def _read_dmesg(device: Device) -> str:
 
 
 def _nodes(vendor: VendorFacts, device: Device) -> Verdict | None:
+    key = f"vendors.{vendor.name}.deviceNodes"
     if not device.nodes:
         return failed(
             "nodes-unknown",
             f"sysfs shows no device node for {device.address}",
-            f"List each card's nodes in vendors.{vendor.name}.deviceNodes.",
+            f"List each card's nodes in {key}.",
         )
-    for other in vendor.cards if "minor" in vendor.profile.attributes else ():
-        if other.address != device.address and (both := set(other.minors) & set(device.minors)):
-            message = f"{device.address} and {other.address} both have the number {min(both)}"
-            remedy = f"List each card's nodes in vendors.{vendor.name}.deviceNodes."
-            if set(other.nodes) & set(device.nodes):
-                return failed("nodes-ambiguous", message, remedy)
+    for node in device.nodes:
+        if node.usable and len(cards := vendor.cards_by_node.get(node.path, ())) > 1:
+            return failed(
+                "nodes-ambiguous",
+                f"{' and '.join(cards)} each claim {node.path}",
+                f"List each card's nodes in {key}.",
+            )
     for node in (*device.nodes, *vendor.shared_nodes):
         if not node.required or node.usable:
             continue
         if node.present is None:
             return waiting("unknown", "/dev cannot be read")
+        if "{minor}" in node.path and (source := vendor.profile.attributes.get("minor")):
+            where = source.file or source.entry or "the driver's files or its library"
+            message = f"the number in the name of {device.address}'s node was not found in {where}"
+            return waiting(
+                "nodes-missing",
+                message,
+                f"Run as root, and check its driver. Or list each card's nodes in {key}.",
+            )
         if "{" in node.path:
             return waiting("nodes-missing", f"the driver has not said which {node.path} is {device.address}")
         if node.stale:

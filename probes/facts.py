@@ -215,6 +215,17 @@ class VendorFacts(Struct, frozen=True, dict=True):
         return {node.path: node.container_path for node in self.shared_nodes if node.container_path}
 
     @cached_property
+    def cards_by_node(self) -> dict[str, list[str]]:
+        """The addresses of the cards whose number leads to each node."""
+        numbered = [node.path for node in self.profile.nodes.per_device if "{minor}" in node.path]
+        found: dict[str, list[str]] = {}
+        for card in self.cards:
+            paths = {each.replace("{minor}", str(minor)) for each in numbered for minor in card.minors}
+            for path in paths.intersection(node.path for node in card.nodes):
+                found.setdefault(path, []).append(str(card.address))
+        return found
+
+    @cached_property
     def cards(self) -> tuple[Device, ...]:
         """The devices that pods may get."""
         return tuple(d for d in self.devices if d.managed and d.role in ("accelerator", "nic"))

@@ -71,6 +71,18 @@ class Observer:
     def _is_matched(self, function: PciFunction) -> bool:
         return any(each.site.role_of(each.profile, function) for each in self._vendors)
 
+    def _left_for(self, vendor: VendorScanner, functions: tuple[PciFunction, ...]) -> tuple[PciFunction, ...]:
+        """`include` takes no card that another vendor's profile matches."""
+        if not vendor.site.include:
+            return functions
+        plain = SiteFacts()
+        return tuple(
+            function
+            for function in functions
+            if plain.role_of(vendor.profile, function)
+            or not any(plain.role_of(other.profile, function) for other in self._vendors)
+        )
+
     def expire(self) -> None:
         """The next scan also reads what is otherwise read only every minute or so."""
         self._routes.expire()
@@ -88,7 +100,13 @@ class Observer:
         bus = self._bus.scan(cards)
         devices = {
             each: read_devices(
-                host, kernel, each.profile, bus.functions if bus else (), each.site, slow, cards
+                host,
+                kernel,
+                each.profile,
+                self._left_for(each, bus.functions if bus else ()),
+                each.site,
+                slow,
+                cards,
             )
             for each in self._vendors
         }

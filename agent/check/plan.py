@@ -156,7 +156,7 @@ class Planner(Struct):
         cards = (card, nic.device) if nic else (card,)
         try:
             if device is None and vendor.profile.gpudirect.own_ports:
-                raise _UntriedError("it has network ports of its own, and uses no NIC")
+                raise _UntriedError("it uses no NIC of the host")
             if device is None:
                 raise _UntriedError("it has no RDMA NIC", "Name a device with --rdma-device.")
             if limit := limit_of(facts, "none", *cards):

@@ -73,6 +73,7 @@ def snapshot(settings: Settings, file: Path, keep_identifiers: bool, cards: tupl
         render.warn("without root, ACS and the kubelet's state are missing from it")
     replaced = "" if keep_identifiers else " Serial numbers, MACs and host names are replaced."
     count = len(look.state.facts.devices)
-    more = f", and {', '.join(cards)} with the cards like it," if cards else ""
-    click.echo(f"Saved {count} device{'s' * (count != 1)}{more} to {file}.{replaced}")
+    saved = [f"{count} device{'s' * (count != 1)}"] * bool(count or not cards)
+    saved += (f"{card} with the cards like it" for card in cards)
+    click.echo(f"Saved {' and '.join(saved)} to {file}.{replaced}")
     return 0

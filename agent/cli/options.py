@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +23,10 @@ from agent.settings import (
     resolve,
 )
 from modules import stuck
+from probes.devices import is_sought
 from probes.document import suggest
+
+log = logging.getLogger(__name__)
 
 Command = Callable[..., int]
 Options = Mapping[str, str | None]
@@ -131,4 +135,7 @@ def check_vendors(settings: Settings, names: Iterable[str]) -> list[str]:
     for name in names:
         if name.lower() not in known:
             raise SettingsError(f"unknown vendor {name!r}; {suggest(name, known)}")
+    for profile in (each for each in settings.profiles if each.name in map(str.lower, names)):
+        if not is_sought(profile, settings.config.vendors):
+            log.warning("no such card is looked for until vendors.%s.enabled is true", profile.name)
     return [name.lower() for name in names]

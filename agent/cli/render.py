@@ -76,6 +76,8 @@ def draw_devices(report: Json) -> None:
 def _device_row(device: Json) -> list[object]:
     remarks = [name for name in ("reserved", "excluded") if device[name]]
     remarks += [f"VF of {device['physicalFunction']}"] if device["physicalFunction"] else []
+    remarks += [f"{len(device['parts'])} parts"] * bool(device.get("parts"))
+    remarks += filter(None, [device.get("attributes", {}).get("shape")])
     return [
         *(
             device["address"],

@@ -129,7 +129,7 @@ def _peermem(facts: HostFacts, vendor: VendorFacts, steps: Sequence[Step], polic
     if verdict := left_alone(vendor, policy):
         return verdict
     if vendor.profile.gpudirect.own_ports:
-        return skipped("not-needed", "its cards have network ports of their own")
+        return skipped("not-needed", "its cards use no NIC of the host")
     if not vendor.profile.peermem.builtin:
         return skipped("unsupported", "no peer-memory module is known for it")
     if not facts.rdma_vendors or has_builtin_client(facts, vendor) is not False:

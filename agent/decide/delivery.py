@@ -63,12 +63,18 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
         nodes = tuple(node.path for node in device.nodes if node.usable)
         card = cards.get(str(device.address), Card(vendor.name))
         if nodes and device in usable and _complete(device.nodes):
-            names = str(index), str(device.address), card.id, device.identity.uuid, *device.rdma_devices
+            # Where a profile knows the numbers, a container asks by those, as the maker's tools do.
+            by_minor = "minor" in vendor.profile.attributes and len(device.minors) == max(
+                len(device.units), 1
+            )
+            first = str(index) if not by_minor else None if device.units else str(device.minors[0])
+            names = first, str(device.address), card.id, device.identity.uuid, *device.rdma_devices
             ids = unit_ids(card) if len(unit_ids(card)) == len(device.units) else []
             yield CdiDevice(tuple(name for name in dict.fromkeys(names) if name and name not in ids), nodes)
             for number, (name, unit) in enumerate(zip(ids, device.units, strict=False)):
+                place = str(unit.minor) if by_minor else f"{index}:{number}"
                 own = tuple(node.path for node in unit.nodes if node.usable)
-                yield CdiDevice((f"{index}:{number}", name), own, whole=False)
+                yield CdiDevice(tuple(dict.fromkeys((place, name))), own, whole=False)
             for number, part in enumerate(partitions_of(device, card) or ()):
                 if part.nodes:
                     yield CdiDevice((f"{index}:{number}", part.uuid), (*nodes, *part.nodes), whole=False)

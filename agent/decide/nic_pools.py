@@ -136,15 +136,22 @@ def _shared(
     for pool in config.pools:
         if pool.replicas and (some := [each for each in members if _is_in(pool, each)]):
             yield pool, some, _vendors_of(some)
-    usual: dict[str, tuple[SharedPool, list[NicVendor]]] = {}
+    usual: dict[str, list[NicVendor]] = {}
     for vendor in vendors if not config.pools else ():
-        if (resource := vendor.resource) and resource.pooled:
-            usual.setdefault(resource.name, (SharedPool(resource.name, resource.replicas), []))[1].append(
-                vendor
-            )
-    for pool, makers in usual.values():
+        if vendor.resource and vendor.resource.pooled:
+            usual.setdefault(vendor.resource.name, []).append(vendor)
+    for name, makers in usual.items():
         names = {each.facts.name for each in makers}
-        yield pool, [each for each in members if each.nic.vendor in names and not each.parent], makers
+        nics = [each for each in members if each.nic.vendor in names and not each.parent]
+        yield SharedPool(name, _replicas(makers)), nics, makers
+
+
+def _replicas(vendors: Sequence[NicVendor]) -> int:
+    """Of a default pool that several share: the most that is configured, or else that a profile gives."""
+    pairs = ((each.resource, each.facts.profile.resource) for each in vendors)
+    return max(
+        (usual is None or own.replicas != usual.replicas, own.replicas) for own, usual in pairs if own
+    )[1]
 
 
 def _vendors_of(members: Iterable[_Member]) -> list[NicVendor]:

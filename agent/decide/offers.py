@@ -113,7 +113,9 @@ def card_stock(
             units.setdefault(own, []).append(_partition(whole, part))
             shapes.add(part.shape)
     offers, trouble = [], None
-    for name, some in sorted(units.items()) or [(resource.name, [])]:
+    # Until a card has an id, its resource is listed empty.
+    due = {resource.name_for(card.function.device_id) or resource.name for card in vendor.cards}
+    for name, some in sorted(units.items()) or [(each, []) for each in sorted(due or [resource.name])]:
         own_count = (count for glob, count in wanted.replicas_by_resource.items() if matches(name, [glob]))
         replicas = next(own_count, resource.replicas)
         shared = replicas > 1

@@ -80,7 +80,9 @@ def resources(
                 files=tuple(node.path for node in own if node.required),
                 cores=_cores(sockets, near.get(address, frozenset())),
                 links=tuple(
-                    -1 if (at, chip) == (address, own) else links_between(address, at, state.cards)
+                    -1
+                    if (at, chip) == (address, own)
+                    else int(at == address) or links_between(address, at, state.cards)
                     for at, chip in chips
                 ),
                 flags=tuple(sorted(flags or [_NO_VARIABLES])) if names[address] == _USUAL_NAME else (),
@@ -115,7 +117,7 @@ def _name(state: NodeState, card: Device) -> str:
 
 def _type(device: Device, card: Card | None) -> str:
     """As Slurm's own detection spells it. It would take a leading digit for a count."""
-    word = _word(model_of(card, device))
+    word = _word(f"{model_of(card, device)} {device.attributes.get('shape', '') if device.units else ''}")
     return word if word[:1].isalpha() else _word(f"{device.vendor} {word}")
 
 

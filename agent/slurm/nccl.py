@@ -52,6 +52,8 @@ def _ports(pair: Pair) -> Iterator[str]:
         yield from [pair.nearer.name] if pair.nearer else nic.rdma_devices
         return
     for port in nic.ports:
+        if port.link_layer not in (None, "Ethernet", "InfiniBand"):  # NCCL reaches it through a plugin
+            continue
         if port.up is not False or pair.nic.down:
             yield f"{port.device}:{port.number}"
 

@@ -38,7 +38,8 @@ def shared_cards(profile: Profile, other: Profile) -> tuple[str, str] | None:
     """The key in `profile`, and the cause."""
     if profile.pci.vendor != other.pci.vendor:
         return None
-    for (index, ours), theirs in product(enumerate(profile.pci.match), other.pci.match):
+    taking = [match for match in other.pci.match if not match.opt_in]
+    for (index, ours), theirs in product(enumerate(profile.pci.match), taking):
         pairs = (sorted(pair, key=len) for pair in product(ours.classes, theirs.classes))
         classes = [narrow for wide, narrow in pairs if narrow.startswith(wide)]
         if classes and (ids := next(_common_ids(ours, theirs), None)):

@@ -12,6 +12,8 @@ from agent.slurm import gres
 from agent.state import Holding
 from probes.attributes import minors_in
 from tests.support.allocation import KUBELET, answer, env, findings, nodes, offer_of, usable
+from tests.support.amd import add_instinct
+from tests.support.host import uuid_of
 from tests.support.profiles import OwnProfiles
 
 ANVIL = "acme.example/anvil"
@@ -108,7 +110,8 @@ def test_chips_are_offered_singly_and_preferred_together(host, acme):
     devices = spec_json(state.specs["acme"])["devices"]
     given_by = {d["name"]: [node["path"] for node in d["containerEdits"]["deviceNodes"]] for d in devices}
     assert len(given_by) == len(devices)
-    assert (given_by["anvil-2"], given_by["0"]) == (["/dev/acme2"], ["/dev/acme2", "/dev/acme3"])
+    assert given_by["anvil-2"] == given_by["2"] == ["/dev/acme2"]
+    assert (given_by["4"], given_by["0000:01:00.0"]) == (["/dev/acme4"], ["/dev/acme2", "/dev/acme3"])
 
 
 def test_chips_stay_listed_while_their_card_is_away(host, acme):
@@ -185,7 +188,7 @@ def test_two_cards_with_one_number_go_to_no_pod(host, acme):
 def test_slurm_gets_a_line_for_each_chip(host, acme):
     add(host, "01", 2, 3)
     lines = [(each.files, each.links) for each in gres.resources(acme.state(), [], {})]
-    assert lines == [(("/dev/acme2",), (-1, 0)), (("/dev/acme3",), (0, -1))]
+    assert lines == [(("/dev/acme2",), (-1, 1)), (("/dev/acme3",), (1, -1))]
 
 
 def test_a_renamed_module_that_has_the_card_will_do(host):
@@ -207,13 +210,13 @@ def test_listed_nodes_give_the_numbers_too(host, acme):
     assert (nodes(one), env(one)) == ({"acme1", "acme_ctl"}, {"CHIPS": "1"})
 
 
-def test_an_id_beats_another_cards_index_in_the_cdi_spec(host):
-    add(host, "01", 1)
-    add(host, "02", 0)
-    spec = OwnProfiles(host, PROFILE, "name: acme\nresource: {id: '{minor}'}").state().specs["acme"]
+def test_an_id_beats_another_cards_number_in_the_cdi_spec(host):
+    add(host, "01", 1, slot=0)
+    add(host, "02", 0, slot=1)
+    spec = OwnProfiles(host, PROFILE, "name: acme\nresource: {id: '{slot}'}").state().specs["acme"]
     assert [(each.names, each.nodes) for each in spec.devices] == [
-        (("0000:01:00.0", "1"), ("/dev/acme1",)),
-        (("0000:02:00.0", "0"), ("/dev/acme0",)),
+        (("0000:01:00.0", "0"), ("/dev/acme1",)),
+        (("0000:02:00.0", "1"), ("/dev/acme0",)),
     ]
 
 
@@ -244,3 +247,28 @@ def test_slurm_gives_two_vendors_gpus_two_names(host):
     add(host, "01", 0)
     own = OwnProfiles(host, PROFILE, "name: acme\nreplaceable: true\nresource: {name: acme.example/gpu}")
     assert [each.name for each in gres.resources(own.state(), [], {})] == ["acme", "gpu"]
+
+
+def test_a_card_without_a_number_says_where_it_was_sought_under_its_own_resource(host, acme):
+    add(host, "01", ids="1bcf:0021")
+    state = acme.state()
+    finding = findings(state)["nodes-missing"]
+    assert (finding.evidence.endswith("not found in chips"), "deviceNodes" in finding.remedy) == (True, True)
+    assert [each.name for each in state.diagnosis.resources] == ["acme.example/hammer"]
+
+
+def test_two_gpus_to_which_the_driver_gives_one_minor_go_to_no_pod(host):
+    host.add_gpu("0000:01:00.0", 0)
+    host.add_gpu("0000:02:00.0", 1)
+    host.nvidia_gpu("0000:02:00.0", 0, "A100", uuid_of(1))
+    assert host.decide().state.components["nvidia.driver"].reason == "nodes-ambiguous"
+
+
+def test_a_profile_for_radeons_leaves_the_instincts_to_amd(host):
+    add_instinct(host)
+    add(host, "01", 0, ids="1002:744c", kind="030000")
+    own = OwnProfiles(
+        host, "name: radeon\npci: {vendor: 1002, match: [{role: accelerator, classes: ['0300']}]}"
+    )
+    for config in ("", "vendors: {amd: {include: ['744c']}}"):
+        assert [each.vendor for each in own.state(config).facts.devices] == ["radeon", "amd"]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from agent.config import ReloadOptions
 from agent.maintenance.assess import Subject
 from agent.memory import Hold
+from agent.slurm.nccl import ib_hca
 from agent.state import Holding
 from probes.root import HostRoot
 from tests.support.allocation import KUBELET, answer, env, findings, nodes, served, usable
@@ -232,3 +233,26 @@ def test_a_vendor_that_is_opted_out_holds_up_no_other(both):
         both.unload("ib_uverbs")
         state = both.decide(now=1000.5 + round_).state
     assert state.components["mellanox.driver"].reason == "kept-out"
+
+
+@pytest.mark.parametrize(("own", "expected"), [("", 10), ("replicas: 5", 10), ("replicas: 20", 20)])
+def test_configured_replicas_beat_the_other_vendors_default(host, own, expected):
+    host.add_nic()
+    add_broadcom(host, number=1)
+    state = served(host, f"vendors: {{mellanox: {{replicas: 10}}, broadcom: {{{own}}}}}")
+    assert len(usable(state)[USUAL]) == expected
+
+
+def test_peer_memory_behind_an_unloaded_api_module_has_a_finding(host):
+    host.add_gpu()
+    add_pensando(host)
+    host.install("ib_peer_mem")
+    host.peer_api(False)
+    assert findings(host.decide(live=False).state)["module-not-loaded"].subject == "nvidia_peermem"
+
+
+def test_nccl_is_not_told_of_an_efa(host):
+    host.add_gpu()
+    add_efa(host)
+    topology = host.decide().state.diagnosis.topology
+    assert (len(topology.pairs), ib_hca(topology)) == (1, None)

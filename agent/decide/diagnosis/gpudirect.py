@@ -70,7 +70,7 @@ def answers(case: Case, vendor: VendorFacts) -> list[tuple[Device, Pair | None, 
 def _answer(case: Case, vendor: VendorFacts, card: Device, pair: Pair | None) -> Answer:
     facts = case.facts
     if vendor.profile.gpudirect.own_ports:
-        return _none("it has network ports of its own, and uses no NIC")
+        return _none("it uses no NIC of the host")
     if pair is None and not facts.other_nics:
         ports = any(device.role == "vm-network" for device in facts.devices)
         return _none("this host has no RDMA NIC" + ", only the VM's own network port" * ports)
@@ -79,9 +79,11 @@ def _answer(case: Case, vendor: VendorFacts, card: Device, pair: Pair | None) ->
     if not has_route(vendor):
         return _unknown("no way to do it is known for this vendor")
     if pair is None:
-        return _unknown(f"no profile covers this host's RDMA devices, such as {_named(facts.other_nics[0])}")
+        return _unknown(
+            f"no profile in use covers this host's RDMA devices, such as {_named(facts.other_nics[0])}"
+        )
     if pair.nearer:
-        return _unknown(f"its nearest RDMA device is {_named(pair.nearer)}, which no profile covers")
+        return _unknown(f"its nearest RDMA device is {_named(pair.nearer)}, which no profile in use covers")
     return _of_pair(case, vendor, pair)
 
 

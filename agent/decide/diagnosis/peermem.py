@@ -25,6 +25,7 @@ from probes.topology import Pair
 
 
 def findings(case: Case) -> Iterator[Finding]:
+    optional = [step.module for step in case.steps if step.part == "optional"]  # these have no finding yet
     for vendor, state in case.in_use():
         yield from _without_route(case, vendor, state)
         step = next((s for s in case.steps if s.vendor == vendor.name and s.part == "peermem"), None)
@@ -38,7 +39,10 @@ def findings(case: Case) -> Iterator[Finding]:
         yield from _both_variants(vendor)
         if step.verdict.done:
             yield from _registration(case.facts, vendor, module)
-        elif not step.after and step.verdict.reason not in ("after-driver", "installer-at-work"):
+        elif step.after in (None, *optional) and step.verdict.reason not in (
+            "after-driver",
+            "installer-at-work",
+        ):
             yield _not_loaded(case, vendor, step, module)
 
 

@@ -23,7 +23,8 @@ def in_readings(
     """`most` is the number of links that each card has had up. `switched` cards all have theirs wired."""
     read = [(card, each) for card in cards if (each := readings.get(str(card.address)))]
     for card, each in read:
-        if errors := each.values.get("ecc_uncorrected"):
+        told = any(code.endswith("-uncorrectable") for code in each.faults)  # by the vendor's own check
+        if (errors := each.values.get("ecc_uncorrected")) and not told:
             yield card, "ecc-uncorrected", f"its memory has had uncorrected ECC errors: {errors:.0f}"
     # A card that is partitioned has its links switched off.
     linked = [

@@ -24,9 +24,8 @@ remedies:
   reset: >-
     Drain the node, since a reset reaches every card of the XGMI hive. Then run
     `amd-smi reset --gpureset --gpu {address} && accelnode clear-fault {address}`. Or reboot.
-  amdgpu-uncorrectable: &uncorrectable >-
+  amdgpu-uncorrectable: >-
     Drain the node and reboot it: the counters outlast a reset of the card. If it comes again, have the card checked.
-  ecc-uncorrected: *uncorrectable
   amdgpu-bad-pages: Have the card replaced. `amd-smi bad-pages --gpu {address}` shows the evidence.
   amdgpu-init-failed: >-
     Read the lines before it in `dmesg`. The usual causes are missing firmware, and a driver that is older than the card.

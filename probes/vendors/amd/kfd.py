@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import PurePath
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from probes.kernel_files import NoAnswerError
 from probes.pci import PciAddress
 from probes.root import HostRoot, text_of
-from probes.unknown import Unknown, Unsupported
+from probes.unknown import NotRead, Unknown, Unsupported
 
 NODES = "/sys/class/kfd/kfd/topology/nodes"
 _PLATFORM = "/sys/devices/platform"
@@ -93,11 +91,14 @@ def render_minors(directory: HostRoot, pattern: str) -> dict[int, str]:
 def _properties(directory: HostRoot, names: list[str]) -> list[bytes | Unknown]:
     paths = [f"{name}/properties" for name in names]
     if not directory.recording:
-        with suppress(NoAnswerError):
+        try:
             return directory.contents(paths)
-        # One at a time, so that a file that blocks costs only its own card.
-        lenient = replace(directory, strict=False)
-        return [lenient.contents([path])[0] for path in paths]
+        except NoAnswerError as error:  # a file that blocks costs only its own card
+            stuck = PurePath(error.path).parent.name
+            if stuck not in names:
+                raise
+            rest = iter(_properties(directory, [name for name in names if name != stuck]))
+            return [NotRead() if name == stuck else next(rest) for name in names]
     # `unique_id` is the chip's serial number, which a snapshot does not need.
     return [
         directory.examine(path, lambda file: _SERIAL.sub(b"", file.read(_PAGE_BYTES)), _PAGE_BYTES)

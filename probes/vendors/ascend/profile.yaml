@@ -73,6 +73,7 @@ resource:
 container:
   # What npu-smi and DCMI need, for an image that does not have those paths.
   libraries: [libdcmi.so, libdrvdsmi_host.so, libascend_hal.so, libdevmmap.so, libc_sec.so, libmmpa.so]
+  required: [libascend_hal.so]
   optionalPrograms: [npu-smi]
   inPlace:
     - usr/local/bin/npu-smi
