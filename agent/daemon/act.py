@@ -111,7 +111,10 @@ class Actor:
             except OSError as error:
                 log.error("cannot create %s: %s", node.path, error.strerror, extra={"vendor": action.vendor})
                 return False
-        log.info("set up %s", ", ".join(node.path for node in action.nodes), extra={"vendor": action.vendor})
+        if made := [node.path for node in action.nodes if not node.usable]:
+            log.info("set up %s", ", ".join(made), extra={"vendor": action.vendor})
+        if linked := [node.path for node in action.nodes if node.usable]:
+            log.info("linked %s from /dev/char", ", ".join(linked), extra={"vendor": action.vendor})
         return True
 
 

@@ -57,6 +57,13 @@ def test_nvidia_nodes_are_created_with_their_links(node):
         assert node.sh(f"realpath /dev/char/{number}") == f"/dev/{name}"
 
 
+def test_a_node_that_lacks_only_its_link_is_kept(node):
+    inode = node.sh("stat -c %i /dev/nvidia1")
+    node.sh("rm /dev/char/195:1 && systemctl restart accelnode")
+    soon(lambda: "linked /dev/nvidia1 from /dev/char" in node.sh("journalctl -u accelnode"))
+    assert node.sh("stat -Lc %i /dev/char/195:1") == inode
+
+
 def test_probe_needs_no_root(node):
     output = node.sh("setpriv --reuid 65534 --regid 65534 --clear-groups accelnode probe -o json")
     devices = {device["address"]: device for device in json.loads(output)["devices"]}
