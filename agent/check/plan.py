@@ -158,7 +158,8 @@ class Planner(Struct):
             if device is None and vendor.profile.gpudirect.own_ports:
                 raise _UntriedError("it uses no NIC of the host")
             if device is None:
-                raise _UntriedError("it has no RDMA NIC", "Name a device with --rdma-device.")
+                hint = "Name a device with --rdma-device." if self.host.names(RDMA_DEVICES) else ""
+                raise _UntriedError("it has no RDMA NIC", hint)
             if limit := limit_of(facts, "none", *cards):
                 raise _UntriedError(limit.why)
             port = self._port(device, nic)

@@ -287,6 +287,13 @@ def test_what_cannot_be_tried_says_why(host, built):
     assert "consumer GPUs" in found[OTHER_PATH, "rdma-peermem"]
 
 
+def test_naming_an_rdma_device_is_suggested_only_if_the_host_has_one(host, libraries):
+    host.add_gpu(FIRST, 0)
+    assert {(each.evidence, each.remedy) for each in plan_for(host).untried} == {("it has no RDMA NIC", "")}
+    soft_roce(host)
+    assert {each.remedy for each in plan_for(host).untried} == {"Name a device with --rdma-device."}
+
+
 def test_an_rdma_device_without_a_pci_function_can_be_named(host, libraries):
     server(host, 1)
     assert (
