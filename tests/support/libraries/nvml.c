@@ -1,16 +1,13 @@
 // NVML's ABI, as far as the agent uses it. A handle is the GPU's domain and bus. Encoders are left out.
 // With -DDRIVER=525 or 550 it has only the calls and structures of that release.
 //
-// Its words, besides those of trouble.h:
+// Its words, besides those of trouble.h and of the headers named nvml_*.h:
 //   no-driver, unlisted, lost, no-access    It does not start; or gives no handle, for one of three reasons.
-//   mig, mig-unsure, mig-denied             MIG mode; with a slot that fails; with no right to the whole GPU.
 //   action=N                                The recovery action: 1 reset, 2 reboot, 3 drain, 4 both, 5 IMEX.
 //   clocks=MASK                             0x4 power cap, 0x8 hardware, 0x20 and 0x40 heat, 0x80 power brake.
 //   ecc=N, remap-pending, remap-failed      Uncorrected errors, and rows.
 //   retirement-pending                      Pages, as before Ampere.
 //   links-down=N, link-fails, no-links      The first N are down; the call for link 3 fails; it has none.
-//   joining, no-fabric                      The fabric's state.
-//   fabric-status=N, fabric-mask=MASK, fabric-summary=N    A healthy mask is 0x1aa, and 0x1a9 is degraded.
 //   Field82=STATUS, Field230=STATUS         That field fails, while the call succeeds.
 //   garbled                                 Its serial is not UTF-8.
 #include "trouble.h"
@@ -52,24 +49,9 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *address, gpu *handle)
 	return HAS("lost") ? GPU_IS_LOST : HAS("no-access") ? UNKNOWN : OK;
 }
 
-// In MIG mode slots 0 and 2 hold a MIG device, whose handle is its GPU's with the slot above it.
-#define SLOT(g) ((unsigned)(g >> 32))
-#define MIG (HAS("mig") || HAS("mig-unsure") || HAS("mig-denied"))
+#include "nvml_mig.h"
+#include "nvml_traits.h"
 
-int nvmlDeviceGetMigMode(gpu g, unsigned *now, unsigned *next) { MAY_FAIL(MigMode, CARD); *now = *next = MIG; return OK; }
-
-int nvmlDeviceGetMigDeviceHandleByIndex(gpu g, unsigned index, gpu *handle)
-{
-	*handle = g | (gpu)(index + 1) << 32;
-	return index == 2 && HAS("mig-unsure") ? UNKNOWN : index == 0 || index == 2 ? OK : NOT_FOUND;
-}
-
-ANSWER(MaxMigDeviceCount, unsigned, 7)
-ANSWER(GpuInstanceId, unsigned, SLOT(g))
-ANSWER(ComputeInstanceId, unsigned, 0)
-
-TEXT(Name, "NVIDIA H100 80GB HBM3%s", !SLOT(g) ? "" : SLOT(g) == 1 ? " MIG 3g.40gb" : " MIG 1g.10gb+me")
-TEXT(UUID, "%s-1ab00000-%04x-4000-8000-000000%06lx", SLOT(g) ? "MIG" : "GPU", SLOT(g), g & 0xffffff)
 TEXT(Serial, "%s%07lu", HAS("garbled") ? "\377" : "165292", g)
 TEXT(VbiosVersion, "96.00.74.00.0D")
 ANSWER(Index, unsigned, g >> 9)
@@ -85,7 +67,6 @@ ANSWER(CurrentClocksEventReasons, uint64_t, HAS("clocks"))
 #endif
 
 int nvmlDeviceGetDecoderUtilization(gpu g, unsigned *rate, unsigned *period) { return NOT_SUPPORTED; }
-int nvmlDeviceGetCudaComputeCapability(gpu g, int *major, int *minor) { MAY_FAIL(CudaComputeCapability, CARD); *major = 9; *minor = 0; return OK; }
 
 int nvmlDeviceGetNvLinkState(gpu g, unsigned link, unsigned *up)
 {
@@ -153,29 +134,6 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(gpu g, unsigned link, struct pci *peer)
 	*peer = (struct pci){ .domain = 3 - (g >> 8), .bus = g & 0xff };
 	return link < 2 ? OK : NOT_SUPPORTED;
 }
-
-struct fabric { unsigned char cluster[16]; unsigned status, clique; unsigned char state; };
-struct fabric_v { unsigned version; struct fabric fabric; unsigned mask; unsigned char summary; }; // 2 ends at the mask
-
-int nvmlDeviceGetGpuFabricInfo(gpu g, struct fabric *fabric)
-{
-	MAY_FAIL(GpuFabricInfo, CARD);
-	fabric->state = HAS("no-fabric") ? 0 : HAS("joining") ? 2 : 3;
-	fabric->status = HAS("no-fabric") ? UNKNOWN : HAS("fabric-status");
-	return OK;
-}
-
-#if DRIVER >= 550
-int nvmlDeviceGetGpuFabricInfoV(gpu g, struct fabric_v *out)
-{
-	if (out->version == 0x03000028 && DRIVER >= 580)
-		out->summary = HAS("fabric-summary");
-	else if (out->version != 0x02000024)
-		return VERSION_MISMATCH;
-	out->mask = HAS("fabric-mask") ?: 0x1aa;
-	return nvmlDeviceGetGpuFabricInfo(g, &out->fabric);
-}
-#endif
 
 int nvmlSystemGetDriverVersion(char *out, unsigned size)
 {
