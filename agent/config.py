@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from agent import hami
 from agent.configuration.expect import CheckConfig, Expect, check_expected_vendors
+from agent.configuration.layouts import LayoutsConfig
 from agent.configuration.ownership import Claim, claims
 from agent.pools import RdmaConfig
 from probes.devices import SiteFacts
@@ -67,6 +68,7 @@ class VendorConfig(SiteFacts, frozen=True, kw_only=True):
     plugin_configs: PluginConfigs | None = None
     install_command: tuple[Argument, ...] = ()
     partition_strategy: Literal["single", "mixed"] = "single"
+    mig_layouts: LayoutsConfig = LayoutsConfig()
 
     def __post_init__(self) -> None:
         if self.install_command and not re.fullmatch(r"(?a)[\w/][-\w./+@]*", self.install_command[0]):
