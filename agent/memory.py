@@ -13,6 +13,7 @@ from modules.history import ModuleHistory
 from modules.verdict import Verdict
 from modules.verify import Firmware
 from probes.document import Section
+from probes.layouts import Layout
 from probes.vendors.sharing import Sharing
 
 FORMAT_VERSION = 1
@@ -108,6 +109,46 @@ class Outcome(Section, frozen=True):
     message: str
 
 
+LayoutStep = Literal["turn", "cordon", "evict", "stop", "apply", "start", "verify", "uncordon", "finish"]
+LAYOUT_STEPS: tuple[LayoutStep, ...] = get_args(LayoutStep)
+
+
+class LayoutChange(Section, frozen=True):
+    """The journal of a change of MIG layout. A reboot voids it, and the cards are then compared afresh."""
+
+    vendor: str
+    name: str
+    cards: dict[str, Layout]  # by address, those that change
+    options: ReloadOptions
+    step: LayoutStep
+    disturbs: bool  # a card was on offer, or a pod has to move
+    takes_turn: bool
+    services: tuple[str, ...] = ()  # that were running, and would keep a card from changing its mode
+    releases: tuple[str, ...] = ()  # the cards that are to be offered at the end
+    applied: bool = False
+    progress: str = ""
+    failure: Verdict | None = None  # from then on, the remaining steps only put things back
+
+    def between(self, first: LayoutStep, last: LayoutStep) -> bool:
+        return LAYOUT_STEPS.index(first) <= LAYOUT_STEPS.index(self.step) <= LAYOUT_STEPS.index(last)
+
+
+class LayoutStatus(Section, frozen=True):
+    """How a vendor's cards compared with the layout `name`, in this boot."""
+
+    name: str = ""
+    verdict: Verdict | None = None
+    released: dict[str, int | None] = {}  # by address, the binding in which a card may be offered
+    attempted: dict[str, Layout] = {}  # a change that did not come to hold is not tried again by itself
+    failure: Verdict | None = None  # how that change ended
+
+
+class KeptLayout(Section, frozen=True):
+    commanded: str | None = None  # by `accelnode mig`
+    held: dict[str, Layout] = {}  # by address, the last that was asked for and held
+    lease: Literal["taken", "marked"] | None = None  # by a change; marked as failed
+
+
 class Claim(Section, frozen=True):
     """A ResourceClaim that the kubelet has had prepared."""
 
@@ -161,6 +202,8 @@ class NodeChoice(Section, frozen=True, omit_defaults=True):
     sharing: dict[str, Sharing] = {}  # from the last such configuration that could be used
     errors: dict[str, str] = {}  # why the one that is asked for cannot
     unserved: tuple[str, ...] = ()  # vendors with such an error, and no earlier settings to go on with
+    layouts: dict[str, str] = {}  # the name of a MIG layout
+    managed_layouts: tuple[str, ...] = ()  # vendors whose own program sets it here
 
 
 class BootMemory(Section, frozen=True):
@@ -185,6 +228,8 @@ class BootMemory(Section, frozen=True):
     doubted: frozenset[str] = frozenset()  # faults that it names only without the library's all-clear
     checked: dict[str, str] = {}  # by vendor, the driver's version that the agent has checked by itself
     check_error: str | None = None  # why that check could not run, until one has
+    layouts: dict[str, LayoutStatus] = {}  # by vendor, where layouts are enabled
+    relayout: LayoutChange | None = None
 
     def shifted(self, seconds: float) -> BootMemory:
         """For a clock that is `seconds` ahead of the one that it was written by."""
@@ -219,6 +264,7 @@ class Memory(Section, frozen=True):
     cabled: frozenset[str] = frozenset()  # RDMA ports that have had a link in any boot, as address/number
     choice: NodeChoice | None = None  # None: the labels had no say, or have never been read
     exercised: dict[str, Exercised] = {}  # by subject
+    layouts: dict[str, KeptLayout] = {}  # by vendor
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
@@ -232,6 +278,14 @@ class Memory(Section, frozen=True):
 
     def with_boot(self, **changes: object) -> Memory:
         return replace(self, boot=replace(self.boot, **changes))
+
+    def with_layout_status(self, vendor: str, **changes: object) -> Memory:
+        status = replace(self.boot.layouts.get(vendor, LayoutStatus()), **changes)
+        return self.with_boot(layouts=self.boot.layouts | {vendor: status})
+
+    def with_kept_layout(self, vendor: str, **changes: object) -> Memory:
+        kept = replace(self.layouts.get(vendor, KeptLayout()), **changes)
+        return replace(self, layouts=self.layouts | {vendor: kept})
 
 
 def uptime() -> float:

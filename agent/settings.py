@@ -160,7 +160,8 @@ def _with_groups(
     base = _complete(given, profiles, document)
     groups = read_groups(document, given, profiles, _complete)
     named = read_plugin_configs(base)
-    return base, ByNode(base, groups, named) if groups or named else None
+    has_layouts = any(vendor.mig_layouts.enabled for vendor in base.vendors.values())
+    return base, ByNode(base, groups, named) if groups or named or has_layouts else None
 
 
 def _complete(config: Config, profiles: Sequence[Profile], document: Document) -> Config:

@@ -21,7 +21,7 @@ from probes.runtime import Runtime
 from probes.topology import Pair, Topology
 
 Component = Literal[
-    "driver", "peermem", "fabric", "health", "metrics", "container-toolkit", "device-plugin", "reload"
+    "driver", "peermem", "fabric", "health", "metrics", "container-toolkit", "device-plugin", "reload", "mig"
 ]
 Owner = tuple[str, str, str]  # namespace, pod, container
 GpuDirect = Literal["none", "dmabuf", "builtin", "peermem"]
@@ -68,6 +68,12 @@ class LogNews(Struct, frozen=True):
     readable: bool
 
 
+class AskedLayout(Struct, frozen=True):
+    name: str
+    by: Literal["label", "command", "config"]
+    can_check: bool = False  # the driver is up, and nobody wants us to keep off it
+
+
 class VendorState(Struct, frozen=True):
     name: str
     driver_version: str | None
@@ -81,6 +87,7 @@ class VendorState(Struct, frozen=True):
     annotations: Mapping[str, str] = {}  # for the Node
     claimable: tuple[Claimable, ...] = ()
     under_test: frozenset[str] = frozenset()  # addresses of the cards that no pod is given for that reason
+    layout: AskedLayout | None = None
 
 
 class Finding(Section, frozen=True):
@@ -149,7 +156,7 @@ class Change(Struct, frozen=True):
             return any(each and each.state == "failed" for each in (self.verdict, self.before))
         if self.verdict.state == "waiting":
             was_ready = self.before is not None and self.before.state == "ready"
-            return was_ready and self.verdict.reason != "reloading"
+            return was_ready and self.verdict.reason not in ("reloading", "repartitioning")
         return (
             self.verdict.state != "skipped"
             or self.before is not None

@@ -14,6 +14,7 @@ from probes.cgroups import pod_of_cgroup
 from probes.nodes import DeviceNode
 from probes.root import HostRoot
 
+NAME_LENGTH = 15  # of a process, as the kernel keeps it
 _MAPPED_DEVICE = re.compile(rb" (/dev/\S+)")
 
 

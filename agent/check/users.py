@@ -8,10 +8,8 @@ from pathlib import Path
 
 from agent.local.locks import LOCK
 from probes.facts import HostFacts, VendorFacts
-from probes.processes import Process, find_users_by_node
+from probes.processes import NAME_LENGTH, Process, find_users_by_node
 from probes.root import HostRoot
-
-_NAME_LENGTH = 15  # as the kernel keeps it
 
 
 def cards_in_use(host: HostRoot, facts: HostFacts, run_dir: Path) -> dict[str, str]:
@@ -37,5 +35,5 @@ def _running_agent(host: HostRoot, pid: int) -> int:
 
 def _is_daemon(vendor: VendorFacts, process: Process) -> bool:
     profile = vendor.profile
-    names = {name[:_NAME_LENGTH] for name in profile.check.daemons}
+    names = {name[:NAME_LENGTH] for name in profile.check.daemons}
     return process.name in names or (process.unit or "").removesuffix(".service") in profile.driver.services

@@ -31,6 +31,7 @@ _MODULES = {  # of each command
     "hold": "hold",
     "release": "hold",
     "reload": "reload",
+    "mig": "mig",
     "cleanup": "cleanup",
     "cdi": "cdi",
     "runtime": "runtime",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import shlex
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,15 @@ import msgspec
 
 from agent.cli import render
 from agent.cli.control import NoAgentError, ask
-from agent.cli.options import check_vendors, cluster_options, duration, option, output_option, with_settings
+from agent.cli.options import (
+    Command,
+    check_vendors,
+    cluster_options,
+    duration,
+    option,
+    output_option,
+    with_settings,
+)
 from agent.cluster.api import Api
 from agent.config import ReloadOptions
 from agent.daemon.once import look_once, remembered
@@ -22,7 +31,7 @@ from agent.report import Json
 from agent.settings import Settings, SettingsError
 
 _POLL = 0.3
-_AGENT_PATIENCE = 180.0  # for its supervisor to start it again
+AGENT_PATIENCE = 180.0  # for its supervisor to start it again
 _DOING = {
     "turn": "checking",
     "withdraw": "raising the wait flags and withdrawing the devices",
@@ -39,29 +48,49 @@ _DOING = {
 }
 
 
+_EVICTION = (
+    click.option(
+        "--evict/--no-evict",
+        envvar="ACCELNODE_EVICT",
+        default=None,
+        help="Evict the pods that use the devices, or wait for them.",
+    ),
+    option("--force", is_flag=True, default=None, help="Also evict pods that no controller would recreate."),
+    option(
+        "--delete-emptydir-data",
+        "delete_empty_dir_data",
+        is_flag=True,
+        default=None,
+        help="Also evict pods with an emptyDir.",
+    ),
+    option(
+        "--timeout", "timeout_seconds", type=duration, metavar="TIME", help="For each step.  [default: 10m]"
+    ),
+)
+
+
+def eviction_options(command: Command) -> Command:
+    for decorate in reversed(_EVICTION):
+        command = decorate(command)
+    return command
+
+
+def chosen_options(settings: Settings, choices: Mapping[str, Any]) -> ReloadOptions:
+    """The configuration's, except where a flag was given."""
+    configured = settings.config.maintenance
+    return ReloadOptions(**{key: getattr(configured, key) if v is None else v for key, v in choices.items()})
+
+
 @click.command()
 @click.argument("name", metavar="VENDOR")
 @option("--dry-run", is_flag=True, help="Print the plan and change nothing.")
 @option("--cancel", is_flag=True, help="Back out before the unloading, or forget a reload that failed.")
-@click.option(
-    "--evict/--no-evict",
-    envvar="ACCELNODE_EVICT",
-    default=None,
-    help="Evict the pods that use the devices, or wait for them.",
-)
+@eviction_options
 @click.option(
     "--drain/--no-drain",
     envvar="ACCELNODE_DRAIN",
     default=None,
     help="If that is not enough, drain the node.",
-)
-@option("--force", is_flag=True, default=None, help="Also evict pods that no controller would recreate.")
-@option(
-    "--delete-emptydir-data",
-    "delete_empty_dir_data",
-    is_flag=True,
-    default=None,
-    help="Also evict pods with an emptyDir.",
 )
 @click.option(
     "--install/--no-install",
@@ -70,18 +99,13 @@ _DOING = {
     help="Run the vendor's installCommand, if it has one.",
 )
 @option("--pod-selector", metavar="LABELS", help="Drain only the pods that match.")
-@option("--timeout", "timeout_seconds", type=duration, metavar="TIME", help="For each step.  [default: 10m]")
 @cluster_options
 @output_option
 @with_settings
 def reload(settings: Settings, name: str, dry_run: bool, cancel: bool, output: str, **choices: Any) -> int:
     """Replace a loaded driver by the installed one, moving only the pods that use it."""
     (vendor,) = check_vendors(settings, [name])
-    given = {
-        key: getattr(settings.config.maintenance, key) if value is None else value
-        for key, value in choices.items()
-    }
-    options = ReloadOptions(**given)
+    options = chosen_options(settings, choices)
     if not (settings.host.live or dry_run or cancel):
         raise SettingsError(f"{settings.host.directory} is a snapshot, in which only --dry-run works")
     errand = (
@@ -93,7 +117,7 @@ def reload(settings: Settings, name: str, dry_run: bool, cancel: bool, output: s
         return errand()
     except NoAgentError as error:
         if dry_run:
-            return _show(_assess_here(settings, vendor, options), output, dry_run=True)
+            return _show(subject_here(settings, vendor).assess(options), output, dry_run=True)
         if settings.run_dir is None:
             raise OSError(f"only root can reload a driver ({error})") from None
     if not cancel and (plan := _refused_without_agent(settings, vendor, options)):
@@ -107,22 +131,20 @@ def _refused_without_agent(settings: Settings, vendor: str, options: ReloadOptio
     """An errand serves no kubelet, so it cannot see which pods were given a device."""
     memory = remembered(settings)
     if memory.reload is None:
-        plan = _assess_here(settings, vendor, options)
+        plan = subject_here(settings, vendor).assess(options)
         return plan if plan.objections else None
     if memory.reload.between("turn", "evict") and memory.node_labels is not None and not settings.cluster:
         raise OSError("a reload was cut short before its evictions; give --kubeconfig, or --cancel it")
     return None
 
 
-def _assess_here(settings: Settings, vendor: str, options: ReloadOptions) -> Plan:
+def subject_here(settings: Settings, vendor: str) -> Subject:
+    """Without an agent."""
     look = look_once(settings, ask_kubelet=True)
     if (found := look.state.vendor(vendor)) is None:
         raise OSError(f"this host has no {vendor} card")
     api = Api(settings.cluster.kubeconfig) if settings.cluster else None
-    subject = Subject(
-        settings.host, settings.config, look.state, look.memory, *found, api, settings.node_name
-    )
-    return subject.assess(options)
+    return Subject(settings.host, settings.config, look.state, look.memory, *found, api, settings.node_name)
 
 
 def _reload(settings: Settings, vendor: str, options: ReloadOptions, dry_run: bool, output: str) -> int:
@@ -188,7 +210,7 @@ def _follow(settings: Settings, vendor: str, token: str, output: str) -> int:
         try:
             answer, heard_at = ask(settings, "GET", "/reload"), time.monotonic()
         except NoAgentError as error:
-            if time.monotonic() - heard_at > _AGENT_PATIENCE:
+            if time.monotonic() - heard_at > AGENT_PATIENCE:
                 raise OSError(f"{error}; the reload goes on when an agent starts") from None
             line = "waiting for the agent to return"
         else:

@@ -1,4 +1,4 @@
-"""The settings that depend on the Node's labels: its group, and the vendor's named configuration. Pure."""
+"""The settings that depend on the Node's labels: its group, named configurations and MIG layouts. Pure."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from agent.config import Config
 from agent.configuration.groups import Group
 from agent.configuration.plugin_configs import NamedConfigs
 from agent.memory import NodeChoice
+from probes.vendors import module_of
 from probes.vendors.sharing import Sharing
 
 
@@ -26,7 +27,7 @@ class ByNode(Struct, frozen=True):
         asked = {
             name: labels[each.label] for name, each in self.plugin_configs.items() if each.label in labels
         }
-        return self._with_sharing(NodeChoice(group=group, asked=asked), last)
+        return self._with_sharing(self._with_layouts(NodeChoice(group=group, asked=asked), labels), last)
 
     def recall(self, last: NodeChoice | None) -> NodeChoice:
         """While the Node cannot be read."""
@@ -47,6 +48,19 @@ class ByNode(Struct, frozen=True):
 
     def _of_group(self, name: str | None) -> Config:
         return next((group.config for group in self.groups if group.name == name), self.base)
+
+    def _with_layouts(self, choice: NodeChoice, labels: Mapping[str, str]) -> NodeChoice:
+        enabled = (
+            name for name, each in self._of_group(choice.group).vendors.items() if each.mig_layouts.enabled
+        )
+        keys = {name: module for name in enabled if (module := module_of(name, "mig_config"))}
+        return replace(
+            choice,
+            layouts={name: labels[each.LABEL] for name, each in keys.items() if each.LABEL in labels},
+            managed_layouts=tuple(
+                name for name, each in keys.items() if labels.get(each.MANAGER_LABEL, "false") != "false"
+            ),
+        )
 
     def _with_sharing(self, choice: NodeChoice, last: NodeChoice | None) -> NodeChoice:
         """A name that cannot be used leaves a node as it was, as it does under NVIDIA's plugin."""

@@ -55,6 +55,9 @@ class Control:
             ("POST", "/reload"): self._reload,
             ("POST", "/cancel-reload"): self._cancel,
             ("POST", "/dismiss-reload"): self._dismiss,
+            ("GET", "/layout"): self._layout_status,
+            ("POST", "/layout"): self._layout,
+            ("POST", "/forget-layout"): self._forget_layout,
             ("POST", "/retire"): self._stand_down,
         }
         return {route: partial(self._answer, request) for route, request in requests.items()}
@@ -148,6 +151,8 @@ class Control:
         if "token" in query and not plan.objections:
             await daemon.commit(begin)
         running = daemon.memory.reload
+        if change := daemon.memory.boot.relayout:
+            return replace(plan, objections=(f"the change to the MIG layout {change.name} is under way",))
         if running and running.token != _one(query, "token") and not can_begin(daemon.memory, vendor):
             return replace(
                 plan, objections=(f"a reload of {running.vendor} is under way, at {running.step}",)
@@ -160,7 +165,24 @@ class Control:
     async def _dismiss(self, query: Query) -> None:
         await self._commit(partial(dismiss, _one(query, "vendor")))
 
+    async def _layout_status(self, query: Query) -> object:
+        state = self._daemon.state
+        found = state.vendor(_one(query, "vendor")) if state else None
+        return {"asked": found and found[1].layout, "verdict": found and found[1].components.get("mig")}
+
+    async def _layout(self, query: Query) -> object:
+        """Answers with the plan. Unless it is a dry run or has an objection, the change begins."""
+        daemon, options = self._daemon, msgspec.json.decode(_one(query, "options"), type=ReloadOptions)
+        await daemon.cycles.until(lambda: daemon.settled, _HANDS_OFF_PATIENCE)
+        vendor, name = _one(query, "vendor"), _one(query, "layout") or None
+        return await daemon.repartitioner.command(vendor, name, options, dry_run="dryRun" in query)
+
+    async def _forget_layout(self, query: Query) -> None:
+        await self._commit(lambda memory: memory.with_kept_layout(_one(query, "vendor"), commanded=None))
+
     async def _stand_down(self, _: Query) -> None:
+        if change := self._daemon.memory.boot.relayout:
+            raise RefusalError(f"the change to the MIG layout {change.name} is under way, at {change.step}")
         if reload := self._daemon.memory.reload:
             raise RefusalError(f"a reload of {reload.vendor} is under way, at {reload.step}")
         self._loop.call_later(0.1, self._retire)  # after this answer

@@ -7,9 +7,9 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -38,6 +38,9 @@ from agent.snapshot.context import read_context, resume
 from agent.state import OWN_FAMILY, NodeState
 from modules.verdict import Verdict
 from probes.kernel import read_boot_id
+
+if TYPE_CHECKING:
+    from agent.maintenance.layout.walk import Repartitioner
 
 log = logging.getLogger(__name__)
 
@@ -167,8 +170,18 @@ class Daemon:
         """Each runs for ever."""
         reloader = Reloader(self)
         others = await self.services.jobs()
-        others += [] if self._only else [self._check_cards()]
+        others += [self._follow_layouts(), *([] if self._only else [self._check_cards()])]
         return [self._loop(), self._follow_files(), reloader.run(), reloader.renew_turn(), *others]
+
+    @cached_property
+    def repartitioner(self) -> Repartitioner:
+        from agent.maintenance.layout.walk import Repartitioner  # few hosts need it
+
+        return Repartitioner(self)
+
+    async def _follow_layouts(self) -> None:
+        await self.cycles.until(lambda: self.state and (self.memory.boot.layouts or self.memory.layouts))
+        await self.repartitioner.run()
 
     async def _check_cards(self) -> None:
         await self.cycles.until(lambda: self.state and self.state.checks_due)

@@ -13,6 +13,8 @@ def pods_await_devices(state: NodeState, kubelet: KubeletFacts | None) -> bool:
     if kubelet is None or kubelet.present:
         return False
     for vendor in state.vendors:
+        if (layout := vendor.components.get("mig")) and layout.state == "waiting" and kubelet.holdings:
+            return True  # the resources of its MIG devices are not even known yet
         parts = (vendor.components.get("driver"), vendor.components.get("fabric"))
         if any(part and part.state == "waiting" for part in parts):
             healthy = {(o.resource, d.id) for o in vendor.offers for d in o.devices.values() if d.healthy}

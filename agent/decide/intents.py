@@ -179,7 +179,8 @@ def take_requests(facts: HostFacts, config: Config, policy: Policy, memory: Memo
 
 
 def can_begin(memory: Memory, vendor: str) -> bool:
-    return memory.reload is None or (memory.reload.stranded and memory.reload.vendor == vendor)
+    is_free = memory.reload is None or (memory.reload.stranded and memory.reload.vendor == vendor)
+    return is_free and memory.boot.relayout is None
 
 
 def is_still_asked(reload: Reload, config: Config, memory: Memory) -> bool:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.config import Config
+from agent.decide import layouts
 from agent.decide.acceptance import idle, results
 from agent.decide.actions import Action, possible_actions
 from agent.decide.announce import announce
@@ -52,7 +53,7 @@ from probes.profile import Profile
 from probes.topology import work_out
 from probes.vendors.profiles import Note
 
-_DISPENSABLE = (".peermem", ".metrics", ".container-toolkit", ".reload")  # a pod can run without them
+_DISPENSABLE = (".peermem", ".metrics", ".container-toolkit", ".reload", ".mig")  # a pod can run without them
 
 
 class Situation(Struct, frozen=True):
@@ -98,6 +99,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     situation = replace(situation, facts=facts)
     policy = replace(policy_of(facts, config, memory, situation.wall), force_peermem=situation.force_peermem)
     memory = idle.with_reload_noted(facts, take_requests(facts, config, policy, memory))
+    memory = layouts.note_layouts(facts, config, situation.choice, policy, memory)
 
     excused = {vendor.name for vendor in facts.vendors if keeps_off(vendor, policy)}
     current = replace(facts, vendors=tuple(vendor for vendor in facts.vendors if is_current(facts, vendor)))
@@ -125,11 +127,16 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     )
     vendors, unidentified = [], unidentified_cards(facts, memory)
     for vendor, each in zip(facts.vendors, verified, strict=True):
+        if asked := layouts.asked_layout(vendor.name, config, situation.choice, memory):
+            asked = replace(asked, can_check=layouts.can_check(vendor, each, facts, policy))
         each = judge_silence(facts, health.judge(memory, vendor, each), unidentified.get(vendor.name, []))
         if situation.samples is not None:
             each = judge_metrics(each, situation.samples.get(vendor.name), config, policy)
+        each = layouts.judge_layout(vendor, each, asked, memory)
         vendors.append(_with_toolkit(situation, memory, policy, vendor, each))
-    vendors = [judge_reload(each, memory) for each in serving.judge_all(memory, vendors)]
+    vendors = [
+        judge_reload(layouts.explain_offers(each), memory) for each in serving.judge_all(memory, vendors)
+    ]
 
     missing = missing_cards(facts, config, memory)
     case = Case(
@@ -157,7 +164,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     state, reported = _node_state(case, grace, holds, unidentified, serving.serve_named_devices(memory))
     node_health, troubles, kept = judge_node(case, state.vendors, state.diagnosis, grace)
     repair = judge_repair(case, state.holds, health.samples, grace)
-    state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair.verdict))
+    state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair.verdict), config)
     # Their CDI specs go, with any copy that `accelnode cdi` has made under the vendor's own kind.
     removed = {name + copy: None for name in retired for copy in ("", ".compat")}
     state = replace(state, checks_due=due, specs={**removed, **state.specs})
@@ -292,9 +299,10 @@ def _node_state(
     return state, reported
 
 
-def _with_labels(state: NodeState) -> NodeState:
-    """The two that need no grace: the health has its own, and the group follows the Node's labels."""
+def _with_labels(state: NodeState, config: Config) -> NodeState:
+    """Those that need no grace: the health has its own, and the others answer the Node's labels."""
     own = {**state.labels[OWN_FAMILY], HEALTH: state.health, NODE_GROUP: state.node_group}
+    own |= layouts.state_labels(state.vendors, config)
     return replace(
         state, labels={**state.labels, OWN_FAMILY: {k: v for k, v in own.items() if v is not None}}
     )

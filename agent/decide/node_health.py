@@ -20,7 +20,7 @@ _HOST = ""  # stands for the vendor of a finding that is about none
 _CERTAIN = ("card-missing", "expected-card-missing", "device-fault")
 _PATIENCE = 300.0  # for a driver that is on its way, as when its firmware starts
 _INSTALLER_PATIENCE = 1800.0  # it may have to compile the driver
-_INTERRUPTED = ("held", "reloading", "installer-at-work")
+_INTERRUPTED = ("held", "reloading", "repartitioning", "installer-at-work")
 _MOST_TROUBLES = 16  # of one vendor
 _SUBJECT_BYTES, _MESSAGE_BYTES = 100, 200
 

@@ -49,6 +49,7 @@ def judge_repair(
     if not case.facts.bus_readable:
         return Repair(waiting("unknown", "the PCI bus cannot be read"), boot.to_repair, boot.doubted)
     busy = {hold.vendor for hold in holds} | ({reload.vendor} if reload and reload.step != "turn" else set())
+    busy |= {change.vendor} if (change := boot.relayout) and change.between("stop", "verify") else set()
     lasting, doubted = [], set()
     for fault in _faults(case, samples):
         interrupted = case.shutting_down or not busy.isdisjoint((fault.vendor, EVERY_VENDOR))

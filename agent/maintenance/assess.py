@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -227,13 +227,19 @@ def cut_off(vendor: VendorFacts, carrying: Mapping[str, str]) -> list[str]:
     ]
 
 
-def irremovable(subject: Subject, users: Users, options: ReloadOptions) -> Iterator[str]:
+def irremovable(
+    subject: Subject, users: Users, options: ReloadOptions, cards: Container[str] | None = None
+) -> Iterator[str]:
+    """With `cards`, only those are taken away, and no wait flag rises."""
+    devices = [
+        each for each in subject.verdicts.devices if cards is None or str(each.device.address) in cards
+    ]
     for process in users.strangers:
         yield f"{process} has a device open"
     if subject.api is None:
-        for owner in sorted({"/".join(o[:2]) for device in subject.verdicts.devices for o in device.owners}):
+        for owner in sorted({"/".join(o[:2]) for device in devices for o in device.owners}):
             yield f"the pod {owner} holds a device, and without a kubeconfig it cannot be evicted"
-    flags = wait_flags(subject.state.facts, subject.vendor, subject.config)
+    flags = wait_flags(subject.state.facts, subject.vendor, subject.config) if cards is None else ()
     for pod in (pod for pod in users.pods if not pod.terminating):
         if pod.controller == "DaemonSet" and any(pod.node_selector.get(key) == "false" for key in flags):
             continue  # its controller deletes it when the flag goes up

@@ -59,6 +59,11 @@ def subject_of(agent: Agent, vendor: str) -> Subject | None:
     return Subject(settings.host, settings.config, state, agent.memory, *found, api, settings.node_name)
 
 
+def turns_of(agent: Agent) -> Turns | None:
+    cluster, settings = agent.cluster, agent.settings
+    return Turns(cluster.api, settings.node_name, settings.config.maintenance) if cluster else None
+
+
 def cancel(memory: Memory) -> Memory:
     """Once the driver is out, going on is the way back."""
     reload = memory.reload
@@ -117,8 +122,7 @@ class Reloader:
 
     @property
     def _turns(self) -> Turns | None:
-        cluster, settings = self._agent.cluster, self._agent.settings
-        return Turns(cluster.api, settings.node_name, settings.config.maintenance) if cluster else None
+        return turns_of(self._agent)
 
     async def _walk(self, reload: Reload) -> None:
         """One step, until it is done, has failed, or the journal has been changed from outside."""
@@ -185,6 +189,8 @@ class Reloader:
     async def _take_turn(self, reload: Reload, subject: Subject) -> str | None:
         if not is_still_asked(reload, subject.config, subject.memory):
             raise _WithdrawnError("the request was withdrawn")
+        if subject.memory.boot.relayout:
+            return "waiting for the MIG layout"
         if reload.takes_turn and (turns := self._turns):
             if reload.vendor in subject.state.policy.holds:
                 return "waiting for the hold to be released"
@@ -283,14 +289,15 @@ class Reloader:
         """A cordon of ours without a journal, as after the state file was lost."""
         agent = self._agent
         node = agent.cluster.node if agent.cluster else None
-        return bool(node and cordon.MARK in node.annotations and agent.state and agent.state.drivers.done)
+        is_marked = node and cordon.MARK in node.annotations and not agent.memory.boot.relayout
+        return bool(is_marked and agent.state and agent.state.drivers.done)
 
     async def _undo_orphan(self) -> None:
         cluster = self._agent.cluster
         if cluster and cluster.node and (write := cordon.uncordon(cluster.node)):
             with suppress(ApiError):  # such as a conflict, when the watch has yet to bring our own uncordon
                 await in_thread(partial(write.send, cluster.api))
-                log.warning("undid a cordon that an earlier reload had left")
+                log.warning("undid a cordon that an earlier reload or change of layout had left")
         await asyncio.sleep(_POLL)
 
 

@@ -15,6 +15,7 @@ from agent.cluster.node import Node
 from agent.cluster.pods import Pod, evict, list_pods
 from agent.cluster.writes import Write
 from agent.concurrency import in_thread
+from agent.config import ReloadOptions
 from agent.maintenance.assess import DRIVER_POD, Subject, would_lose
 from agent.maintenance.install import InstallError
 from agent.memory import Reload, ReloadStep
@@ -25,6 +26,7 @@ from modules.systemd import systemctl
 from modules.unload import removal_order, remove_module
 from probes.kernel import read_kernel
 from probes.processes import find_users
+from probes.root import HostRoot
 
 _SYSTEMCTL_DEADLINE = 120.0
 _NO_SUCH_UNIT = 5  # an install may have removed it
@@ -47,21 +49,22 @@ class Steps(Struct, frozen=True):
     def named(self, step: ReloadStep) -> Callable[[], Awaitable[str | None]]:
         steps: Mapping[ReloadStep, Callable[[], Awaitable[str | None]]] = {
             "withdraw": self._withdraw,
-            "cordon": partial(self._write, partial(cordon.cordon, why=f"to reload {self.reload.vendor}")),
+            "cordon": partial(
+                write_node, self.subject, partial(cordon.cordon, why=f"to reload {self.reload.vendor}")
+            ),
             "evict": partial(in_thread, self._evict),
             "stop": self._stop,
             "unload": self._unload,
             "install": self._install,
             "load": self._load,
-            "start": self._start,
+            "start": partial(start_services, self.subject.host, self.reload.services),
             "verify": self._verify,
-            "uncordon": partial(self._write, cordon.uncordon),
+            "uncordon": partial(write_node, self.subject, cordon.uncordon),
         }
         return steps[step]
 
     async def running_services(self) -> list[str]:
-        names = self.subject.vendor.profile.driver.services
-        return [name for name in names if (await self._systemctl("is-active", name)).status == 0]
+        return await running_services(self.subject.host, self.subject.vendor.profile.driver.services)
 
     async def _withdraw(self) -> str | None:
         """The loop does it, on seeing the journal."""
@@ -70,35 +73,13 @@ class Steps(Struct, frozen=True):
             return "raising the wait flags"
         return None if self.hands_off else "closing the driver's library"
 
-    async def _write(self, plan: Callable[[Node], Write | None]) -> None:
-        if api := self.subject.api:
-            # Afresh: the watch may not have brought our own last write.
-            node = await in_thread(partial(Node.fetch, api, self.subject.node))
-            if write := plan(node):
-                await in_thread(partial(write.send, api))
-
     def _evict(self) -> str | None:
-        subject, options = self.subject, self.reload.options
-        using = subject.users().pods
-        doomed: Sequence[Pod] = using if options.evict else ()
-        if self.reload.draining and subject.api:
-            doomed = [*using, *list_pods(subject.api, subject.node, options.pod_selector)]
-        doomed = list({pod.uid: pod for pod in doomed if not pod.pinned}.values())
-        if losses := [loss for pod in doomed if not pod.terminating and (loss := would_lose(pod, options))]:
-            raise StepError(losses[0])
-        refusals = {
-            str(pod): subject.api and evict(subject.api, pod) for pod in doomed if not pod.terminating
-        }
-        if blocked := [f"{name} cannot be evicted: {why}" for name, why in refusals.items() if why]:
-            return "; ".join(blocked)
-        left = sorted({str(pod) for pod in (*using, *doomed)})
-        return f"waiting for {', '.join(left)} to end" if left else None
+        using = self.subject.users().pods
+        return evict_pods(self.subject, using, self.reload.options, draining=self.reload.draining)
 
     async def _stop(self) -> str | None:
         subject = self.subject
-        for service in reversed(self.reload.services):
-            if (done := await self._systemctl("stop", service)).status not in (0, _NO_SUCH_UNIT):
-                raise StepError(f"{service} cannot be stopped: {done.output}")
+        await stop_services(subject.host, self.reload.services)
         if subject.containerised and subject.api:
             selector = f"{DRIVER_POD}={self.reload.vendor}"
             if pods := await in_thread(partial(list_pods, subject.api, subject.node, selector)):
@@ -144,13 +125,6 @@ class Steps(Struct, frozen=True):
                 raise StepError(explain(attempt).message)
         return None
 
-    async def _start(self) -> str | None:
-        results = {name: await self._systemctl("start", name) for name in self.reload.services}
-        for service, done in results.items():
-            if done.status != 0:
-                raise StepError(f"{service} does not start: {done.output}")
-        return None
-
     async def _verify(self) -> str | None:
         state, components = self.subject.state, self.subject.verdicts.components
         for verdict in (components[name] for name in ("driver", "fabric") if name in components):
@@ -169,8 +143,57 @@ class Steps(Struct, frozen=True):
         # Only the vendor's library can tell that the new driver has lost the cards.
         if (readings := components.get("metrics")) and readings.reason == "starting":
             return readings.message
+        if (layout := components.get("mig")) and layout.state == "waiting" and self._restores_layout():
+            return layout.message
         plugin = components.get("device-plugin")
         return plugin.message if plugin and plugin.reason in ("registering", "no-devices") else None
 
-    async def _systemctl(self, verb: str, service: str) -> Completed:
-        return await systemctl(self.subject.host, verb, "--", service, deadline=_SYSTEMCTL_DEADLINE)
+    def _restores_layout(self) -> bool:
+        """Unloading has removed the MIG instances."""
+        return any(each.verdict.reason == "repartitioning" for each in self.subject.verdicts.devices)
+
+
+async def write_node(subject: Subject, plan: Callable[[Node], Write | None]) -> None:
+    if api := subject.api:
+        # Afresh: the watch may not have brought our own last write.
+        node = await in_thread(partial(Node.fetch, api, subject.node))
+        if write := plan(node):
+            await in_thread(partial(write.send, api))
+
+
+def evict_pods(
+    subject: Subject, using: Sequence[Pod], options: ReloadOptions, *, draining: bool
+) -> str | None:
+    """Blocks. Returns None once `using` is empty, and otherwise what it is waiting for."""
+    doomed = using if options.evict else ()
+    if draining and subject.api:
+        doomed = [*using, *list_pods(subject.api, subject.node, options.pod_selector)]
+    doomed = list({pod.uid: pod for pod in doomed if not pod.pinned}.values())
+    if losses := [loss for pod in doomed if not pod.terminating and (loss := would_lose(pod, options))]:
+        raise StepError(losses[0])
+    refusals = {str(pod): subject.api and evict(subject.api, pod) for pod in doomed if not pod.terminating}
+    if blocked := [f"{name} cannot be evicted: {why}" for name, why in refusals.items() if why]:
+        return "; ".join(blocked)
+    left = sorted({str(pod) for pod in (*using, *doomed)})
+    return f"waiting for {', '.join(left)} to end" if left else None
+
+
+async def running_services(host: HostRoot, names: Sequence[str]) -> list[str]:
+    return [name for name in names if (await _systemctl(host, "is-active", name)).status == 0]
+
+
+async def stop_services(host: HostRoot, names: Sequence[str]) -> None:
+    for name in reversed(names):
+        if (done := await _systemctl(host, "stop", name)).status not in (0, _NO_SUCH_UNIT):
+            raise StepError(f"{name} cannot be stopped: {done.output}")
+
+
+async def start_services(host: HostRoot, names: Sequence[str]) -> None:
+    results = {name: await _systemctl(host, "start", name) for name in names}
+    for name, done in results.items():
+        if done.status != 0:
+            raise StepError(f"{name} does not start: {done.output}")
+
+
+async def _systemctl(host: HostRoot, verb: str, service: str) -> Completed:
+    return await systemctl(host, verb, "--", service, deadline=_SYSTEMCTL_DEADLINE)

@@ -39,4 +39,5 @@ def read_context(host: HostRoot) -> Context:
 def resume(host: HostRoot, memory: Memory, now: float) -> Memory:
     """A snapshot's memory for a daemon to go on from, as if the snapshot had been taken just now."""
     taken = read_uptime(host)
-    return replace(memory, reload=None, boot=memory.boot.shifted(0.0 if taken is None else now - taken))
+    boot = memory.boot.shifted(0.0 if taken is None else now - taken)
+    return replace(memory, reload=None, boot=replace(boot, relayout=None))

@@ -43,6 +43,7 @@ def reasons_to_skip(
                 (whole, whole and whole.message),
                 (not card.managed, each.verdict.message),
                 (memory.reload and memory.reload.step != "turn", "a driver is being reloaded"),
+                (each.verdict.reason == "repartitioning", "it is waiting for its MIG layout"),
                 (not (vendor.loaded and card.function.driver), "its driver is not loaded"),
                 (address in state.facts.silent_cards, "it does not answer"),
                 (

@@ -15,7 +15,7 @@ from probes.facts import ModuleFacts, VendorFacts
 from probes.pci import DEVICES
 from probes.unknown import Unreadable
 
-_HAVE_OWN_FINDINGS = (silence.NOT_ANSWERING, "device-fault", "switch-fault")
+_HAVE_OWN_FINDINGS = (silence.NOT_ANSWERING, "device-fault", "switch-fault", "repartitioning")
 
 
 def findings(case: Case) -> Iterator[Finding]:
@@ -30,6 +30,9 @@ def findings(case: Case) -> Iterator[Finding]:
         for name in ("container-toolkit", "reload"):
             if (verdict := state.components.get(name)) and verdict.state == "failed":
                 yield from_verdict(verdict, vendor.name, "warning")
+        if (layout := state.components.get("mig")) and layout.state == "failed":
+            costs_cards = any(each.verdict.reason == "repartitioning" for each in state.devices)
+            yield from_verdict(layout, vendor.name, "error" if costs_cards else "warning")
         fabric = state.components.get("fabric")
         if fabric and fabric.reason not in ("running", "joined", "after-driver", "reloading"):
             yield from_verdict(fabric, vendor.name)

@@ -1,0 +1,162 @@
+"""Which MIG layout is asked for, and which cards are kept from pods until it holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from agent.config import Config
+from agent.memory import KeptLayout, LayoutStatus, Memory, NodeChoice
+from agent.state import AskedLayout, Component, VendorState
+from modules.policy import Policy, keeps_off
+from modules.verdict import Verdict, skipped, waiting
+from probes.facts import Device, HostFacts, VendorFacts
+from probes.installers import pausing_labels
+from probes.vendors import module_of
+
+REPARTITIONING = "repartitioning"
+_STATES = {"waiting": "pending", "ready": "success", "failed": "failed"}
+
+
+def partitionable(vendor: VendorFacts) -> list[Device]:
+    cards = (card for card in vendor.cards if card.role == "accelerator")
+    return [card for card in cards if card.function.driver and not card.identity.refusal]
+
+
+def withheld(vendor: VendorFacts, memory: Memory) -> set[str]:
+    """A card that its driver has just taken has no instances, and waits until it has been compared."""
+    status = memory.boot.layouts.get(vendor.name)
+    return {
+        address
+        for card in (partitionable(vendor) if status else ())
+        if status and status.released.get(address := str(card.address), -1) != card.function.binding
+    }
+
+
+def asked_layout(vendor: str, config: Config, choice: NodeChoice, memory: Memory) -> AskedLayout | None:
+    wanted = config.vendor(vendor).mig_layouts
+    if not (wanted.enabled and choice.known) or vendor in choice.managed_layouts:
+        return None
+    if label := choice.layouts.get(vendor):
+        return AskedLayout(label, "label")
+    if command := memory.layouts.get(vendor, KeptLayout()).commanded:
+        return AskedLayout(command, "command")
+    return AskedLayout(wanted.default, "config") if wanted.default else None
+
+
+def note_layouts(
+    facts: HostFacts, config: Config, choice: NodeChoice, policy: Policy, memory: Memory
+) -> Memory:
+    """Offers the cards that no layout is asked for, and those that a change has finished with."""
+    change, statuses, labels = memory.boot.relayout, {}, policy.node_labels
+    for vendor in facts.vendors:
+        name, bindings = vendor.name, {str(c.address): c.function.binding for c in partitionable(vendor)}
+        own = change if change and change.vendor == name else None
+        if not (config.vendor(name).mig_layouts.enabled or own):
+            continue
+        # Turning layouts on under running pods withdraws nothing.
+        driver = memory.boot.reported.get(f"{name}.driver")
+        status = memory.boot.layouts.get(
+            name, LayoutStatus(released=bindings if driver and driver.done else {})
+        )
+        if own and own.between("uncordon", "finish"):
+            done = {address: bindings[address] for address in own.releases if address in bindings}
+            status = replace(status, released=status.released | done)
+        elif not own and choice.known and not asked_layout(name, config, choice, memory):
+            status = LayoutStatus(verdict=_unasked(name, choice), released=bindings)
+        elif not (own or vendor.loaded):  # loading it resets the cards, so what has failed may work then
+            status = replace(status, attempted={})
+        statuses[name] = status
+    if facts.bus_readable and statuses != memory.boot.layouts:
+        memory = memory.with_boot(layouts=statuses)
+    for vendor in facts.vendors:
+        layouts = (
+            module_of(vendor.name, "mig_config") if pausing_labels(vendor.profile.driver, labels) else None
+        )
+        if layouts and layouts.MANAGER_AT_WORK in labels.values():
+            memory = _without_devices(memory, vendor)
+    return memory
+
+
+def _unasked(vendor: str, choice: NodeChoice) -> Verdict:
+    if vendor in choice.managed_layouts and (layouts := module_of(vendor, "mig_config")):
+        message = f"layouts are left to {layouts.MANAGER}: the Node has the label {layouts.MANAGER_LABEL}"
+        return skipped("mig-manager", message)
+    return skipped("no-layout", "no layout is asked for, so the GPUs stay as they are")
+
+
+def _without_devices(memory: Memory, vendor: VendorFacts) -> Memory:
+    """Another program is changing them. None is listed until the library has named them again."""
+    cards = {
+        address: replace(card, traits=card.traits | {"partitions": ""})
+        for address, card in memory.cards.items()
+        if card.vendor == vendor.name and card.traits.get("partitions")
+    }
+    return replace(memory, cards=memory.cards | cards)
+
+
+def can_check(vendor: VendorFacts, state: VendorState, facts: HostFacts, policy: Policy) -> bool:
+    """`state` is as the driver's verification has left it."""
+    is_up = state.readable and state.components["driver"].state != "waiting"
+    return facts.live and is_up and not keeps_off(vendor, policy) and bool(partitionable(vendor))
+
+
+def judge_layout(
+    vendor: VendorFacts, state: VendorState, asked: AskedLayout | None, memory: Memory
+) -> VendorState:
+    """Adds the `mig` component, and withdraws the cards that wait for their layout."""
+    status, change = memory.boot.layouts.get(vendor.name), memory.boot.relayout
+    if status is None or state.components["driver"].state == "skipped":
+        return state
+    change, cards = change if change and change.vendor == vendor.name else None, withheld(vendor, memory)
+    name = change.name if change else asked.name if asked else None
+    if change:
+        verdict = waiting(REPARTITIONING, f"{name}: {change.step}: {change.progress}".removesuffix(": "))
+    elif status.verdict and status.name == (name or "") and not (cards and status.verdict.done):
+        verdict = status.verdict
+    elif asked and not asked.can_check:
+        verdict = waiting(REPARTITIONING, f"{name} is checked once the driver is ready, and not on hold")
+    elif asked and memory.reload:
+        verdict = waiting(REPARTITIONING, f"{name} is checked after the reload")
+    else:
+        verdict = waiting(REPARTITIONING, f"checking {name}" if name else "the Node has not been read yet")
+    until = f"the layout {name} holds" if name else "it is known which layout is asked for"
+    devices = tuple(
+        replace(each, verdict=waiting(REPARTITIONING, f"{each.device.address} is not offered until {until}"))
+        if each.verdict.state == "ready" and str(each.device.address) in cards
+        else each
+        for each in state.devices
+    )
+    components: dict[Component, Verdict] = {**state.components, "mig": verdict}
+    closed = change is not None and change.between("stop", "apply")
+    if closed and state.readable and "metrics" in components:
+        components["metrics"] = waiting(REPARTITIONING, "its library is closed while the layout changes")
+    readable = state.readable and not closed
+    return replace(state, devices=devices, components=components, readable=readable, layout=asked)
+
+
+def explain_offers(state: VendorState) -> VendorState:
+    """A resource that has no usable device for want of the layout says so."""
+    layout = state.components.get("mig")
+    if layout is None or not any(each.verdict.reason == REPARTITIONING for each in state.devices):
+        return state
+
+    def explained(verdict: Verdict) -> Verdict:
+        is_effect = verdict.reason in ("no-devices", "mig-not-uniform")
+        return waiting(REPARTITIONING, f"waiting for the layout: {layout.message}") if is_effect else verdict
+
+    components: dict[Component, Verdict] = dict(state.components)
+    if plugin := components.get("device-plugin"):
+        components["device-plugin"] = explained(plugin)
+    resources = {name: explained(verdict) for name, verdict in state.resources.items()}
+    return replace(state, components=components, resources=resources)
+
+
+def state_labels(vendors: Iterable[VendorState], config: Config) -> dict[str, str | None]:
+    """The answer, in the label and the words of the vendor's own program. None: it is not ours to give."""
+    return {
+        layouts.STATE_LABEL: _STATES.get(verdict.state) if (verdict := vendor.components.get("mig")) else None
+        for vendor in vendors
+        if vendor.name in config.vendors and (layouts := module_of(vendor.name, "mig_config"))
+    }

@@ -1,0 +1,188 @@
+"""What a layout would change, and what stands in its way. Nothing here changes anything."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent import hami
+from agent.cluster.api import ApiError
+from agent.cluster.pods import list_pods
+from agent.concurrency import in_thread
+from agent.config import ReloadOptions
+from agent.decide.claims import is_of
+from agent.decide.layouts import partitionable, withheld
+from agent.maintenance.assess import Subject, Users, irremovable, sort_users
+from agent.maintenance.layout.worker import ask_cards
+from agent.memory import KeptLayout
+from modules.systemd import runs_systemd, systemctl
+from probes.document import Document, DocumentError, Section
+from probes.layouts import Layout, LayoutError, SurveyedCard
+from probes.processes import NAME_LENGTH, find_users
+from probes.vendors import module_of
+
+
+class CardPlan(Section, frozen=True):
+    address: str
+    now: str
+    wanted: str | None = None  # None: it stays as it is
+
+
+class Plan(Section, frozen=True):
+    vendor: str
+    layout: str | None
+    cards: tuple[CardPlan, ...] = ()
+    pods: tuple[str, ...] = ()
+    objections: tuple[str, ...] = ()
+    names: tuple[str, ...] = ()  # of all layouts that there are for these cards
+    under_way: str | None = None  # the layout that they are being given now
+
+
+class Assessment(Struct, frozen=True):
+    plan: Plan
+    wanted: Mapping[str, Layout] = {}  # by address, of the cards that the layout selects
+    changing: tuple[str, ...] = ()
+    unread: Mapping[str, str] = {}  # why each could not be read
+    changes_mode: bool = False
+    disturbs: bool = False  # a card that changes is on offer, or a pod has to move
+    impossible: bool = False  # the name or the layout itself is wrong
+    manager: str | None = None  # says that the vendor's own program is in charge
+
+
+def vendor_module(vendor: str, name: str = "mig_config") -> ModuleType:
+    module = module_of(vendor, name)
+    assert module, "only a vendor that has it is asked for a layout"
+    return module
+
+
+async def assess(subject: Subject, name: str | None, options: ReloadOptions) -> Assessment:
+    vendor, config = subject.vendor, subject.config
+    plan, layouts = Plan(vendor.name, name), vendor_module(vendor.name)
+    cards, unread = await _survey(subject)
+    rows = {card.address: CardPlan(card.address, str(card.survey)) for card in cards}
+    rows |= {address: CardPlan(address, f"unknown: {why}") for address, why in unread.items()}
+    plan = replace(plan, cards=tuple(rows[address] for address in sorted(rows)))
+    if name and (manager := await _manager(subject)):
+        return Assessment(replace(plan, objections=(manager,)), manager=manager)
+    try:
+        path = config.vendor(vendor.name).mig_layouts.file
+        file = layouts.read(await in_thread(partial(Document.read, Path(path)))) if path else {}
+        plan = replace(plan, names=tuple(layouts.names(file, cards)))
+        if name is None or not cards:
+            return Assessment(plan, unread=unread)
+        wanted = layouts.resolve(name, file, cards)
+        changing = [card for card in cards if card.address in wanted]
+        changing = [card for card in changing if not card.survey.holds(wanted[card.address])]
+        _check_fit(subject, changing, wanted)
+    except (DocumentError, LayoutError) as error:
+        return Assessment(replace(plan, objections=(str(error),)), unread=unread, impossible=True)
+
+    addresses = tuple(card.address for card in changing)
+    in_service = set(addresses) - withheld(vendor, subject.memory)
+    # After a reboot the pods of the last layout are waiting for their devices to come back.
+    held = subject.memory.layouts.get(vendor.name, KeptLayout()).held
+    restores = not in_service and all(held.get(address) == wanted[address] for address in addresses)
+    users, objections = Users((), ()), list[str]()
+    try:
+        users = users if restores else await in_thread(partial(users_of, subject, addresses))
+        objections += () if restores else irremovable(subject, users, options, addresses)
+    except (ApiError, OSError) as error:
+        objections.append(f"it cannot be told who uses the GPUs: {error}")
+    return Assessment(
+        plan=replace(
+            plan,
+            cards=tuple(
+                replace(row, wanted=str(wanted[row.address])) if row.address in addresses else row
+                for row in plan.cards
+            ),
+            pods=tuple(map(str, users.pods)),
+            objections=tuple(objections),
+        ),
+        wanted=wanted,
+        changing=addresses,
+        unread=unread,
+        changes_mode=any(
+            card.survey.layout and card.survey.layout.enabled != wanted[card.address].enabled
+            for card in changing
+        ),
+        disturbs=bool(in_service or users.pods),
+    )
+
+
+def users_of(subject: Subject, addresses: Collection[str]) -> Users:
+    """Of these cards. A pod that cannot be traced to a card could be on any. Blocks, and raises ApiError."""
+    vendor, devices = subject.vendor, subject.verdicts.devices
+    cards = [card for card in vendor.cards if str(card.address) in addresses]
+    nodes = [node for card in cards for some in (card.nodes, *card.partitions.values()) for node in some]
+    monitors = {name[:NAME_LENGTH] for name in vendor.profile.check.daemons}
+    processes = [each for each in find_users(subject.host, nodes) if each.name not in monitors]
+    users = sort_users(subject, list_pods(subject.api, subject.node) if subject.api else [], processes)
+
+    on_these = {o[:2] for each in devices if str(each.device.address) in addresses for o in each.owners}
+    traced = {owner[:2] for each in devices for owner in each.owners}
+    uids = {process.pod_uid for process in processes}
+    claimed = {uid for claim in subject.memory.claims.values() for uid in claim.pods}
+    for claim in subject.memory.claims.values():
+        if any(is_of(device, vendor.name, address) for device in claim.devices for address in addresses):
+            uids.update(claim.pods)
+    pods = [
+        pod
+        for pod in users.pods
+        if pod.cgroup_uid in uids
+        or (pod.namespace, pod.name) in on_these
+        or not ((pod.namespace, pod.name) in traced or pod.cgroup_uid in claimed)
+    ]
+    return replace(users, pods=pods)
+
+
+async def _survey(subject: Subject) -> tuple[list[SurveyedCard], dict[str, str]]:
+    """The cards that answer, and why each of the others does not."""
+    vendor, silent = subject.vendor, subject.state.facts.silent_cards
+    cards = {str(card.address): card for card in partitionable(vendor)}
+    asked = dict.fromkeys(address for address in cards if address not in silent)
+    answers = await ask_cards(subject.host, vendor, asked, subject.config.metrics.timeout_seconds)
+    # An excluded card keeps its index, so that excluding one gives no other its layout.
+    driven = (
+        each for each in vendor.devices if each.role in ("accelerator", "display") and not each.reserved
+    )
+    order = [str(address) for address in sorted(each.address for each in driven)]
+    surveyed = [
+        SurveyedCard(address, order.index(address), cards[address].function.modalias or "", answer.survey)
+        for address, answer in answers.items()
+        if answer.survey
+    ]
+    unread = {address: "it does not answer" for address in cards if address in silent}
+    return surveyed, unread | {address: each.message for address, each in answers.items() if not each.survey}
+
+
+def _check_fit(subject: Subject, cards: list[SurveyedCard], wanted: Mapping[str, Layout]) -> None:
+    """Raises LayoutError, which names every card that it does not fit."""
+    name, misfits = subject.vendor.name, dict[str, list[str]]()
+    for card in cards:
+        try:
+            if (
+                wanted[card.address].enabled
+                and subject.config.allocation.mode == "hami"
+                and hami.divides(name)
+            ):
+                raise LayoutError("allocation.mode is hami, and HAMi divides it")
+            vendor_module(name, "mig_placement").arrange(wanted[card.address], card.survey)
+        except LayoutError as error:
+            misfits.setdefault(str(error), []).append(card.address)
+    if misfits:
+        raise LayoutError("; ".join(f"{', '.join(some)}: {cause}" for cause, some in misfits.items()))
+
+
+async def _manager(subject: Subject) -> str | None:
+    host, layouts = subject.host, vendor_module(subject.vendor.name)
+    program = layouts.MANAGER_PROGRAM
+    if await in_thread(partial(host.runs, program)):
+        return f"{layouts.MANAGER} runs on this host"
+    if runs_systemd(host) and (await systemctl(host, "is-enabled", "--", program)).status == 0:
+        return f"{layouts.MANAGER} sets the layout at each boot ({program}.service is enabled)"
+    return None

@@ -1,0 +1,202 @@
+"""How a comparison and each step change what the agent remembers of layouts. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from agent.config import ReloadOptions
+from agent.decide.layouts import partitionable
+from agent.maintenance.assess import Subject, countermanded
+from agent.maintenance.layout.assess import Assessment, vendor_module
+from agent.memory import LAYOUT_STEPS, KeptLayout, LayoutChange, LayoutStatus, Memory
+from modules.policy import installer_at_work
+from modules.verdict import Verdict, failed, ready, skipped
+from probes.layouts import Answer
+
+
+def obstacle(subject: Subject, name: str | None, *, dry_run: bool) -> str | None:
+    """Why a command cannot have the cards read, or cannot ask for `name`."""
+    vendor, asked, memory = subject.vendor, subject.verdicts.layout, subject.memory
+    if change := memory.boot.relayout:
+        return f"the change to {change.name} is under way, at {change.step}"
+    if memory.reload and memory.reload.step != "turn":
+        return f"a reload of {memory.reload.vendor} is under way, at {memory.reload.step}"
+    installer = installer_at_work(vendor, subject.state.policy)
+    if reason := countermanded(subject) or (installer and installer.message):
+        return reason
+    if not vendor.loaded:
+        return f"{vendor.name}'s driver is not loaded"
+    if name is None or dry_run:
+        return None
+    if not subject.config.vendor(vendor.name).mig_layouts.enabled:
+        return f"the agent changes no layout until vendors.{vendor.name}.migLayouts.enabled is true"
+    if asked and asked.by == "label" and asked.name != name:
+        return f"the Node's label {vendor_module(vendor.name).LABEL}={asked.name} wins over a command"
+    verdict = subject.verdicts.components.get("mig")
+    return verdict.message if verdict and verdict.reason == "mig-manager" and not asked else None
+
+
+def commanded(memory: Memory, subject: Subject, name: str) -> Memory:
+    """A command also has a change tried again that has failed. It does not copy the label."""
+    vendor, asked = subject.vendor.name, subject.verdicts.layout
+    memory = memory.with_layout_status(vendor, attempted={})
+    return memory if asked and asked.by == "label" else memory.with_kept_layout(vendor, commanded=name)
+
+
+def record(
+    subject: Subject,
+    found: Assessment,
+    options: ReloadOptions,
+    services: tuple[str, ...],
+    memory: Memory,
+    *,
+    takes_turn: bool,
+    has_turn: bool = False,
+) -> Memory:
+    """Offers the cards that need no change, and opens the journal for the others if nothing objects."""
+    vendor, name = subject.vendor.name, found.plan.layout or ""
+    before = memory.boot.layouts.get(vendor, LayoutStatus())
+    changing = {address: found.wanted[address] for address in found.changing}
+    bindings = {str(card.address): card.function.binding for card in partitionable(subject.vendor)}
+    settled = {at: each for at, each in bindings.items() if at not in changing and at not in found.unread}
+    memory = memory.with_boot(relayout=None).with_layout_status(vendor, released=before.released | settled)
+    if found.wanted:
+        held = memory.layouts.get(vendor, KeptLayout()).held
+        holding = {address: each for address, each in found.wanted.items() if address not in changing}
+        memory = memory.with_kept_layout(vendor, held=held | holding)
+
+    if changing and all(before.attempted.get(address) == each for address, each in changing.items()):
+        failure = before.failure or _failure(name, f"{', '.join(changing)} did not keep it")
+        return memory.with_layout_status(vendor, name=name, verdict=failure, failure=failure)
+    if found.plan.objections or not changing:
+        memory = memory.with_layout_status(vendor, name=name, verdict=_verdict(name, found))
+        is_over = not (found.plan.objections or found.unread)
+        return memory.with_layout_status(vendor, attempted={}, failure=None) if is_over else memory
+    if memory.reload and (found.disturbs or memory.reload.between("withdraw", "start")):
+        return memory  # it is compared again when the reload has ended
+    choices = ReloadOptions(**{key: getattr(options, key) for key in ReloadOptions.__struct_fields__})
+    change = LayoutChange(
+        *(vendor, name, changing, choices),
+        step="turn" if takes_turn and not has_turn else "cordon",
+        disturbs=found.disturbs,
+        takes_turn=takes_turn,
+        services=services,
+        releases=tuple(
+            at for at in changing if at in before.released and before.released[at] == bindings[at]
+        ),
+    )
+    if takes_turn and memory.layouts.get(vendor, KeptLayout()).lease is None:
+        memory = memory.with_kept_layout(vendor, lease="taken")
+    return write(change, memory)
+
+
+def _verdict(name: str, found: Assessment) -> Verdict:
+    if found.manager:
+        return skipped("mig-manager", found.manager)
+    if found.plan.objections:
+        remedy = "Ask for another layout." if found.impossible else "The agent tries again each minute."
+        return failed("mig-refused", f"{name} is refused: {'; '.join(found.plan.objections)}", remedy)
+    if found.unread:
+        causes = "; ".join(f"{address}: {why}" for address, why in found.unread.items())
+        return failed("mig-unchecked", f"{name} could not be checked on {causes}", "Read dmesg.")
+    return ready("mig-applied", f"the layout {name} holds")
+
+
+def _failure(name: str, cause: str) -> Verdict:
+    remedy = f"Mend that and run `accelnode mig {name}`, or ask for another layout."
+    return failed("mig-failed", f"the change to {name} failed: {cause}", remedy)
+
+
+def write(change: LayoutChange, memory: Memory) -> Memory:
+    """The loop withdraws and offers cards, and closes and opens the library, on seeing this."""
+    vendor, status = change.vendor, memory.boot.layouts.get(change.vendor, LayoutStatus())
+    released = dict(status.released)
+    if change.between("cordon", "verify"):
+        released = {address: each for address, each in released.items() if address not in change.cards}
+    memory = memory.with_boot(relayout=change).with_layout_status(vendor, released=released)
+    if change.step == "apply":
+        memory = _forget_partitions(memory, change.cards).with_layout_status(vendor, attempted=change.cards)
+    return memory
+
+
+def _forget_partitions(memory: Memory, addresses: Collection[str]) -> Memory:
+    """The kernel's name for an instance comes back for another, which must not get the old UUID."""
+    cards = {
+        address: replace(card, traits={k: v for k, v in card.traits.items() if k != "partitions"})
+        for address, card in memory.cards.items()
+        if address in addresses
+    }
+    return replace(memory, cards=memory.cards | cards)
+
+
+def ahead(change: LayoutChange) -> LayoutChange:
+    return replace(change, step=LAYOUT_STEPS[LAYOUT_STEPS.index(change.step) + 1], progress="")
+
+
+def applied(change: LayoutChange, left: Mapping[str, Answer], message: str) -> LayoutChange:
+    """The cards that are `left` stay withdrawn."""
+    failure = _failure(change.name, message) if left else None
+    if left and all(each.trouble == "needs-reboot" for each in left.values()):
+        remedy = "Reboot the host. The agent then finishes the layout."
+        failure = failed("mig-reboot-required", f"{change.name} needs a reboot: {message}", remedy)
+    releases = tuple(address for address in change.cards if address not in left)
+    return replace(ahead(change), applied=True, releases=releases, failure=failure)
+
+
+def backed_out(change: LayoutChange, cause: str | None) -> LayoutChange:
+    """Without a cause, it was called off. Cards that were not touched go back into service."""
+    failure = change.failure or (_failure(change.name, f"{change.step}: {cause}") if cause else None)
+    if change.step == "turn":
+        return replace(change, step="finish", progress="", failure=failure)
+    if change.between("cordon", "stop"):
+        return replace(change, step="start", progress="", failure=failure)
+    unverified = change.step in ("apply", "verify")
+    return replace(ahead(change), failure=failure, releases=() if unverified else change.releases)
+
+
+def finish(memory: Memory) -> Memory:
+    """The comparison that follows says whether the layout holds."""
+    if (change := memory.boot.relayout) is None:
+        return memory
+    memory = memory.with_boot(relayout=None)
+    if change.failure is None:
+        return memory.with_layout_status(change.vendor, name="", verdict=None, failure=None)
+    return memory.with_layout_status(
+        change.vendor,
+        name=change.name,
+        verdict=change.failure,
+        failure=change.failure,
+        attempted=change.cards,
+    )
+
+
+class LeaseDuty(NamedTuple):
+    vendor: str
+    action: Literal["renew", "mark", "give-up"]
+    failure: str | None = None
+    was_marked: bool = False
+
+
+def lease_duty(memory: Memory) -> LeaseDuty | None:
+    """A failure keeps the Lease, which stops the rollout, until a layout holds or none is asked for."""
+    change = memory.boot.relayout
+    for vendor, kept in memory.layouts.items():
+        status = memory.boot.layouts.get(vendor)
+        if kept.lease is None or (memory.reload and memory.reload.takes_turn):
+            continue
+        if change:
+            return LeaseDuty(vendor, "renew") if change.takes_turn and change.step != "turn" else None
+        if status and status.failure:
+            return LeaseDuty(vendor, "mark", status.failure.message) if kept.lease == "taken" else None
+        if status is None or status.verdict:
+            return LeaseDuty(vendor, "give-up", was_marked=kept.lease == "marked")
+    return None
+
+
+def lease_settled(duty: LeaseDuty, memory: Memory) -> Memory:
+    if lease_duty(memory) != duty:
+        return memory
+    return memory.with_kept_layout(duty.vendor, lease="marked" if duty.action == "mark" else None)

@@ -1,0 +1,244 @@
+"""Compares the cards with the layout that is asked for, and walks the journal of a change."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from agent.cluster.api import ApiError
+from agent.concurrency import backoff, first_of, in_thread
+from agent.config import ReloadOptions
+from agent.decide.layouts import partitionable
+from agent.maintenance.assess import Subject
+from agent.maintenance.layout import journal
+from agent.maintenance.layout.assess import Assessment, Plan, assess, vendor_module
+from agent.maintenance.layout.steps import Steps
+from agent.maintenance.reload import Agent, subject_of, turns_of
+from agent.maintenance.steps import StepError, running_services
+from agent.memory import LayoutChange, Memory
+from agent.state import NodeState, VendorState
+from modules.policy import keeps_off, left_alone
+from probes.document import file_stamp
+
+log = logging.getLogger(__name__)
+
+_POLL = 2.0
+_RETRY = 60.0  # for an objection that may pass, such as a process that has a card open
+_POLLS_PER_LEASE = 5
+_PATIENCE = {"apply": 30.0, "verify": 90.0}  # for the driver to let go of processes; for a first sample
+
+
+class Daemon(Agent, Protocol):
+    async def refreshed(self) -> NodeState: ...
+
+
+class Repartitioner:
+    def __init__(self, agent: Daemon) -> None:
+        self._agent = agent
+        self._planning = asyncio.Lock()
+        self._judged: dict[str, tuple[object, float]] = {}  # by vendor: on what, and until when that counts
+
+    async def run(self) -> None:
+        await first_of(self._follow(), self._keep_lease())
+
+    async def command(self, vendor: str, name: str | None, options: ReloadOptions, *, dry_run: bool) -> Plan:
+        """Unless the plan has objections, the layout is asked for from then on."""
+        agent = self._agent
+        async with self._planning:
+            subject = await self._fresh_subject(vendor)
+            if subject is None:
+                return Plan(vendor, name, objections=(f"this host has no {vendor} card",))
+            if obstacle := journal.obstacle(subject, name, dry_run=dry_run):
+                change = subject.memory.boot.relayout
+                return Plan(vendor, name, objections=(obstacle,), under_way=change.name if change else None)
+            found = await assess(subject, name, options)
+            if name and not (dry_run or found.plan.objections):
+                record = await self._recorder(subject, found, options, takes_turn=False)
+                await agent.commit(lambda memory: record(journal.commanded(memory, subject, name)))
+                self._judged.pop(vendor, None)
+            return found.plan
+
+    async def _follow(self) -> None:
+        agent = self._agent
+        while True:
+            await agent.cycles.until(lambda: agent.state and (agent.memory.boot.relayout or self._due()))
+            if change := agent.memory.boot.relayout:
+                await self._walk(change)
+            elif vendor := self._due():
+                async with self._planning:
+                    await self._judge(vendor)
+
+    def _due(self) -> str | None:
+        """A vendor whose layout is to be compared with its cards again."""
+        for vendor in self._agent.state.vendors if self._agent.state else ():
+            basis, until = self._judged.get(vendor.name, (None, 0.0))
+            can_check = vendor.layout and vendor.layout.can_check
+            if can_check and (self._basis(vendor) != basis or time.monotonic() > until):
+                return vendor.name
+        return None
+
+    def _basis(self, vendor: VendorState) -> object:
+        """A reset, or a change by hand, shows in the partitions that the kernel or the library lists."""
+        agent = self._agent
+        found = agent.state.vendor(vendor.name) if agent.state else None
+        cards = [
+            (
+                *(card.address, card.function.binding, sorted(card.partitions)),
+                (known := agent.memory.cards.get(str(card.address))) and known.traits.get("partitions"),
+            )
+            for card in (partitionable(found[0]) if found else ())
+        ]
+        return self._request(vendor), cards, agent.memory.reload is None
+
+    def _request(self, vendor: VendorState) -> object:
+        config = self._agent.settings.config
+        file = config.vendor(vendor.name).mig_layouts.file
+        return (
+            vendor.layout,
+            file,
+            file and file_stamp(Path(file)),
+            config.maintenance,
+            config.allocation.mode,
+        )
+
+    async def _fresh_subject(self, vendor: str) -> Subject | None:
+        await self._agent.refreshed()
+        return subject_of(self._agent, vendor)
+
+    async def _judge(self, vendor: str, turn: LayoutChange | None = None) -> None:
+        """With `turn`, that change has waited for its turn, and is planned again now that it has it."""
+        agent, subject = self._agent, await self._fresh_subject(vendor)
+        asked = subject and subject.verdicts.layout
+        if not (subject and asked and asked.can_check) or agent.memory.boot.relayout != turn:
+            return
+        basis, request = self._basis(subject.verdicts), self._request(subject.verdicts)
+        found = await assess(subject, asked.name, subject.config.maintenance)
+        # The label may have changed meanwhile, or an editor may have been halfway through saving the file.
+        if (now := subject_of(agent, vendor)) is None or self._request(now.verdicts) != request:
+            return
+        may_pass = found.unread or (found.plan.objections and not found.impossible)
+        self._judged[vendor] = basis, time.monotonic() + _RETRY if may_pass else float("inf")
+        takes_turn = turn is not None or (found.disturbs and agent.cluster is not None)
+        record = await self._recorder(subject, found, subject.config.maintenance, takes_turn=takes_turn)
+        await agent.commit(partial(record, has_turn=turn is not None))
+
+    async def _recorder(
+        self, subject: Subject, found: Assessment, options: ReloadOptions, *, takes_turn: bool
+    ) -> Callable[..., Memory]:
+        """What is to be put back is written down before it is taken away."""
+        names = vendor_module(subject.vendor.name).SERVICES if found.changes_mode else ()
+        services = tuple(await running_services(subject.host, names))
+        return partial(journal.record, subject, found, options, services, takes_turn=takes_turn)
+
+    async def _walk(self, change: LayoutChange) -> None:
+        """One step, until it is done or has failed."""
+        agent, began, tries = self._agent, time.monotonic(), 0
+        patience = _PATIENCE.get(change.step, change.options.timeout_seconds)
+        log.info("%s: layout %s: %s", change.vendor, change.name, change.step)
+        while (current := agent.memory.boot.relayout) and current.step == change.step:
+            subject = subject_of(agent, change.vendor)
+            if change.step == "finish" or subject is None:
+                self._judged.pop(change.vendor, None)
+                await agent.commit(journal.finish)
+                return None
+            if current.between("turn", "stop") and _is_called_off(current, subject):
+                return await self._rewrite(journal.backed_out(current, None))
+            overdue = change.step != "turn" and time.monotonic() - began > patience
+            try:
+                ahead = await self._attempt(current, subject, overdue=overdue)
+            except StepError as error:
+                ahead = journal.backed_out(current, str(error))
+            except (ApiError, OSError) as error:
+                ahead = replace(current, progress=str(error))
+            if ahead is None:
+                continue
+            if ahead.step == current.step and overdue:
+                ahead = journal.backed_out(current, f"{ahead.progress} (after {patience:g} s)")
+            if ahead != current:
+                await self._rewrite(ahead)
+            if ahead.step == current.step:
+                tries += 1
+                await self._pause(ahead, tries)
+        return None
+
+    async def _attempt(self, change: LayoutChange, subject: Subject, *, overdue: bool) -> LayoutChange | None:
+        """The journal as it is to be next. None: it has been written anew."""
+        agent = self._agent
+        if change.step == "turn":
+            turns = turns_of(agent)
+            if turns and (reason := await in_thread(turns.take)):
+                return replace(change, progress=reason)
+            await self._judge(change.vendor, change)
+            return None if agent.memory.boot.relayout != change else change
+        if change.step == "evict":  # a pod may have been given a card just before it was withdrawn
+            subject = await self._fresh_subject(change.vendor) or subject
+        steps = Steps(subject, change, agent.hands_off(change.vendor))
+        if change.step == "apply":
+            left = await steps.apply()
+            message = await in_thread(partial(steps.describe, left))
+            if not overdue and any(each.trouble == "in-use" for each in left.values()):
+                return replace(change, progress=message)
+            return journal.applied(change, left, message)
+        pending = await steps.named(change.step)()
+        return replace(change, progress=pending) if pending else journal.ahead(change)
+
+    async def _rewrite(self, change: LayoutChange) -> None:
+        """No card is changed before the journal says so on disk."""
+        is_stored = await self._agent.commit(partial(journal.write, change))
+        if not is_stored and change.between("evict", "apply") and not change.progress:
+            failure = journal.backed_out(replace(change, step="stop"), "the journal cannot be written")
+            await self._agent.commit(partial(journal.write, failure))
+
+    async def _pause(self, change: LayoutChange, tries: int) -> None:
+        """Most steps wait for the loop, and go on as soon as it has turned."""
+        agent, state = self._agent, self._agent.state
+        longest = agent.settings.config.maintenance.lease_seconds / _POLLS_PER_LEASE
+
+        def may_go_on() -> bool:
+            subject = subject_of(agent, change.vendor)
+            if change.step in ("turn", "evict"):
+                return subject is None or _is_called_off(change, subject)
+            return change.step in ("stop", "verify") and agent.state is not state
+
+        await agent.cycles.until(may_go_on, backoff(tries, longest) if change.step == "turn" else _POLL)
+
+    async def _keep_lease(self) -> None:
+        """On a task of its own, since one step may take longer than a Lease lasts."""
+        agent = self._agent
+        while True:
+            await agent.cycles.until(lambda: turns_of(agent) and journal.lease_duty(agent.memory))
+            duty, turns = journal.lease_duty(agent.memory), turns_of(agent)
+            assert duty
+            assert turns
+            seconds = _POLL
+            with suppress(ApiError):
+                try:
+                    if duty.action == "give-up":
+                        await in_thread(partial(turns.give_up, even_if_failed=duty.was_marked))
+                    else:
+                        await in_thread(partial(turns.renew, duty.failure))
+                except ApiError as error:
+                    if error.status not in (403, 404):  # a role without Leases has none to give up
+                        raise
+                if duty.action == "renew":
+                    seconds = agent.settings.config.maintenance.lease_seconds / 3
+                else:
+                    await agent.commit(partial(journal.lease_settled, duty))
+            await agent.cycles.until(partial(self._is_over, duty), seconds)
+
+    def _is_over(self, duty: journal.LeaseDuty) -> bool:
+        return journal.lease_duty(self._agent.memory) != duty
+
+
+def _is_called_off(change: LayoutChange, subject: Subject) -> bool:
+    asked, policy = subject.verdicts.layout, subject.state.policy
+    other_work = keeps_off(subject.vendor, policy) or left_alone(subject.vendor, policy)
+    return asked is None or asked.name != change.name or other_work is not None

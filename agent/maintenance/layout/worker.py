@@ -1,0 +1,71 @@
+"""The agent's side of the worker that reads and changes layouts."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+
+from modules.channel import Channel, describe_end, start_worker
+from modules.child import Child
+from probes.facts import VendorFacts
+from probes.layouts import Answer, Layout
+from probes.root import HostRoot
+
+_DYING_SECONDS = 1.0
+_stuck: dict[str, Child] = {}  # by address, the workers that no signal has ended
+
+
+async def ask_cards(
+    host: HostRoot, vendor: VendorFacts, cards: Mapping[str, Layout | None], deadline: float
+) -> dict[str, Answer]:
+    """Reads each card, after a step towards its layout if it has one. A hang costs only that card."""
+    if (library := vendor.library) is None:
+        return dict.fromkeys(cards, _error(f"{vendor.profile.telemetry.library} is not installed"))
+    arguments = vendor.name, host.nested(library.root).directory, library.path
+    answers: dict[str, Answer] = {}
+    for address in [each for each in cards if each in _stuck]:
+        if await _stuck[address].stop() is None:
+            answers[address] = _error(f"process {_stuck[address].pid} is still stuck in its driver")
+        else:
+            _stuck.pop(address, None)
+    while left := [address for address in cards if address not in answers]:
+        try:
+            child, channel = start_worker("probes.exercise.layout_worker", *arguments)
+        except OSError as error:
+            return dict.fromkeys(left, _error(f"no worker could be started: {error}")) | answers
+        try:
+            for address in left:
+                if (answer := await _ask(channel, address, cards[address], deadline)) is None:
+                    status = await child.wait(_DYING_SECONDS)
+                    how = f"did not answer in {deadline:g} s" if status is None else describe_end(status)
+                    answers[address] = _error(f"{library.path}: {how}")
+                    break
+                answers[address] = answer
+        finally:
+            channel.close()
+            if await child.stop() is None:
+                _stuck[address] = child
+    return {address: answers[address] for address in cards}
+
+
+async def _ask(channel: Channel, address: str, wanted: Layout | None, deadline: float) -> Answer | None:
+    async def exchange() -> Answer | None:
+        with suppress(ConnectionError, msgspec.DecodeError):
+            await channel.send(msgspec.json.encode((address, wanted)).decode())
+            return msgspec.json.decode(await channel.line(), type=Answer)
+        return None
+
+    asking = asyncio.create_task(exchange())
+    try:
+        await asyncio.wait([asking], timeout=deadline)
+    finally:
+        if hung := asking.cancel():
+            await asyncio.wait([asking])  # the loop must forget the channel before it is closed
+    return None if hung else asking.result()
+
+
+def _error(message: str) -> Answer:
+    return Answer(None, "error", message)

@@ -1,0 +1,107 @@
+"""Whether a layout fits a GPU, and where each instance goes. Pure."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from probes.layouts import InstanceProfile, Layout, LayoutError, Survey
+
+# The ending of each profile's name, by NVML's constant for the profile.
+_ENDINGS = {7: "+me", 8: "+me", 10: "+gfx", 11: "+gfx", 12: "+gfx", 17: "+gfx"}
+_ENDINGS |= {13: "-me", 14: "-me", 15: "+me.all", 16: "+me.all"}
+
+# NVML's constant -> compute slices, the most instances, memory slices, and the starts.
+_Geometry = dict[int, tuple[int, int, int, tuple[int, ...]]]
+_SEVEN_SLICES: _Geometry = {
+    0: (1, 7, 1, (0, 1, 2, 3, 4, 5, 6)),
+    7: (1, 1, 1, (0, 1, 2, 3, 4, 5, 6)),
+    9: (1, 4, 2, (0, 2, 4, 6)),
+    1: (2, 3, 2, (0, 2, 4)),
+    2: (3, 2, 4, (0, 4)),
+    3: (4, 1, 4, (0,)),
+    4: (7, 1, 8, (0,)),
+}
+_FOUR_SLICES: _Geometry = {
+    0: (1, 4, 1, (0, 1, 2, 3)),
+    7: (1, 1, 1, (0, 1, 2, 3)),
+    1: (2, 2, 2, (0, 2)),
+    8: (2, 1, 2, (0, 2)),
+    3: (4, 1, 4, (0,)),
+}
+
+
+class Instance(NamedTuple):
+    """A GPU instance. Each of its compute instances is a MIG device."""
+
+    profile: InstanceProfile
+    computes: tuple[int, ...]  # the slices of each
+    start: int = 0
+
+
+def profile_name(number: int, slices: int, share: float, total_bytes: int) -> str:
+    """As NVIDIA's tools do: its share of the memory, rounded up to an eighth, of the card's GiB."""
+    gigabytes = math.ceil(share * 8) / 8 * math.ceil(total_bytes / (1 << 30))
+    return f"{slices}g.{math.floor(gigabytes + 0.5)}gb{_ENDINGS.get(number, '')}"
+
+
+def device_name(profile: InstanceProfile, slices: int) -> str:
+    return profile.name if slices == profile.slices else f"{slices}c.{profile.name}"
+
+
+def known_profiles(total_bytes: int, *, is_a30: bool) -> dict[int, InstanceProfile]:
+    """Up to driver 535, NVML lists none while MIG is off. Such a driver has only cards of these two kinds."""
+    geometry = _FOUR_SLICES if is_a30 else _SEVEN_SLICES
+    whole = max(size for _, _, size, _ in geometry.values())
+    return {
+        number: InstanceProfile(profile_name(number, each[0], each[2] / whole, total_bytes), *each)
+        for number, each in geometry.items()
+    }
+
+
+def arrange(layout: Layout, card: Survey) -> list[Instance]:
+    """Always the same for the same layout, so that its devices have the same UUIDs. Raises LayoutError."""
+    if layout.enabled and card.layout is None:
+        raise LayoutError("it has no MIG")
+    instances = _packed(layout, {profile.name: profile for profile in card.profiles})
+    for profile, count in Counter(each.profile for each in instances).items():
+        if count > profile.most:
+            raise LayoutError(f"it has room for {profile.most} x {profile.name}, not {count}")
+    needed = sum(each.profile.slices for each in instances)
+    if needed > (slices := max((each.slices for each in card.profiles), default=0)):
+        raise LayoutError(f"{layout} takes {needed} compute slices, and it has {slices}")
+    placed = _placed(sorted(instances, key=lambda each: (-each.profile.size, -each.profile.slices)), set())
+    if placed is None:
+        raise LayoutError(f"its memory has no place for all of {layout}")
+    return placed
+
+
+def _packed(layout: Layout, profiles: dict[str, InstanceProfile]) -> list[Instance]:
+    """Devices such as 1c.3g.40gb share a GPU instance. Largest first, each into the first with room."""
+    instances: list[Instance] = []
+    for name, count in sorted(layout.devices.items(), key=lambda pair: (-int(pair[0][0]), pair[0])):
+        profile, slices = profiles.get(re.sub(r"^.c\.", "", name)), int(name[0])
+        if profile is None or (slices != profile.slices and slices > (profile.slices + 1) // 2):
+            raise LayoutError(f"it has no profile {name}, only {', '.join(sorted(profiles))}")
+        for _ in range(count):
+            for index, each in enumerate(instances):
+                if each.profile == profile and sum(each.computes) + slices <= profile.slices:
+                    instances[index] = Instance(profile, (*each.computes, slices))
+                    break
+            else:
+                instances.append(Instance(profile, (slices,)))
+    return instances
+
+
+def _placed(instances: Sequence[Instance], taken: set[int]) -> list[Instance] | None:
+    if not instances:
+        return []
+    first, *rest = instances
+    for start in sorted(first.profile.starts):
+        own = set(range(start, start + first.profile.size))
+        if taken.isdisjoint(own) and (others := _placed(rest, taken | own)) is not None:
+            return [first._replace(start=start), *others]
+    return None
