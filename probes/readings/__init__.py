@@ -11,6 +11,23 @@ from dataclasses import dataclass, field
 MIB = 1 << 20
 WHOLE = "whole"  # the trait `partitions` of a card that has none; otherwise it lists `name,shape,uuid`
 NOT_LISTED = "not-listed"  # the fault of a card that the driver has taken and its library does not know
+# What each instance of a card has for itself. The card's own figure never stands in for one of these.
+DIVIDED = frozenset(
+    {
+        *(f"memory_{part}" for part in ("total", "used", "free", "reserved")),
+        *(f"{engine}_activity" for engine in ("compute", "tensor", "memory")),
+    }
+)
+
+
+@dataclass
+class Instance:
+    """A part of a card with memory and counters of its own, such as a MIG GPU instance."""
+
+    number: int
+    shape: str  # such as 1g.10gb
+    ids: list[str] = field(default_factory=list)  # of the partitions within it, which pods are given
+    values: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass
@@ -22,6 +39,7 @@ class Readings:
     errors: int = 0  # calls that failed, and files that were there and could not be read
     failures: dict[str, str] = field(default_factory=dict)  # a call that failed -> what it answered
     checked: bool = True  # False: a call failed on which its health depends, so that is unknown
+    instances: list[Instance] = field(default_factory=list)
 
     @property
     def is_all_clear(self) -> bool:

@@ -89,17 +89,19 @@ class _Server:
             if readings.failures and not readings.values:
                 readings.checked = False
             self._busy.discard(address)
-            self._say(request=request, card=address, readings=vars(_made_safe(readings)))
+            self._say(request=request, card=address, readings=_made_safe(readings))
             done.set()
 
     def _say(self, **answer: object) -> None:
         with self._writing:
-            self._answers.write(json.dumps(answer) + "\n")
+            self._answers.write(json.dumps(answer, default=vars) + "\n")
 
 
 def _made_safe(readings: Readings) -> Readings:
     for texts in (readings.traits, readings.faults, readings.failures):
         texts.update({key: safe_name(text) for key, text in texts.items()})
+    for instance in readings.instances:
+        instance.shape, instance.ids = safe_name(instance.shape), list(map(safe_name, instance.ids))
     return readings
 
 

@@ -34,6 +34,14 @@ def cambricon(host, tmp_path):
     return lambda *how: replace(facts, library=build_library(tmp_path, "cndev.c", "libcndev.so", *how))
 
 
+def without_rates(readings):
+    """Those take two samples, and time between them."""
+    values = {
+        name: each for name, each in readings.values.items() if not name.endswith(("_rate", "_activity"))
+    }
+    return vars(readings) | {"values": values}
+
+
 def on_one_card(vendor, troubles):
     """The first card's readings by trouble. Its neighbour's must be those of a sound card throughout."""
     card, other = (str(each.address) for each in vendor.cards)
@@ -41,7 +49,8 @@ def on_one_card(vendor, troubles):
     *samples, sound = sample(vendor, *words, "")
     assert sound.verdict.state == "ready"
     assert {(each.checked, *each.faults, *each.failures) for each in sound.devices.values()} == {(True,)}
-    assert [each.devices[other] for each in samples] == [sound.devices[other]] * len(samples)
+    neighbours = [without_rates(each.devices[other]) for each in samples]
+    assert neighbours == [without_rates(sound.devices[other])] * len(samples)
     for each in samples:
         readings = each.devices[card]
         assert each.verdict.reason == ("sampling" if readings.checked else "calls-failed")

@@ -54,6 +54,7 @@ def test_nvidia_in_base_units_with_what_is_missing_left_out(nvidia):
         "ecc_corrected": 7,
         "ecc_uncorrected": 0,
         "pcie_replays": 2,
+        "vgpu_licensed": 0,
         "rows_correctable": 1,
         "rows_uncorrectable": 0,
         "row_remap_failed": 0,
@@ -147,8 +148,8 @@ def open_for_writing(fifo):
 
 
 def test_a_librarys_text_is_made_safe(nvidia, build, tmp_path):
-    source = (SOURCES / "nvml.c").read_text().replace("80GB HBM3", r"\033[2J\377")
-    (tmp_path / "nvml.c").write_text(source.replace('"trouble.h"', f'"{SOURCES}/trouble.h"'))
+    for source in (*SOURCES.glob("nvml*"), SOURCES / "trouble.h"):
+        (tmp_path / source.name).write_text(source.read_text().replace("80GB HBM3", r"\033[2J\377"))
     taken = sample(replace(nvidia, library=build(tmp_path / "nvml.c", "libnvidia-ml.so.1")))
     assert taken.devices[GPU].traits["product"] == "NVIDIA H100 \ufffd1b[2J\ufffdff"
     missing = sample(replace(nvidia, library=Library("/", "/no\ufffd1b[2J"))).verdict

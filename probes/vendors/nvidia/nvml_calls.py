@@ -36,12 +36,13 @@ class Gpu:
     def ask(self, function: Callable[..., Any], *arguments: object, **options: bool) -> Any:
         return self.attempt(function.__name__, function, self.handle, *arguments, **options)
 
-    def field(self, number: int, *, health: bool = False) -> int | None:
+    def field(self, number: int, *, health: bool = False, scope: int = 0) -> int | None:
         def read() -> int:
-            (field,) = nvml.nvmlDeviceGetFieldValues(self.handle, [number])
+            (field,) = nvml.nvmlDeviceGetFieldValues(self.handle, [(number, scope)])
             if field.nvmlReturn:
                 raise nvml.NVMLError(field.nvmlReturn)
-            return int(field.value.uiVal)
+            is_wide = field.valueType == nvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG
+            return int(field.value.ullVal if is_wide else field.value.uiVal)
 
         value: int | None = self.attempt(f"field {number}", read, health=health, probing=True)
         return value

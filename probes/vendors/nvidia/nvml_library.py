@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+from collections import defaultdict
 
 import pynvml as nvml
 
 from probes.readings import NOT_LISTED, Readings
 from probes.vendors.nvidia.nvml_calls import Gpu
 from probes.vendors.nvidia.nvml_health import check
+from probes.vendors.nvidia.nvml_instances import read_instances
+from probes.vendors.nvidia.nvml_rates import Rates
 from probes.vendors.nvidia.nvml_traits import read_cuda_version, read_partitions, read_traits
 from probes.vendors.nvidia.nvml_values import read_values
 
@@ -17,6 +20,7 @@ class Library:
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)  # pynvml asks for it by name, and gets this one
         nvml.nvmlInit()
+        self._rates: dict[str, Rates] = defaultdict(Rates)  # by address
 
     def read(self, address: str) -> Readings:
         readings = Readings()
@@ -33,6 +37,7 @@ class Library:
             check(gpu)  # first, so that its failures are the ones that a verdict names
             for read in (_read_links, read_partitions, read_values, read_traits):
                 read(gpu)
+            self._rates[address].read(gpu, mig_mode=read_instances(gpu))
         read_cuda_version(gpu)
         return readings
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import pynvml as nvml
 
 from probes.vendors.nvidia.nvml_calls import Gpu
 
 _MEMORY_TEMPERATURE_FIELD = 82
+_VGPU_FEATURE = 1
 
 
 def read_values(gpu: Gpu) -> None:
@@ -24,9 +27,8 @@ def read_values(gpu: Gpu) -> None:
     put("clock", ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM), 1e6)
     put("memory_clock", ask(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM), 1e6)
     put("pcie_replays", ask(nvml.nvmlDeviceGetPcieReplayCounter))
-    memory = ask(nvml.nvmlDeviceGetMemoryInfo, nvml.nvmlMemory_v2) or ask(nvml.nvmlDeviceGetMemoryInfo)
-    for part in ("total", "used", "free", "reserved"):
-        put(f"memory_{part}", getattr(memory, part, None))
+    readings.values |= memory_of(gpu, gpu.handle)
+    put("vgpu_licensed", _is_licensed(gpu))
     busy = ask(nvml.nvmlDeviceGetUtilizationRates)
     put("utilization", getattr(busy, "gpu", None), 1e-2)
     put("memory_utilization", getattr(busy, "memory", None), 1e-2)
@@ -36,3 +38,21 @@ def read_values(gpu: Gpu) -> None:
         "ecc_corrected",
         ask(nvml.nvmlDeviceGetTotalEccErrors, nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, nvml.NVML_VOLATILE_ECC),
     )
+
+
+def memory_of(gpu: Gpu, handle: object) -> dict[str, float]:
+    """Of the GPU, or of one of its MIG devices."""
+    ask = partial(gpu.attempt, "nvmlDeviceGetMemoryInfo", nvml.nvmlDeviceGetMemoryInfo, handle)
+    memory = ask(nvml.nvmlMemory_v2) or ask()
+    parts = "total", "used", "free", "reserved"
+    return {f"memory_{part}": getattr(memory, part) for part in parts if hasattr(memory, part)}
+
+
+def _is_licensed(gpu: Gpu) -> int | None:
+    """As DCGM has it: a GPU that takes no licence has none, and another product's licence says nothing."""
+    if (answer := gpu.ask(nvml.nvmlDeviceGetGridLicensableFeatures)) is None:
+        return None
+    if not answer.isGridLicenseSupported:
+        return 0
+    features = answer.gridLicensableFeatures[: answer.licensableFeaturesCount]
+    return next((int(each.featureState > 0) for each in features if each.featureCode == _VGPU_FEATURE), None)

@@ -1,4 +1,4 @@
-// NVML's ABI, as far as the agent uses it. A handle is the GPU's domain and bus. Encoders are left out.
+// NVML's ABI, as far as the agent uses it. A handle is the GPU's domain and bus.
 // With -DDRIVER=525 or 550 it has only the calls and structures of that release.
 //
 // Its words, besides those of trouble.h and of the headers named nvml_*.h:
@@ -9,6 +9,9 @@
 //   retirement-pending                      Pages, as before Ampere.
 //   links-down=N, link-fails, no-links      The first N are down; the call for link 3 fails; it has none.
 //   Field82=STATUS, Field230=STATUS         That field fails, while the call succeeds.
+//   vgpu=FEATURE, licensed                  It takes a licence, for 1 vGPU or 4 compute; and holds it.
+//   InstanceMemory=STATUS                   The call for memory fails for a MIG device only.
+//   encoders                                It has an encoder and a decoder.
 //   garbled                                 Its serial is not UTF-8.
 #include "trouble.h"
 
@@ -20,7 +23,7 @@ typedef uintptr_t gpu;
 enum { OK, INVALID_ARGUMENT = 2, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 6, DRIVER_NOT_LOADED = 9, GPU_IS_LOST = 15, VERSION_MISMATCH = 25, UNKNOWN = 999 };
 
 struct memory { unsigned version; uint64_t total, reserved, free, used; };
-struct field { uint32_t id, scope; int64_t time, latency; uint32_t type, status; union { unsigned ui; double d; } value; };
+struct field { uint32_t id, scope; int64_t time, latency; uint32_t type, status; union { unsigned ui; uint64_t ull; } value; };
 
 #define CARD (g & 0xffffff)
 #define HAS(word) in_trouble(word, CARD)
@@ -51,6 +54,7 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *address, gpu *handle)
 
 #include "nvml_mig.h"
 #include "nvml_traits.h"
+#include "nvml_gpm.h"
 
 TEXT(Serial, "%s%07lu", HAS("garbled") ? "\377" : "165292", g)
 TEXT(VbiosVersion, "96.00.74.00.0D")
@@ -66,7 +70,17 @@ ANSWER(CurrentClocksThrottleReasons, uint64_t, HAS("clocks"))
 ANSWER(CurrentClocksEventReasons, uint64_t, HAS("clocks"))
 #endif
 
-int nvmlDeviceGetDecoderUtilization(gpu g, unsigned *rate, unsigned *period) { return NOT_SUPPORTED; }
+int nvmlDeviceGetEncoderUtilization(gpu g, unsigned *rate, unsigned *period) { *rate = 12; return HAS("encoders") && !MIG ? OK : NOT_SUPPORTED; }
+int nvmlDeviceGetDecoderUtilization(gpu g, unsigned *rate, unsigned *period) { *rate = 34; return HAS("encoders") && !MIG ? OK : NOT_SUPPORTED; }
+
+struct licences { int supported; unsigned count; struct { unsigned code, state; char rest[276]; } features[3]; };
+
+int nvmlDeviceGetGridLicensableFeatures_v4(gpu g, struct licences *out)
+{
+	MAY_FAIL(GridLicensableFeatures, CARD);
+	*out = (struct licences){ !!HAS("vgpu"), !!HAS("vgpu"), { { HAS("vgpu"), HAS("licensed") } } };
+	return OK;
+}
 
 int nvmlDeviceGetNvLinkState(gpu g, unsigned link, unsigned *up)
 {
@@ -110,14 +124,23 @@ int nvmlDeviceGetRetiredPagesPendingStatus(gpu g, unsigned *pending)
 int nvmlDeviceGetMemoryInfo_v2(gpu g, struct memory *memory)
 {
 	MAY_FAIL(MemoryInfo, CARD);
+	uint64_t size = instance_mebibytes(g);
+	if (size) { // 1000 MiB of an instance are in use
+		*memory = (struct memory){ memory->version, size << 20, 0, (size - 1000) << 20, 1000ULL << 20 };
+		return HAS("InstanceMemory");
+	}
 	*memory = (struct memory){ memory->version, 81559ULL << 20, 559ULL << 20, 41000ULL << 20, 40000ULL << 20 };
-	return HAS("mig-denied") ? NO_PERMISSION : OK;
+	return SLOT(g) ? INVALID_ARGUMENT : HAS("mig-denied") ? NO_PERMISSION : OK;
 }
 
 int nvmlDeviceGetFieldValues(gpu g, int count, struct field *fields)
 {
 	MAY_FAIL(FieldValues, CARD);
 	for (struct field *field = fields; field < fields + count; field++) {
+		if (field->id == 138 || field->id == 139) {
+			field->status = link_data(g, field);
+			continue;
+		}
 		field->type = 1;
 		field->value.ui = field->id == 82 ? 68 : HAS("action");
 		field->status = field->id == 82 ? HAS("Field82") : field->id != 230 ? NOT_SUPPORTED : DRIVER < 570 ? INVALID_ARGUMENT : HAS("Field230");
