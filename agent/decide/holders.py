@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from agent.decide.claims import is_of
 from agent.decide.ids import unit_ids
 from agent.decide.offers import Stock
+from agent.decide.partitions import partitions_of
 from agent.hami import is_share
 from agent.memory import Card
 from agent.offer import DRA_DRIVER, Offer
-from agent.state import Holding, KubeletFacts, Owner, VendorState
+from agent.state import DeviceState, Holding, KubeletFacts, Owner, VendorState
+from agent.usage.partitions import with_partitions_held
 from probes.facts import Device
 from probes.profile import matches
 
@@ -133,10 +135,26 @@ def attribute(
         found = {offer.devices[name].card for name in holding.ids if name in offer.devices}
         return found.union(*(index.named_in(name) for name in holding.ids if name not in offer.devices))
 
-    owners: dict[str, dict[Owner, None]] = defaultdict(dict)  # in order, and each once
+    homes = {
+        part.uuid: address
+        for each in state.devices
+        if each.device.partitions and (address := str(each.device.address)) in cards
+        for part in partitions_of(each.device, cards[address]) or ()
+    }
+    # By address, each owner once and in order, with the partitions that it has there.
+    owners: dict[str, dict[Owner, frozenset[str]]] = defaultdict(dict)
     for holding in ours:
         if holding.owner:
-            for address in held(holding):
-                owners[address][holding.owner] = None
-    devices = (replace(each, owners=tuple(owners[str(each.device.address)])) for each in state.devices)
-    return replace(state, devices=tuple(devices))
+            parts = homes.keys() & {
+                name.partition("::")[0] for name in holding.ids
+            }  # `<uuid>::2` is a replica
+            for address in held(holding).union(map(homes.__getitem__, parts)):
+                before = owners[address].get(holding.owner, frozenset())
+                owners[address][holding.owner] = before.union(p for p in parts if homes[p] == address)
+
+    def owned(each: DeviceState) -> DeviceState:
+        own = owners[str(each.device.address)]
+        in_part = {owner: parts for owner, parts in own.items() if parts}
+        return with_partitions_held(replace(each, owners=tuple(own)), in_part)
+
+    return replace(state, devices=tuple(map(owned, state.devices)))

@@ -10,6 +10,7 @@ from agent.memory import Fault
 from agent.metrics.counter_fields import counter_fields
 from agent.metrics.counters import Counter
 from agent.metrics.exporters import exporter_of, labels_of, traits_of, values_of
+from agent.metrics.fault_labels import fault_labels, faults_of
 from agent.metrics.readings import Measured
 from probes.vendors.failure import PackageError, exporter_failures
 
@@ -21,6 +22,7 @@ def compatible_families(
     node: str,
     *,
     vendor_names: bool,
+    log_readable: bool = True,
 ) -> Iterator[Metric]:
     listed = [each for each in counters if each.type != "label"]
     families = {each.field: Metric(each.field, each.help, "gauge") for each in listed}
@@ -32,17 +34,26 @@ def compatible_families(
         try:
             if not (fields or vendor_names) or (exporter := exporter_of(vendor)) is None:
                 continue
-            values = values_of(device, faults.get(str(device.state.device.address), {}))
-            labels = labels_of(exporter, device, node) | dict(_label_rows(device, values, counters))
+            rows = []
+            for part in (exporter.per_instance and device.instances) or [device]:
+                own = faults_of(part, exporter, faults.get(str(device.state.device.address), {}))
+                values = values_of(part, own)
+                labels = labels_of(exporter, part, node) | dict(_label_rows(part, values, counters))
+                rows.append(({key: value for key, value in labels.items() if value}, values, own))
         except PackageError as error:
             failures[vendor] = str(error)
             continue
-        known = {key: value for key, value in labels.items() if value}
         for name, field in {**fields, **(exporter.names if vendor_names else {})}.items():
             if name not in families:
                 families[name] = Metric(name, f"As the vendor's exporter has it: {field.reading}.", "gauge")
-            if (value := field.value(values)) is not None:
-                families[name].add_sample(name, known, value)
+            for known, values, own in rows:
+                if (value := field.value(values)) is None:
+                    continue
+                if not field.fault:
+                    families[name].add_sample(name, known, value)
+                elif value or log_readable:  # otherwise 0 would pass for good news
+                    about = fault_labels(vendor, field.fault, int(value), own)
+                    families[name].add_sample(name, known | about, value)
     exporter_failures.update(failures)
     for vendor in exporter_failures.keys() - failures.keys():
         exporter_failures.pop(vendor, None)

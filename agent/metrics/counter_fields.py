@@ -14,6 +14,7 @@ from probes.vendors.exporter import Field
 class _Reading(Section, frozen=True):
     reading: str
     unit: Annotated[float, Meta(le=999_999_999)] = 1
+    fault: str = ""
 
 
 class FieldsFile(Section, frozen=True):
@@ -38,7 +39,8 @@ def counter_fields() -> CounterFields:
     for vendor, path in files_named("counter_fields.yaml").items():
         file = ShippedDocument.read(Path(path)).decode(FieldsFile)
         known.prefixes.append(file.prefixes)
-        known.fields.update({name: Field(vendor, f.reading, f.unit) for name, f in file.fields.items()})
+        for name, each in file.fields.items():
+            known.fields[name] = Field(vendor, each.reading, each.unit, each.fault)
         known.label_fields.update({name: (vendor, trait) for name, trait in file.label_fields.items()})
         known.legacy_fields.update(file.legacy_fields)
         known.legacy_names.update(file.legacy_fields, file.legacy_unsupported)

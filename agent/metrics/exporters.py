@@ -41,7 +41,7 @@ def __getattr__(name: str) -> Any:
 
 def values_of(device: Measured, faults: Mapping[str, Fault]) -> dict[str, float]:
     """The readings, and what the exporters derive from them."""
-    values = dict(device.readings.values)
+    values = dict(device.values)
     if values.get("memory_total") and "memory_used" in values:
         values["memory_share"] = values["memory_used"] / values["memory_total"]
         values["memory_left"] = values["memory_total"] - values["memory_used"]
@@ -63,4 +63,6 @@ def traits_of(device: Measured) -> dict[str, str]:
 
 def labels_of(exporter: Exporter, device: Measured, node: str) -> dict[str, str | None]:
     address, position = device.state.device.address, device.vendor.devices.index(device.state)
-    return exporter.labels(Exported(address, position, traits_of(device), node, device.owner))
+    return exporter.labels(
+        Exported(address, position, traits_of(device), node, device.owner, device.instance)
+    )

@@ -41,11 +41,19 @@ def node_page(
     devices = measured(state, samples)
     standalone = {vendor.name for vendor in state.facts.vendors if vendor.profile.standalone}
     exported = [device for device in devices if device.vendor.name not in standalone]
+    log_readable = not any(each.subject == "kernel log" and each.code == "unknown" for each in state.findings)
     families = (
         *state_metrics(state, outputs),
         *health_metrics(state, read_errors),
         *reading_metrics(devices),
-        *compatible_families(exported, state.faults, counters, node, vendor_names=config.vendor_names),
+        *compatible_families(
+            exported,
+            state.faults,
+            counters,
+            node,
+            vendor_names=config.vendor_names,
+            log_readable=log_readable,
+        ),
     )
     page = generate_latest(_Families(families))
     # The library would add _total to a counter's name, and the vendors' exporters do not.

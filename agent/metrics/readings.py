@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from agent.memory import uptime
 from agent.metrics.state import gauge
 from agent.state import DeviceState, NodeState, Sample, VendorState
-from probes.readings import Readings
+from agent.usage.partitions import owners_of
+from probes.readings import DIVIDED, Instance, Readings
 from probes.readings.sysfs import RDMA_TRAFFIC
 
 
@@ -53,6 +55,12 @@ SERIES = (
         },
         "engine",
     ),
+    Series(
+        "device_activity_ratio",
+        "The share of an engine's capacity that was used, by the hardware's counters.",
+        {f"{each}_activity": each for each in ("compute", "tensor", "memory")},
+        "engine",
+    ),
     Series("device_clock_hertz", "Clock rate.", {"clock": "compute", "memory_clock": "memory"}, "clock"),
     Series(
         "device_ecc_errors_total",
@@ -81,6 +89,11 @@ SERIES = (
         "severity",
     ),
 )
+_OF_INSTANCES = tuple(
+    replace(each, name=each.name.replace("device_", "partition_"), about=f"{each.about} Of one partition.")
+    for each in SERIES
+    if each.readings.keys() <= DIVIDED
+)
 _TRAFFIC = {
     "rdma_port_transmit_bytes_total": "port_xmit_data",
     "rdma_port_receive_bytes_total": "port_rcv_data",
@@ -95,11 +108,24 @@ class Measured(Struct, frozen=True):
     vendor: VendorState
     state: DeviceState
     readings: Readings
+    instance: Instance | None = None  # None: the whole card
+
+    @property
+    def instances(self) -> list[Measured]:
+        return [replace(self, instance=each) for each in self.readings.instances]
+
+    @property
+    def values(self) -> Mapping[str, float]:
+        """An instance shares its card's clocks, heat and power."""
+        if self.instance is None:
+            return self.readings.values
+        shared = {name: value for name, value in self.readings.values.items() if name not in DIVIDED}
+        return shared | self.instance.values
 
     @property
     def owner(self) -> tuple[str, str, str]:
         """Empty for a shared device: a series for each pod would count it several times."""
-        owners = self.state.owners
+        owners = owners_of(self.state, self.instance) if self.instance else self.state.owners
         return owners[0] if len(owners) == 1 else ("", "", "")
 
     @property
@@ -121,14 +147,26 @@ def _family(name: str, about: str, labels: tuple[str, ...]) -> CounterMetricFami
     return kind(f"accelnode_{name}", about, labels=labels)
 
 
-def reading_metrics(devices: list[Measured]) -> Iterator[Metric]:
-    for series in SERIES:
-        family = _family(series.name, series.about, (*_DEVICE, *filter(None, [series.label])))
-        for device in devices:
+def _families(
+    table: Sequence[Series], names: Sequence[str], rows: Sequence[tuple[list[str], Mapping[str, float]]]
+) -> Iterator[Metric]:
+    for series in table:
+        family = _family(series.name, series.about, (*names, *filter(None, [series.label])))
+        for labels, values in rows:
             for reading, label in series.readings.items():
-                if reading in device.readings.values:
-                    family.add_metric([*device.labels, label], device.readings.values[reading])
+                if reading in values:
+                    family.add_metric([*labels, label], values[reading])
         yield family
+
+
+def reading_metrics(devices: list[Measured]) -> Iterator[Metric]:
+    yield from _families(SERIES, _DEVICE, [(device.labels, device.values) for device in devices])
+    instances = [
+        ([*replace(device, instance=each).labels, str(each.number), each.shape], each.values)
+        for device in devices
+        for each in device.readings.instances
+    ]
+    yield from _families(_OF_INSTANCES, (*_DEVICE, "partition", "shape"), instances)
     ports = [([*d.labels[:2], port], counts) for d in devices for port, counts in d.readings.ports.items()]
     for name, counter in _TRAFFIC.items():
         family = _family(name, f"The port's {counter}.", _PORT)

@@ -11,12 +11,14 @@ from msgspec import Struct
 
 from agent.report import Json
 from agent.state import NodeState, Owner, Sample
+from agent.usage.partitions import owners_of
 from probes.cgroups import container_usage, pod_cgroups
 from probes.root import HostRoot
 
 FORMAT_VERSION = 1
 MIRROR_ANNOTATION = "kubernetes.io/config.mirror"
 _DEVICE_READINGS = {"utilization": "utilization", "memoryUsedBytes": "memory_used", "powerWatts": "power"}
+_INSTANCE_READINGS = {"utilization": "compute_activity", "memoryUsedBytes": "memory_used"}
 
 
 class Readings(Struct, frozen=True):
@@ -31,12 +33,22 @@ class Readings(Struct, frozen=True):
         for vendor in state.vendors if state else ():
             for each in vendor.devices:
                 address, sample = str(each.device.address), samples.get(vendor.name)
-                values = sample.devices[address].values if sample and address in sample.devices else {}
+                readings = sample.devices.get(address) if sample else None
                 entry = {"address": address, "vendor": vendor.name, "shared": len(each.owners) > 1}
-                entry |= {key: values[name] for key, name in _DEVICE_READINGS.items() if name in values}
+                entry |= _picked(_DEVICE_READINGS, readings.values if readings else {})
+                parts = defaultdict(list)
+                for instance in readings.instances if readings else ():
+                    users = owners_of(each, instance)
+                    part = {"id": instance.number, "shape": instance.shape, "shared": len(users) > 1}
+                    for owner in users:
+                        parts[owner].append(part | _picked(_INSTANCE_READINGS, instance.values))
                 for owner in each.owners:
-                    devices[owner].append(entry)
+                    devices[owner].append(entry | {"partitions": parts[owner]} if owner in parts else entry)
         return cls(pod_cgroups(host) or {}, devices)
+
+
+def _picked(names: Mapping[str, str], values: Mapping[str, float]) -> Json:
+    return {key: values[name] for key, name in names.items() if name in values}
 
 
 class Recorder:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
 from probes.pci import PciAddress
+from probes.readings import Instance
 
 PERCENT, MHZ = 0.01, 1e6
 
@@ -15,6 +17,7 @@ class Field(Struct, frozen=True):
     vendor: str
     reading: str
     unit: float = 1  # of the exporter, in our base units
+    fault: str = ""  # the value N stands for the fault `<fault>-N`
 
     def value(self, values: Mapping[str, float]) -> float | None:
         return round(values[self.reading] / self.unit, 6) if self.reading in values else None
@@ -28,13 +31,14 @@ def fields(prefix: str, vendor: str, **names: str | tuple[str, float]) -> dict[s
 
 
 class Exported(Struct, frozen=True):
-    """One card, as its labels are made from it."""
+    """One card or one of its instances, as its labels are made from it."""
 
     address: PciAddress
     position: int  # among its vendor's devices
     traits: Mapping[str, str]
     node: str
     owner: tuple[str, str, str]  # namespace, pod, container
+    instance: Instance | None = None
 
 
 class Exporter(Struct, frozen=True, kw_only=True):
@@ -42,6 +46,8 @@ class Exporter(Struct, frozen=True, kw_only=True):
     names: Mapping[str, Field] = {}  # served under `metrics.vendorNames`
     # From the codes of the active faults, each with its time.
     fault_values: Callable[[Sequence[tuple[float, str]]], dict[str, float]] | None = None
+    per_instance: bool = False  # a card that has instances gets a series for each, and none of its own
+    instance_in_log: re.Pattern[str] | None = None  # finds an instance's number in the line of a fault
 
 
 def dcgm_style_labels(card: Exported, index_label: str, device_prefix: str = "") -> dict[str, str | None]:

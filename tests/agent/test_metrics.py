@@ -117,9 +117,7 @@ def test_the_vendors_own_names_units_and_labels(start, agent, kubelet):
 
 def test_the_file_reloads_and_a_bad_edit_keeps_the_last_good_one(start, agent):
     counters = agent.directory / "counters.csv"
-    counters.write_text(
-        CLEAN + "DCGM_FI_PROF_DRAM_ACTIVE, gauge, a\nDCGM_FI_DEV_VGPU_LICENSE_STATUS, gauge, b"
-    )
+    counters.write_text(CLEAN + "DCGM_FI_PROF_SM_OCCUPANCY, gauge, a\nDCGM_FI_DEV_FAN_SPEED, gauge, b")
     start(f"metrics: {{counters: {counters}}}")
     assert agent.log.count("cannot supply") == 1
     assert not series(agent, "mlu_health")
@@ -194,10 +192,10 @@ def test_a_terminal_escape_in_a_help_text_is_made_safe():
 
 
 def test_the_names_of_dcgm_exporter_1_are_served(host, tmp_path, caplog):
-    rows = ["dcgm_fb_used", "DCGM_FI_DEV_FB_USED", "dcgm_gpu_utilization", "dcgm_nvlink_bandwidth_total"]
+    rows = ["dcgm_fb_used", "DCGM_FI_DEV_FB_USED", "dcgm_gpu_utilization", "dcgm_power_violation"]
     (tmp_path / "c.csv").write_text("".join(f"{name}, gauge, Help.\n" for name in rows))
     counters = read_counters(str(tmp_path / "c.csv"))
-    assert "cannot supply: dcgm_nvlink_bandwidth_total" in caplog.text
+    assert "cannot supply: dcgm_power_violation" in caplog.text
     host.add_gpu()
     (vendor,) = host.decide().state.vendors
     device = Measured(vendor, vendor.devices[0], Readings({"memory_used": 200 << 20, "utilization": 0.87}))

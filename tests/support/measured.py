@@ -34,6 +34,7 @@ def build(host):
         "power_limit": 700,
         "energy": 5.5,
         "utilization": 0.87,
+        "tensor_activity": 0.62,
         "clock": 1980e6,
         **{
             f"memory_{part}": size * MIB

@@ -1,4 +1,5 @@
 # What a counters file of dcgm-exporter may ask for. A `unit` is the exporter's, in our base units.
+# With `fault`, the value is the number of a fault of that name, and labels describe it.
 prefixes: [DCGM_FI_, DCGM_EXP_]
 
 fields:
@@ -14,7 +15,7 @@ fields:
   DCGM_FI_DEV_MEM_COPY_UTIL: {reading: memory_utilization, unit: 0.01}
   DCGM_FI_DEV_ENC_UTIL: {reading: encoder_utilization, unit: 0.01}
   DCGM_FI_DEV_DEC_UTIL: {reading: decoder_utilization, unit: 0.01}
-  DCGM_FI_DEV_XID_ERRORS: {reading: last_xid}
+  DCGM_FI_DEV_XID_ERRORS: {reading: last_xid, fault: xid}
   DCGM_FI_DEV_FB_TOTAL: {reading: memory_total, unit: 1048576}
   DCGM_FI_DEV_FB_FREE: {reading: memory_free, unit: 1048576}
   DCGM_FI_DEV_FB_USED: {reading: memory_used, unit: 1048576}
@@ -24,6 +25,13 @@ fields:
   DCGM_FI_DEV_CORRECTABLE_REMAPPED_ROWS: {reading: rows_correctable}
   DCGM_FI_DEV_UNCORRECTABLE_REMAPPED_ROWS: {reading: rows_uncorrectable}
   DCGM_FI_DEV_ROW_REMAP_FAILURE: {reading: row_remap_failed}
+  DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL: {reading: link_rate, unit: 1024000}  # DCGM divides KiB/s by 1000
+  DCGM_FI_DEV_VGPU_LICENSE_STATUS: {reading: vgpu_licensed}
+  DCGM_FI_PROF_GR_ENGINE_ACTIVE: {reading: compute_activity}
+  DCGM_FI_PROF_PIPE_TENSOR_ACTIVE: {reading: tensor_activity}
+  DCGM_FI_PROF_DRAM_ACTIVE: {reading: memory_activity}
+  DCGM_FI_PROF_PCIE_TX_BYTES: {reading: pcie_transmit_rate}
+  DCGM_FI_PROF_PCIE_RX_BYTES: {reading: pcie_receive_rate}
 
 labelFields:
   DCGM_FI_DRIVER_VERSION: driver
@@ -48,12 +56,12 @@ legacyFields:
   dcgm_fb_used: DCGM_FI_DEV_FB_USED
   dcgm_ecc_sbe_volatile_total: DCGM_FI_DEV_ECC_SBE_VOL_TOTAL
   dcgm_ecc_dbe_volatile_total: DCGM_FI_DEV_ECC_DBE_VOL_TOTAL
+  dcgm_nvlink_bandwidth_total: DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL
 legacyUnsupported:
   - dcgm_board_limit_violation
   - dcgm_ecc_dbe_aggregate_total
   - dcgm_ecc_sbe_aggregate_total
   - dcgm_low_util_violation
-  - dcgm_nvlink_bandwidth_total
   - dcgm_nvlink_data_crc_error_count_total
   - dcgm_nvlink_flit_crc_error_count_total
   - dcgm_nvlink_recovery_error_count_total
