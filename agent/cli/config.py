@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -22,9 +22,9 @@ from agent.decide.mistakes.mistake import MAX_MISTAKES, Mistake
 from agent.memory import NodeChoice
 from agent.metrics.counters import read_counters
 from agent.settings import Settings, SettingsError
-from probes.document import Document
+from probes.document import Document, DocumentError
 from probes.text import last_line, safe_name
-from probes.vendors import packages
+from probes.vendors import module_of, packages
 
 _IMPORT_SECONDS = 30
 
@@ -85,8 +85,20 @@ def _errors(settings: Settings) -> list[str]:
             errors.setdefault(each, str(source.error(each.key, cause)))  # a group repeats those of the base
     found = [note.located for note in settings.vendor_notes if note.kind != "replaced"]
     found += _package_errors(settings)
+    found += _layout_errors(config for _, config, _ in sources)
     found += [*errors.values(), *(_by_node_errors(by_node, document) if by_node else ())]
     return [safe_name(error) for error in dict.fromkeys(found)]
+
+
+def _layout_errors(configs: Iterable[Config]) -> Iterator[str]:
+    """Whether a layout fits is for `accelnode mig --dry-run` to say, as that takes the cards."""
+    files = {(name, each.mig_layouts.file) for config in configs for name, each in config.vendors.items()}
+    for vendor, file in sorted((vendor, file) for vendor, file in files if file):
+        try:
+            if layouts := module_of(vendor, "mig_config"):
+                layouts.read(Document.read(Path(file)))
+        except DocumentError as error:
+            yield str(error)
 
 
 def _package_errors(settings: Settings) -> Iterator[str]:

@@ -57,11 +57,13 @@ class Agent:
         self.common += ["--config", self.config]
         self.process = None
 
+    def command(self, *options):
+        return list(map(str, (ACCELNODE, "run", "--listen", "127.0.0.1:0", *self.common, *options)))
+
     def start(self, *options, config="", **popen):
         self.config.write_text(config)
-        command = [ACCELNODE, "run", "--listen", "127.0.0.1:0", *self.common, *options]
         with (self.directory / "log").open("w") as log:
-            self.process = subprocess.Popen(list(map(str, command)), stderr=log, stdout=log, **popen)
+            self.process = subprocess.Popen(self.command(*options), stderr=log, stdout=log, **popen)
         eventually(lambda: "serving http" in self.log or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         self.url = re.search(r"serving (http://[\d.:]+)", self.log)[1]

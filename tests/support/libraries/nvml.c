@@ -133,6 +133,16 @@ int nvmlDeviceGetMemoryInfo_v2(gpu g, struct memory *memory)
 	return SLOT(g) ? INVALID_ARGUMENT : HAS("mig-denied") ? NO_PERMISSION : OK;
 }
 
+// The first version counts what is reserved as used.
+int nvmlDeviceGetMemoryInfo(gpu g, uint64_t *out)
+{
+	struct memory memory = {};
+	int status = nvmlDeviceGetMemoryInfo_v2(g, &memory);
+
+	memcpy(out, (uint64_t[]){ memory.total, memory.free, memory.used + memory.reserved }, 24);
+	return status;
+}
+
 int nvmlDeviceGetFieldValues(gpu g, int count, struct field *fields)
 {
 	MAY_FAIL(FieldValues, CARD);

@@ -192,15 +192,6 @@ static int has_other_clients(void)
 	return others;
 }
 
-// ---- What a profile's name is worked out from
-
-int nvmlDeviceGetMemoryInfo(gpu g, uint64_t *total_free_used)
-{
-	MAY_FAIL(MemoryInfo, CARD);
-	memcpy(total_free_used, (uint64_t[]){ 81559ULL << 20, 41000ULL << 20, 40559ULL << 20 }, 24);
-	return HAS("mig-denied") ? NO_PERMISSION : OK;
-}
-
 // ---- The mode
 
 int nvmlDeviceGetMigMode(gpu g, unsigned *now, unsigned *next)
