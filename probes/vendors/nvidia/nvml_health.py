@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 from typing import Any
 
 import pynvml as nvml
@@ -22,6 +23,7 @@ _RECOVERY_ACTIONS = {
 
 _HARDWARE_SLOWDOWN, _SOFTWARE_THERMAL, _HARDWARE_THERMAL, _POWER_BRAKE = 0x8, 0x20, 0x40, 0x80
 
+_FABRIC_CALLS = ("nvmlDeviceGetGpuFabricInfoV", "nvmlDeviceGetGpuFabricInfo")
 _NOT_STARTED, _IN_PROGRESS, _COMPLETED = 1, 2, 3
 # By where each starts in the fabric's health mask. Of its two bits, 0 is unknown, 1 true and 2 false.
 _FABRIC_CONDITIONS = {
@@ -114,6 +116,8 @@ def _check_clocks(gpu: Gpu) -> None:
 
 def _check_fabric(gpu: Gpu) -> None:
     fabric = _fabric(gpu)
+    if fabric is not None or gpu.readings.failures.keys().isdisjoint(_FABRIC_CALLS):
+        gpu.readings.traits["clique"] = _clique(fabric)
     if fabric is None or fabric.state not in (_NOT_STARTED, _IN_PROGRESS, _COMPLETED):
         return
     gpu.readings.traits["fabric"] = "joined" if fabric.state == _COMPLETED else "pending"
@@ -128,6 +132,14 @@ def _fabric(gpu: Gpu) -> Any:
         if fabric := gpu.fill("nvmlDeviceGetGpuFabricInfoV", blank, health=True, probing=True):
             return fabric
     return gpu.fill("nvmlDeviceGetGpuFabricInfo", _FabricV1(), health=True)
+
+
+def _clique(fabric: Any) -> str:
+    """`<cluster UUID>.<clique id>`, or empty. A fabric inside one host has a UUID of zeros."""
+    if fabric is None or fabric.state != _COMPLETED or fabric.status or not any(fabric.cluster):
+        return ""
+    groups = struct.unpack("4s2s2s2s6s", bytes(fabric.cluster))
+    return f"{'-'.join(group.hex() for group in groups)}.{fabric.clique}"
 
 
 def _fabric_troubles(fabric: ctypes.Structure) -> list[str]:

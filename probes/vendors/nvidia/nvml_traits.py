@@ -1,11 +1,13 @@
-"""What NVML says that a GPU is, and which MIG devices it has."""
+"""What NVML says that a GPU is."""
 
 from __future__ import annotations
 
 import pynvml as nvml
 
-from probes.readings import MIB, WHOLE
-from probes.vendors.nvidia.nvml_calls import Gpu, call
+from probes.readings import MIB
+from probes.vendors.nvidia.nvml_calls import Gpu
+from probes.vendors.nvidia.nvml_partitions import read_partitions as read_partitions
+from probes.vendors.nvidia.nvml_vgpu import read_vgpu
 
 _FAMILIES = {
     3: "kepler",
@@ -46,29 +48,7 @@ def read_traits(gpu: Gpu) -> None:
             "family": _family(*capability),
         }
     readings.traits |= {name: str(value) for name, value in traits.items() if value is not None}
-
-
-def read_partitions(gpu: Gpu) -> None:
-    """A partial answer is left out, so that the ids already published stay."""
-    modes = gpu.ask(nvml.nvmlDeviceGetMigMode)
-    if modes and modes[0] != nvml.NVML_DEVICE_MIG_ENABLE:
-        gpu.readings.traits["partitions"] = WHOLE
-    elif modes and (slots := gpu.ask(nvml.nvmlDeviceGetMaxMigDeviceCount)) is not None:
-        partitions = [gpu.attempt("MIG devices", _partition, gpu.handle, index) for index in range(slots)]
-        if None not in partitions:
-            gpu.readings.traits["partitions"] = " ".join(filter(None, partitions))
-
-
-def _partition(gpu: object, index: int) -> str:
-    try:
-        mig = nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, index)
-    except nvml.NVMLError as error:
-        if error.value == nvml.NVML_ERROR_NOT_FOUND:  # an empty slot
-            return ""
-        raise
-    name = f"gi{nvml.nvmlDeviceGetGpuInstanceId(mig)}/ci{nvml.nvmlDeviceGetComputeInstanceId(mig)}"
-    shape = call(nvml.nvmlDeviceGetName, mig).rpartition("MIG ")[2]  # "NVIDIA A30 MIG 1g.6gb"
-    return f"{name},{shape},{call(nvml.nvmlDeviceGetUUID, mig)}"
+    read_vgpu(gpu)
 
 
 def _family(major: int, minor: int) -> str:

@@ -1,0 +1,111 @@
+"""A GPU's MIG devices, under the names that NVIDIA's device plugin gives their profiles."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import pynvml as nvml
+
+from probes.readings import MIB, WHOLE
+from probes.vendors.nvidia.nvml_calls import Gpu, call
+
+# By the number of a GPU instance's profile in nvml.h. The others have no ending.
+_ENDINGS = {
+    **dict.fromkeys((7, 8), "+me"),
+    **dict.fromkeys((10, 11, 12, 17), "+gfx"),
+    **dict.fromkeys((13, 14), "-me"),
+    **dict.fromkeys((15, 16), "+me.all"),
+}
+# By GPU Feature Discovery's name, the field of nvmlDeviceAttributes_t.
+_ATTRIBUTES = {
+    "memory": "memorySizeMB",
+    "multiprocessors": "multiprocessorCount",
+    "slices.gi": "gpuInstanceSliceCount",
+    "slices.ci": "computeInstanceSliceCount",
+    "engines.copy": "sharedCopyEngineCount",
+    "engines.decoder": "sharedDecoderCount",
+    "engines.encoder": "sharedEncoderCount",
+    "engines.jpeg": "sharedJpegCount",
+    "engines.ofa": "sharedOfaCount",
+}
+_NO_SUCH_PROFILE = (nvml.NVML_ERROR_NOT_SUPPORTED, nvml.NVML_ERROR_INVALID_ARGUMENT)
+_NEVER_ANSWERED = (
+    nvml.NVML_ERROR_NO_PERMISSION,
+    nvml.NVML_ERROR_NOT_SUPPORTED,
+    nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
+
+
+def read_partitions(gpu: Gpu) -> None:
+    """A partial answer is left out, so that the ids already published stay."""
+    modes = gpu.ask(nvml.nvmlDeviceGetMigMode)
+    if "nvmlDeviceGetMigMode" not in gpu.readings.failures:
+        gpu.readings.traits["migCapable"] = "true" if modes else "false"
+    if modes and modes[0] != nvml.NVML_DEVICE_MIG_ENABLE:
+        gpu.readings.traits["partitions"] = WHOLE
+    elif modes and (slots := gpu.ask(nvml.nvmlDeviceGetMaxMigDeviceCount)) is not None:
+        gpu.readings.traits |= gpu.attempt("MIG devices", _partitions, gpu.handle, slots) or {}
+
+
+def profile_name(
+    profile: int | None, slices: int, compute_slices: int, mebibytes: int, card_bytes: int
+) -> str:
+    """Such as 1c.3g.20gb or 1g.5gb+me. `profile` is the GPU instance's number in nvml.h.
+
+    The size is not the instance's own: it is the card's GiB times the eighths that the instance takes.
+    """
+    eighths = math.ceil(8 * mebibytes * MIB / card_bytes)
+    gigabytes = (eighths * math.ceil(card_bytes / (1024 * MIB)) + 4) // 8  # a half is rounded up
+    compute = f"{compute_slices}c." if compute_slices != slices else ""
+    return f"{compute}{slices}g.{gigabytes}gb{_ENDINGS.get(profile or 0, '')}"
+
+
+def _partitions(card: object, slots: int) -> dict[str, str]:
+    listed, traits = [], dict[str, str]()
+    for mig in filter(None, (_in_slot(card, index) for index in range(slots))):
+        instance, attributes = nvml.nvmlDeviceGetGpuInstanceId(mig), None
+        try:
+            attributes = nvml.nvmlDeviceGetAttributes(mig)
+            shape = _shape(card, instance, attributes)
+        except nvml.NVMLError as error:
+            if error.value not in _NEVER_ANSWERED:  # a passing failure must not rename a resource
+                raise
+            shape = call(nvml.nvmlDeviceGetName, mig).rpartition("MIG ")[2]  # "NVIDIA A30 MIG 1g.6gb"
+        name = f"gi{instance}/ci{nvml.nvmlDeviceGetComputeInstanceId(mig)}"
+        listed.append(f"{name},{shape},{call(nvml.nvmlDeviceGetUUID, mig)}")
+        for attribute, field in _ATTRIBUTES.items() if attributes else ():
+            traits.setdefault(f"partition.{shape}.{attribute}", str(getattr(attributes, field)))
+    return {"partitions": " ".join(listed), **traits}
+
+
+def _in_slot(card: object, index: int) -> Any:
+    try:
+        return nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index)
+    except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_NOT_FOUND:
+            return None
+        raise
+
+
+def _shape(card: object, instance: int, attributes: Any) -> str:
+    wanted = nvml.nvmlGpuInstanceGetInfo(nvml.nvmlDeviceGetGpuInstanceById(card, instance)).profileId
+    profile = next((number for number in _ENDINGS if _profile_id(card, number) == wanted), None)
+    slices = attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount
+    return profile_name(profile, *slices, attributes.memorySizeMB, _total_memory(card))
+
+
+def _profile_id(card: object, number: int) -> int | None:
+    try:
+        return int(nvml.nvmlDeviceGetGpuInstanceProfileInfo(card, number, version=1).id)
+    except nvml.NVMLError as error:
+        if error.value in _NO_SUCH_PROFILE:
+            return None
+        raise
+
+
+def _total_memory(card: object) -> int:
+    try:
+        return int(nvml.nvmlDeviceGetMemoryInfo(card, nvml.nvmlMemory_v2).total)
+    except nvml.NVMLError_FunctionNotFound:  # before driver 510
+        return int(nvml.nvmlDeviceGetMemoryInfo(card).total)
