@@ -12,6 +12,7 @@ from agent.configuration.selector import Selector, read_selector
 from agent.fleet.keys import DOMAIN
 from probes.document import Document
 from probes.profile import Profile
+from probes.vendors.labeller import Labeller, labeller_of
 
 MAX_GROUPS = 64
 
@@ -35,8 +36,15 @@ class Group(Struct, frozen=True):
     name: str
     selector: Selector
     config: Config  # with the base
+    labellers: Mapping[str, Labeller] = {}  # by vendor
 
     def matches(self, labels: Mapping[str, str]) -> bool:
+        """Partitioning its cards takes no node out of a group that has chosen it for those cards."""
+        for vendor, labeller in self.labellers.items():
+            if not _of_partitions(self.selector, labeller):
+                prefix = f"{DOMAIN}{vendor}."
+                own = {key.removeprefix(prefix): labels[key] for key in labels if key.startswith(prefix)}
+                labels = labeller.as_whole_cards(labels, own)
         return all(requirement.is_met(labels) for requirement in self.selector)
 
 
@@ -50,6 +58,7 @@ def read_groups(
     if len(base.node_groups) > MAX_GROUPS:
         raise document.error("nodeGroups", f"more than the limit of {MAX_GROUPS} groups")
     groups: dict[str, Group] = {}
+    labellers = {each.name: labeller for each in profiles if (labeller := labeller_of(each))}
     for given, (place, part) in zip(base.node_groups, group_parts(document), strict=True):
         if given.name in groups:
             raise document.error(f"{place}.name", f"another group is named {given.name!r}")
@@ -61,7 +70,7 @@ def read_groups(
         for key, why in (FIXED | fixed).items():
             if part.has_read(key):
                 raise part.error(key, f"it cannot differ by node, because {why}")
-        groups[given.name] = Group(given.name, selector, complete(config, profiles, part))
+        groups[given.name] = Group(given.name, selector, complete(config, profiles, part), labellers)
     return tuple(groups.values())
 
 
@@ -79,6 +88,9 @@ def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequen
         templates = {key: value for family in profile.labels.values() for key, value in family.items()}
         changing |= {key for key in keys if any(each in templates.get(key, "") for each in _OUTCOMES)}
         ours, theirs = config.vendor(profile.name), base.vendor(profile.name)
+        divides = (ours.mig_strategy, ours.mig_layouts) != (theirs.mig_strategy, theirs.mig_layouts)
+        if divides and (labeller := labeller_of(profile)):
+            changing |= _of_partitions(selector, labeller)
         if profile.opt_in and (profile.name in config.vendors) != (profile.name in base.vendors):
             changing |= {
                 key for key in keys if key in templates or key.startswith(f"{DOMAIN}{profile.name}.")
@@ -89,6 +101,15 @@ def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequen
     return (
         f"a group's settings can change {min(changing)}, so it cannot choose the group" if changing else None
     )
+
+
+def _of_partitions(selector: Selector, labeller: Labeller) -> set[str]:
+    """The keys by which it asks about partitions."""
+    return {
+        requirement.key
+        for requirement in selector
+        if any(labeller.names_partitions(requirement.key, value) for value in requirement.values or [""])
+    }
 
 
 def _escape(selector: Selector, base: Config, config: Config, profiles: Sequence[Profile]) -> str | None:

@@ -21,8 +21,10 @@ from probes.devices import is_sought
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.profile import LABELLED_TRAITS, Profile
 from probes.readings import Readings
+from probes.vendors.labeller import labeller_of
 
 _KEPT_TRAITS = (*LABELLED_TRAITS, "uuid", "peers", "board", "partitions", "firmware")
+_OF_A_SHAPE = "partition."  # the traits partition.<shape>.<attribute>
 
 
 def await_identity(
@@ -102,7 +104,7 @@ def remember_cards(
             id=card.id or ((uuid or address) if usable else None),
             uuid=uuid or card.uuid,
             product=device.identity.product or traits.get("product") or card.product,
-            traits=card.traits | {name: traits[name] for name in _KEPT_TRAITS if name in traits},
+            traits=_remembered_traits(card.traits, traits, by_name.get(device.vendor)),
         )
         if (profile := by_name.get(device.vendor)) and device.function.driver:
             own = _with_attributes(cards[address].traits, profile, device, readings)
@@ -113,6 +115,19 @@ def remember_cards(
         cards |= _with_ids(by_name[vendor.name], vendor, cards, booked)
     _replace_absent(cards, memory, [each.device for vendor in vendors for each in vendor.devices])
     return replace(memory, cards=cards).with_boot(seen=frozenset(seen))
+
+
+def _remembered_traits(
+    before: Mapping[str, str], read: Mapping[str, str], profile: Profile | None
+) -> dict[str, str]:
+    """A new list of partitions replaces all that was known of the old ones' shapes."""
+    labeller = labeller_of(profile) if profile else None
+    names = (*_KEPT_TRAITS, *(labeller.TRAITS if labeller else ()))
+    traits = {**before, **{name: read[name] for name in names if name in read}}
+    if "partitions" not in read:
+        return traits
+    others = {name: value for name, value in traits.items() if not name.startswith(_OF_A_SHAPE)}
+    return others | {name: value for name, value in read.items() if name.startswith(_OF_A_SHAPE)}
 
 
 def _with_attributes(

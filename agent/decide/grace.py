@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 
 from agent.config import LabelsConfig
+from agent.decide.labellers import partition_labels
 from agent.decide.labels import setbacks
 from agent.memory import BootMemory
 from agent.state import Change, Labels, VendorState
@@ -46,8 +47,11 @@ class Grace:
         if published and (unknown or not facts.bus_readable):
             return published
         off = {family for family, mode in self._config.families.items() if mode == "off"}
-        for key, (family, value) in setbacks(published, wanted).items():
-            if family in off or key in certain:
+        lost = setbacks(published, wanted)
+        # A partition that was destroyed does not come back by itself.
+        destroyed = partition_labels(facts, published) if lost and reloading is None else ()
+        for key, (family, value) in lost.items():
+            if family in off or key in certain or key in destroyed:
                 continue
             if self.holds(key) if reloading is None else key not in reloading:
                 wanted.setdefault(family, {})[key] = value

@@ -9,6 +9,7 @@ from typing import get_args
 
 from agent.config import Config
 from agent.decide.ids import variables_of
+from agent.decide.labellers import labelled_host, replicas_of
 from agent.fleet.keys import DOMAIN, HEALTH, NODE_GROUP
 from agent.memory import Card, Memory, Reload
 from agent.offer import filled
@@ -20,13 +21,13 @@ from probes.gpudirect import has_route
 from probes.profile import LABELLED_TRAITS, Profile
 from probes.shapes import placeholders
 from probes.unknown import NotRead, Unreadable
+from probes.vendors.labeller import MAX_LENGTH, labeller_of
 
 _NFD = "feature.node.kubernetes.io/"
-_MAX_LENGTH = 63
 _MODES = {"0302": "compute", "0300": "graphics"}
 
 
-def sanitise(text: str, limit: int = _MAX_LENGTH) -> str:
+def sanitise(text: str, limit: int = MAX_LENGTH) -> str:
     """As GPU Feature Discovery does it: drop what a label cannot hold, and join the words with dashes."""
     words = re.sub(r"[^-A-Za-z0-9_. ]", "", text).split()
     return "-".join(words).strip("-_.")[:limit].rstrip("-_.")
@@ -59,10 +60,19 @@ def wanted_labels(
         for family, templates in vendor.profile.labels.items():
             labels.setdefault(family, {}).update(_fill(templates, variables))
             labels[family].update(_by_card(vendor, templates, variables, cards))
+        if (labeller := labeller_of(vendor.profile)) and vendor.cards:
+            products = {str(device.address): _product(device, cards) for device in vendor.cards}
+            theirs = labeller.labels(labelled_host(vendor, products, config, cards))
+            labels[labeller.FAMILY] = _overlaid(labels[labeller.FAMILY], theirs)
     if route := _host_route(facts, vendors):
         own[f"{DOMAIN}gpudirect"] = route
     unwanted = {family for family, mode in config.labels.families.items() if mode == "off"}
     return {family: keys for family, keys in labels.items() if keys and family not in unwanted}
+
+
+def _overlaid(labels: Mapping[str, str], over: Mapping[str, str | None]) -> dict[str, str]:
+    kept = {key: value for key, value in labels.items() if key not in over}
+    return kept | {key: sanitise(value) for key, value in over.items() if value is not None}
 
 
 def _host_route(facts: HostFacts, vendors: Sequence[VendorState]) -> GpuDirect | None:
@@ -157,7 +167,7 @@ def _own_labels(vendor: VendorFacts, state: VendorState, cards: Mapping[str, Car
         "gpudirect": state.gpudirect,
     }
     if len(models) > 1:
-        room = _MAX_LENGTH - len(f"{vendor.name}.count.")
+        room = MAX_LENGTH - len(f"{vendor.name}.count.")
         short = Counter(sanitise(model, room) for model in models.elements())
         values |= {f"count.{model}": str(count) for model, count in short.items()}
     return {f"{DOMAIN}{vendor.name}.{name}": value for name, value in values.items() if value}
@@ -229,17 +239,17 @@ def _variables(
 ) -> dict[str, str]:
     values = {"wait": _flag(state.components["driver"]), "loaded": "true" if vendor.loaded else None}
     if vendor.cards:
-        replicas, wanted = config.replicas(vendor.profile), config.vendor(vendor.name)
+        replicas, wanted = replicas_of(vendor.profile, config), config.vendor(vendor.name)
         product = _common(_product(device, cards) for device in vendor.cards)
         if product and replicas > 1 and not wanted.rename_shared:  # the resource's name does not tell
-            product = f"{product[: _MAX_LENGTH - 7]}-SHARED"
+            product = f"{product[: MAX_LENGTH - 7]}-SHARED"
         mode = _common(_MODES.get(device.function.class_code[:4]) for device in vendor.cards)
         values |= {
             "count": str(len(vendor.cards)),
             "model": _common(_model(device, cards) for device in vendor.cards),
             "product": product,
             "migStrategy": None if wanted.mig_strategy == "none" else wanted.mig_strategy,
-            "machine": facts.platform.machine,
+            "machine": _machine(facts),
             "mode": mode if mode in _MODES.values() else "unknown",
             "replicas": str(replicas),
             "sharing": "time-slicing" if replicas > 1 else "none",
@@ -250,6 +260,12 @@ def _variables(
         values |= {"driverVersion": state.driver_version, "driverMajor": major}
         values |= {"driverMinor": minor, "driverRevision": revision}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _machine(facts: HostFacts) -> str | None:
+    """A host without DMI is `unknown`, as GPU Feature Discovery has it. One not read yet has no label."""
+    all_read = all(silence.answered for silence in facts.silent_parts.values())
+    return "unknown" if facts.platform.machine is None and all_read else facts.platform.machine
 
 
 def _fill(templates: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
@@ -274,7 +290,7 @@ def _by_card(
         if len(counts) == 1:
             labels[key] = next(iter(counts))
         elif key in profile.counted_labels:
-            room = _MAX_LENGTH - len(key.rpartition("/")[2]) - 1
+            room = MAX_LENGTH - len(key.rpartition("/")[2]) - 1
             short = Counter(sanitise(value, max(room, 0)) for value in counts.elements())
             labels |= {f"{key}.{value}": str(count) for value, count in short.items() if value}
     return labels
@@ -289,6 +305,8 @@ def vendor_of(key: str, profiles: Iterable[Profile]) -> str | None:
     for each in profiles:
         prefixes = (f"{DOMAIN}{each.name}.", *(f"{counted}." for counted in each.counted_labels))
         if key.startswith(prefixes) or any(key in keys for keys in each.labels.values()):
+            return each.name
+        if (labeller := labeller_of(each)) and labeller.gives(key):
             return each.name
     return None
 

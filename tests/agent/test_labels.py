@@ -48,6 +48,7 @@ def test_a_healthy_host(healthy):
         nvidia.com/cuda.driver-version. full=550.54.15 major=550 minor=54 revision=15
         nvidia.com/gpu. count=1 machine=PowerEdge-XE9680 mode=compute present=true
         nvidia.com/gpu. product=NVIDIA-A100-SXM4-40GB replicas=1 sharing-strategy=none
+        nvidia.com/ mps.capable=false
     """
     rows = (line.split() for line in expected.strip().splitlines())
     assert labels(healthy) == dict((prefix + pair).split("=") for prefix, *pairs in rows for pair in pairs)

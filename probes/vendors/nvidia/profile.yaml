@@ -240,6 +240,7 @@ check:
 
 slurmFlags: [nvidia_gpu_env]
 
+# label_rules.py adds those of MIG, vGPU and the fabric.
 labels:
   gpuFeatureDiscovery:
     nvidia.com/gpu.present: "true"
@@ -250,6 +251,7 @@ labels:
     nvidia.com/gpu.replicas: "{replicas}"
     nvidia.com/gpu.sharing-strategy: "{sharing}"
     nvidia.com/mig.strategy: "{migStrategy}"
+    nvidia.com/mps.capable: "false"  # true would ask for a daemon that we do not run
     nvidia.com/cuda.driver.major: "{driverMajor}"
     nvidia.com/cuda.driver.minor: "{driverMinor}"
     nvidia.com/cuda.driver.rev: "{driverRevision}"

@@ -1,0 +1,61 @@
+"""Tells a vendor's labeller of its cards and their partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from agent.config import Config
+from agent.decide.partitions import partitions_of
+from agent.memory import Card
+from agent.state import Labels
+from probes.facts import Device, HostFacts, VendorFacts
+from probes.profile import Profile, matches
+from probes.readings import WHOLE
+from probes.vendors.labeller import LabelledCard, LabelledHost, labeller_of
+
+
+def labelled_host(
+    vendor: VendorFacts, products: Mapping[str, str | None], config: Config, cards: Mapping[str, Card]
+) -> LabelledHost:
+    """`products` are by address."""
+    described, wanted = [], config.vendor(vendor.name)
+    for device in vendor.cards:
+        card = cards.get(address := str(device.address), Card(vendor.name))
+        parts = partitions_of(device, card)
+        shapes = None if parts is None else tuple(part.shape for part in parts)
+        described.append(LabelledCard(products[address], card.traits, shapes))
+    return LabelledHost(
+        cards=described,
+        settled=all(_listed(device, cards) == device.partitions.keys() for device in vendor.cards),
+        strategy=wanted.mig_strategy,
+        replicas=lambda shape: replicas_of(vendor.profile, config, shape),
+        rename_shared=wanted.rename_shared,
+    )
+
+
+def replicas_of(profile: Profile, config: Config, shape: str | None = None) -> int:
+    """Of the vendor's usual resource, or of the one that a `mixed` strategy gives a shape."""
+    name = config.resource_name(profile) or ""
+    if shape and profile.resource and (template := profile.resource.partition_name):
+        name = f"{name.partition('/')[0]}/{template.format(shape=shape.replace('+', '.'))}"
+    by_glob = config.vendor(profile.name).replicas_by_resource
+    return next((count for glob, count in by_glob.items() if matches(name, [glob])), config.replicas(profile))
+
+
+def partition_labels(facts: HostFacts, published: Labels) -> set[str]:
+    """The keys that describe partitions, of vendors whose driver is there to say which partitions exist."""
+    return {
+        key
+        for vendor in facts.vendors
+        if (labeller := labeller_of(vendor.profile))
+        if vendor.loaded and all(card.function.driver for card in vendor.cards)
+        for key in published.get(labeller.FAMILY, ())
+        if labeller.names_partitions(key)
+    }
+
+
+def _listed(device: Device, cards: Mapping[str, Card]) -> set[str]:
+    """The names of the partitions that the library saw last."""
+    card = cards.get(str(device.address))
+    listing = card.traits.get("partitions", WHOLE) if card else WHOLE
+    return set() if listing == WHOLE else {entry.partition(",")[0] for entry in listing.split()}
