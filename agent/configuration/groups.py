@@ -58,7 +58,6 @@ def read_groups(
     if len(base.node_groups) > MAX_GROUPS:
         raise document.error("nodeGroups", f"more than the limit of {MAX_GROUPS} groups")
     groups: dict[str, Group] = {}
-    labellers = {each.name: labeller for each in profiles if (labeller := labeller_of(each))}
     for given, (place, part) in zip(base.node_groups, group_parts(document), strict=True):
         if given.name in groups:
             raise document.error(f"{place}.name", f"another group is named {given.name!r}")
@@ -70,6 +69,7 @@ def read_groups(
         for key, why in (FIXED | fixed).items():
             if part.has_read(key):
                 raise part.error(key, f"it cannot differ by node, because {why}")
+        labellers = _labellers(selector, profiles)
         groups[given.name] = Group(given.name, selector, complete(config, profiles, part), labellers)
     return tuple(groups.values())
 
@@ -101,6 +101,13 @@ def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequen
     return (
         f"a group's settings can change {min(changing)}, so it cannot choose the group" if changing else None
     )
+
+
+def _labellers(selector: Selector, profiles: Sequence[Profile]) -> dict[str, Labeller]:
+    """Only of the vendors whose labels it names, so that no other vendor's code is imported."""
+    keys = {requirement.key for requirement in selector}
+    named = (each for each in profiles if any(keys & labels.keys() for labels in each.labels.values()))
+    return {each.name: labeller for each in named if (labeller := labeller_of(each))}
 
 
 def _of_partitions(selector: Selector, labeller: Labeller) -> set[str]:
