@@ -16,7 +16,7 @@ from modules.verdict import Verdict
 from probes.document import Section
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.incidents import Incident
-from probes.readings import Readings
+from probes.readings import Instance, Readings
 from probes.runtime import Runtime
 from probes.topology import Pair, Topology
 
@@ -43,6 +43,11 @@ class DeviceState(Struct, frozen=True):
     observed: tuple[tuple[str, str], ...] = ()  # code and evidence of the faults that withdraw nothing
     owners: tuple[Owner, ...] = ()
     findings: tuple[Finding, ...] = ()  # about its own faults
+    partitions_held: Mapping[Owner, frozenset[str]] = {}  # an owner that is not here has the whole card
+
+    def owners_of(self, instance: Instance) -> tuple[Owner, ...]:
+        held = self.partitions_held
+        return tuple(each for each in self.owners if each not in held or held[each] & set(instance.ids))
 
 
 class Sample(Struct, frozen=True):

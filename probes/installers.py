@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import BinaryIO
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from probes.profile import Driver, DriverRoot, matches
 from probes.root import HostRoot
@@ -60,14 +61,19 @@ def _unready(host: HostRoot, root: DriverRoot) -> str | None:
 def paused_by_file(host: HostRoot, driver: Driver, *, loaded: bool = False) -> str | None:
     for pause in driver.pauses:
         if pause.file and not (loaded and pause.until_loaded) and host.exists(pause.file):
-            return f"{pause.installer} is replacing the driver ({pause.file} exists)"
+            return f"{pause.work} ({pause.file} exists)"
     return None
+
+
+def is_repartitioning(driver: Driver, labels: Mapping[str, str]) -> bool:
+    pauses = tuple(pause for pause in driver.pauses if pause.changes == "partitions")
+    return bool(pauses and labels and pausing_labels(replace(driver, pauses=pauses), labels))
 
 
 def pausing_labels(driver: Driver, labels: Mapping[str, str], *, loaded: bool = False) -> dict[str, str]:
     """The Node labels that say an installer is at work, each with a sentence that says so."""
     return {
-        key: f"{pause.installer} is replacing the driver (the Node has {key}={value})"
+        key: f"{pause.work} (the Node has {key}={value})"
         for pause in driver.pauses
         if not (loaded and pause.until_loaded)
         for key, value in sorted(labels.items())

@@ -187,13 +187,19 @@ class DriverRoot(Section, frozen=True):
 
 
 class Pause(Section, frozen=True):
-    """A sign that another program is replacing the driver: a file, or a Node label's value."""
+    """A sign that another program is at work on the driver: a file, or a Node label's value."""
 
     installer: str
     file: HostPath | None = None
     label: str | None = None
     values: Words = ("*",)
     until_loaded: bool = False  # the sign stays for good, so it counts only while the driver is not loaded
+    changes: Literal["driver", "partitions"] = "driver"
+
+    @property
+    def work(self) -> str:
+        what = "replacing the driver" if self.changes == "driver" else "changing the cards' partitions"
+        return f"{self.installer} is {what}"
 
 
 class ExpectedBlacklist(Section, frozen=True):

@@ -177,7 +177,7 @@ class Daemon:
     def repartitioner(self) -> Repartitioner:
         from agent.maintenance.layout.walk import Repartitioner  # few hosts need it
 
-        return Repartitioner(self)
+        return Repartitioner(self, self._only)
 
     async def _follow_layouts(self) -> None:
         await self.cycles.until(lambda: self.state and (self.memory.boot.layouts or self.memory.layouts))
@@ -208,7 +208,8 @@ class Daemon:
             # With our own labels as they are about to be, so that a new Node does not pass through the base.
             labels = labels_json(self.state) | {**self.cluster.node.labels, **self.state.labels[OWN_FAMILY]}
             return by_node.choose(labels, last)
-        if self._written.cluster or self._only:
+        # An errand without credentials goes by what the agent last knew, if that was in a cluster.
+        if self._written.cluster or (self._only and self.memory.node_labels is not None):
             return by_node.recall(last if self.memory.node_labels is not None else None)
         return by_node.without_cluster(last)
 

@@ -16,7 +16,6 @@ from agent.hami import is_share
 from agent.memory import Card
 from agent.offer import DRA_DRIVER, Offer
 from agent.state import DeviceState, Holding, KubeletFacts, Owner, VendorState
-from agent.usage.partitions import with_partitions_held
 from probes.facts import Device
 from probes.profile import matches
 
@@ -145,9 +144,8 @@ def attribute(
     owners: dict[str, dict[Owner, frozenset[str]]] = defaultdict(dict)
     for holding in ours:
         if holding.owner:
-            parts = homes.keys() & {
-                name.partition("::")[0] for name in holding.ids
-            }  # `<uuid>::2` is a replica
+            # `<uuid>::2` is a replica.
+            parts = homes.keys() & {name.partition("::")[0] for name in holding.ids}
             for address in held(holding).union(map(homes.__getitem__, parts)):
                 before = owners[address].get(holding.owner, frozenset())
                 owners[address][holding.owner] = before.union(p for p in parts if homes[p] == address)
@@ -155,6 +153,6 @@ def attribute(
     def owned(each: DeviceState) -> DeviceState:
         own = owners[str(each.device.address)]
         in_part = {owner: parts for owner, parts in own.items() if parts}
-        return with_partitions_held(replace(each, owners=tuple(own)), in_part)
+        return replace(each, owners=tuple(own), partitions_held=in_part)
 
     return replace(state, devices=tuple(map(owned, state.devices)))

@@ -12,7 +12,7 @@ from agent.state import AskedLayout, Component, VendorState
 from modules.policy import Policy, keeps_off
 from modules.verdict import Verdict, skipped, waiting
 from probes.facts import Device, HostFacts, VendorFacts
-from probes.installers import pausing_labels
+from probes.installers import is_repartitioning
 from probes.vendors import module_of
 
 REPARTITIONING = "repartitioning"
@@ -49,7 +49,7 @@ def note_layouts(
     facts: HostFacts, config: Config, choice: NodeChoice, policy: Policy, memory: Memory
 ) -> Memory:
     """Offers the cards that no layout is asked for, and those that a change has finished with."""
-    change, statuses, labels = memory.boot.relayout, {}, policy.node_labels
+    change, statuses = memory.boot.relayout, {}
     for vendor in facts.vendors:
         name, bindings = vendor.name, {str(c.address): c.function.binding for c in partitionable(vendor)}
         own = change if change and change.vendor == name else None
@@ -71,10 +71,7 @@ def note_layouts(
     if facts.bus_readable and statuses != memory.boot.layouts:
         memory = memory.with_boot(layouts=statuses)
     for vendor in facts.vendors:
-        layouts = (
-            module_of(vendor.name, "mig_config") if pausing_labels(vendor.profile.driver, labels) else None
-        )
-        if layouts and layouts.MANAGER_AT_WORK in labels.values():
+        if is_repartitioning(vendor.profile.driver, policy.node_labels):
             memory = _without_devices(memory, vendor)
     return memory
 
@@ -156,7 +153,7 @@ def explain_offers(state: VendorState) -> VendorState:
 def state_labels(vendors: Iterable[VendorState], config: Config) -> dict[str, str | None]:
     """The answer, in the label and the words of the vendor's own program. None: it is not ours to give."""
     return {
-        layouts.STATE_LABEL: _STATES.get(verdict.state) if (verdict := vendor.components.get("mig")) else None
+        layouts.STATE_LABEL: _STATES.get(vendor.components["mig"].state) if vendor.layout else None
         for vendor in vendors
         if vendor.name in config.vendors and (layouts := module_of(vendor.name, "mig_config"))
     }

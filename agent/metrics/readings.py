@@ -12,7 +12,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from agent.memory import uptime
 from agent.metrics.state import gauge
 from agent.state import DeviceState, NodeState, Sample, VendorState
-from agent.usage.partitions import owners_of
 from probes.readings import DIVIDED, Instance, Readings
 from probes.readings.sysfs import RDMA_TRAFFIC
 
@@ -125,7 +124,7 @@ class Measured(Struct, frozen=True):
     @property
     def owner(self) -> tuple[str, str, str]:
         """Empty for a shared device: a series for each pod would count it several times."""
-        owners = owners_of(self.state, self.instance) if self.instance else self.state.owners
+        owners = self.state.owners_of(self.instance) if self.instance else self.state.owners
         return owners[0] if len(owners) == 1 else ("", "", "")
 
     @property

@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from agent.report import Json
 from agent.state import NodeState, Owner, Sample
-from agent.usage.partitions import owners_of
 from probes.cgroups import container_usage, pod_cgroups
 from probes.root import HostRoot
 
@@ -38,7 +37,7 @@ class Readings(Struct, frozen=True):
                 entry |= _picked(_DEVICE_READINGS, readings.values if readings else {})
                 parts = defaultdict(list)
                 for instance in readings.instances if readings else ():
-                    users = owners_of(each, instance)
+                    users = each.owners_of(instance)
                     part = {"id": instance.number, "shape": instance.shape, "shared": len(users) > 1}
                     for owner in users:
                         parts[owner].append(part | _picked(_INSTANCE_READINGS, instance.values))

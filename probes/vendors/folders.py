@@ -17,6 +17,7 @@ _SOURCE_KINDS = ("library", "tool", "sysfs")
 _ONLY_SHIPPED = (
     *("chart.yaml", "counters.csv", "counter_fields.yaml"),
     *("hami.py", "plugin_config.py", "rdma_stack.yaml"),
+    *("label_rules.py", "mig_config.py"),
 )
 
 

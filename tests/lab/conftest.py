@@ -19,6 +19,7 @@ SECOND_LAB = {
         "test_chart",
         "test_check",
         "test_dra",
+        "test_layouts",
         "test_old_cluster",
         "test_packages",
         "test_runbook",

@@ -150,7 +150,7 @@ def machine(cluster, team, kubelet, short_path):
     try:
         machine = Machine(short_path, cluster, kubelet)
         yield machine
-        print(machine.agent.log)
+        print(machine.agent.log if machine.agent.process else "")
         machine.agent.stop()
     finally:
         subprocess.run(["umount", "--recursive", "--lazy", short_path / "root/sys"], check=True)
@@ -253,7 +253,7 @@ def test_it_waits_for_its_turn_and_is_called_off_by_another_label(machine, clust
     metadata = {
         "name": "accelnode-reload-0",
         "namespace": "accelnode",
-        "labels": {"accelnode.io/reload": "true"},
+        "labels": {"accelnode.io/reload-turn": "true"},
     }
     lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata}
     spec = {

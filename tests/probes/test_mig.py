@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from probes.readings import MIB
-from probes.vendors.nvidia.nvml_partitions import profile_name
+from probes.vendors.nvidia.mig_names import device_name, profile_name
 from probes.vendors.nvidia.nvml_vgpu import host_driver
 from tests.support.nvml_traits import StandIn
 
@@ -57,7 +57,7 @@ def test_a_card_is_whole_or_lists_all_its_devices_or_says_nothing(nvml, words, p
     ],
 )
 def test_a_profile_is_named_for_its_share_of_the_card(profile, slices, mebibytes, card, name):
-    assert profile_name(profile, *slices, mebibytes, card * MIB) == name
+    assert device_name(profile_name(profile, slices[0], mebibytes * MIB, card * MIB), slices[1]) == name
 
 
 def configuration_space(records):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -41,8 +41,10 @@ class Daemon(Agent, Protocol):
 
 
 class Repartitioner:
-    def __init__(self, agent: Daemon) -> None:
+    def __init__(self, agent: Daemon, only: Collection[str] = ()) -> None:
+        """With `only`, no other vendor's cards are compared."""
         self._agent = agent
+        self._only = only
         self._planning = asyncio.Lock()
         self._judged: dict[str, tuple[object, float]] = {}  # by vendor: on what, and until when that counts
 
@@ -80,7 +82,9 @@ class Repartitioner:
         """A vendor whose layout is to be compared with its cards again."""
         for vendor in self._agent.state.vendors if self._agent.state else ():
             basis, until = self._judged.get(vendor.name, (None, 0.0))
-            can_check = vendor.layout and vendor.layout.can_check
+            can_check = (
+                vendor.layout and vendor.layout.can_check and vendor.name in (self._only or [vendor.name])
+            )
             if can_check and (self._basis(vendor) != basis or time.monotonic() > until):
                 return vendor.name
         return None

@@ -16,7 +16,6 @@ STATE_LABEL = "nvidia.com/mig.config.state"
 
 MANAGER = "NVIDIA's MIG Manager"
 MANAGER_LABEL = "nvidia.com/gpu.deploy.mig-manager"  # the GPU Operator runs it where this is true
-MANAGER_AT_WORK = "paused-for-mig-change"  # the value that it gives the labels of its neighbours
 MANAGER_PROGRAM = "nvidia-mig-manager"  # its process in a pod, and its unit on a host
 # They keep a GPU from changing its mode. The persistence daemon and Fabric Manager do not.
 SERVICES = ("nvsm", "nvidia-dcgm", "dcgm-exporter")

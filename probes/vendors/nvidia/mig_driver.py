@@ -12,7 +12,8 @@ import pynvml as nvml
 from msgspec.structs import replace
 
 from probes.layouts import Answer, InstanceProfile, Layout, LayoutError, Survey
-from probes.vendors.nvidia.mig_placement import arrange, device_name, known_profiles, profile_name
+from probes.vendors.nvidia.mig_names import device_name, profile_name
+from probes.vendors.nvidia.mig_placement import arrange, known_profiles
 
 _ROOM = 64  # for a list of instances or placements; a GPU has at most eight of either
 
@@ -83,7 +84,7 @@ class _Gpu:
         is_a30 = re.search(r"\bA30X?\b", nvml.nvmlDeviceGetName(self.handle)) is not None
         known = known_profiles(total, is_a30=is_a30)
         for number, info in _numbered(nvml.nvmlDeviceGetGpuInstanceProfileInfo, self.handle):
-            name = profile_name(number, info.sliceCount, (info.memorySizeMB << 20) / total, total)
+            name = profile_name(number, info.sliceCount, info.memorySizeMB << 20, total)
             places = _listed(
                 nvml.nvmlDeviceGetGpuInstancePossiblePlacements,
                 *(self.handle, info.id),
@@ -94,7 +95,9 @@ class _Gpu:
             size, starts = max((each.size for each in places), default=0), (each.start for each in places)
             self._ids[InstanceProfile(name, info.sliceCount, most, size, tuple(starts))] = info.id
         instances = [(profile, [*_computes(instance)]) for profile, instance in self._instances()]
-        devices = Counter(device_name(profile, slices) for profile, own in instances for slices, _ in own)
+        devices = Counter(
+            device_name(profile.name, slices) for profile, own in instances for slices, _ in own
+        )
         return Survey(
             layout=Layout(self._enabled, dict(devices)),
             profiles=tuple(self._ids if self._ids or self._enabled else known.values()),
@@ -115,7 +118,7 @@ class _Gpu:
             # A 1g.20gb has two of one slice, and only one of them has all its multiprocessors.
             alike = [info for info in _compute_profiles(instance) if info.sliceCount == slices]
             if not alike:
-                raise LayoutError(f"it has no profile {device_name(profile, slices)}")
+                raise LayoutError(f"it has no profile {device_name(profile.name, slices)}")
             largest = max(alike, key=lambda info: info.multiprocessorCount)
             nvml.nvmlGpuInstanceCreateComputeInstance(instance, largest.id)
 

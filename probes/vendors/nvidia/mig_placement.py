@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from probes.layouts import InstanceProfile, Layout, LayoutError, Survey
-
-# The ending of each profile's name, by NVML's constant for the profile.
-_ENDINGS = {7: "+me", 8: "+me", 10: "+gfx", 11: "+gfx", 12: "+gfx", 17: "+gfx"}
-_ENDINGS |= {13: "-me", 14: "-me", 15: "+me.all", 16: "+me.all"}
+from probes.vendors.nvidia.mig_names import profile_name
 
 # NVML's constant -> compute slices, the most instances, memory slices, and the starts.
 _Geometry = dict[int, tuple[int, int, int, tuple[int, ...]]]
@@ -42,22 +38,14 @@ class Instance(NamedTuple):
     start: int = 0
 
 
-def profile_name(number: int, slices: int, share: float, total_bytes: int) -> str:
-    """As NVIDIA's tools do: its share of the memory, rounded up to an eighth, of the card's GiB."""
-    gigabytes = math.ceil(share * 8) / 8 * math.ceil(total_bytes / (1 << 30))
-    return f"{slices}g.{math.floor(gigabytes + 0.5)}gb{_ENDINGS.get(number, '')}"
-
-
-def device_name(profile: InstanceProfile, slices: int) -> str:
-    return profile.name if slices == profile.slices else f"{slices}c.{profile.name}"
-
-
 def known_profiles(total_bytes: int, *, is_a30: bool) -> dict[int, InstanceProfile]:
     """Up to driver 535, NVML lists none while MIG is off. Such a driver has only cards of these two kinds."""
     geometry = _FOUR_SLICES if is_a30 else _SEVEN_SLICES
     whole = max(size for _, _, size, _ in geometry.values())
     return {
-        number: InstanceProfile(profile_name(number, each[0], each[2] / whole, total_bytes), *each)
+        number: InstanceProfile(
+            profile_name(number, each[0], total_bytes * each[2] / whole, total_bytes), *each
+        )
         for number, each in geometry.items()
     }
 

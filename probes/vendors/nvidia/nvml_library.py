@@ -11,8 +11,9 @@ from probes.readings import NOT_LISTED, Readings
 from probes.vendors.nvidia.nvml_calls import Gpu
 from probes.vendors.nvidia.nvml_health import check
 from probes.vendors.nvidia.nvml_instances import read_instances
+from probes.vendors.nvidia.nvml_partitions import read_partitions
 from probes.vendors.nvidia.nvml_rates import Rates
-from probes.vendors.nvidia.nvml_traits import read_cuda_version, read_partitions, read_traits
+from probes.vendors.nvidia.nvml_traits import read_cuda_version, read_traits
 from probes.vendors.nvidia.nvml_values import read_values
 
 

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import pynvml as nvml
 
 from probes.readings import MIB, WHOLE
+from probes.vendors.nvidia.mig_names import ENDINGS, device_name, profile_name
 from probes.vendors.nvidia.nvml_calls import Gpu, call
 
-# By the number of a GPU instance's profile in nvml.h. The others have no ending.
-_ENDINGS = {
-    **dict.fromkeys((7, 8), "+me"),
-    **dict.fromkeys((10, 11, 12, 17), "+gfx"),
-    **dict.fromkeys((13, 14), "-me"),
-    **dict.fromkeys((15, 16), "+me.all"),
-}
 # By GPU Feature Discovery's name, the field of nvmlDeviceAttributes_t.
 _ATTRIBUTES = {
     "memory": "memorySizeMB",
@@ -48,19 +41,6 @@ def read_partitions(gpu: Gpu) -> None:
         gpu.readings.traits |= gpu.attempt("MIG devices", _partitions, gpu.handle, slots) or {}
 
 
-def profile_name(
-    profile: int | None, slices: int, compute_slices: int, mebibytes: int, card_bytes: int
-) -> str:
-    """Such as 1c.3g.20gb or 1g.5gb+me. `profile` is the GPU instance's number in nvml.h.
-
-    The size is not the instance's own: it is the card's GiB times the eighths that the instance takes.
-    """
-    eighths = math.ceil(8 * mebibytes * MIB / card_bytes)
-    gigabytes = (eighths * math.ceil(card_bytes / (1024 * MIB)) + 4) // 8  # a half is rounded up
-    compute = f"{compute_slices}c." if compute_slices != slices else ""
-    return f"{compute}{slices}g.{gigabytes}gb{_ENDINGS.get(profile or 0, '')}"
-
-
 def _partitions(card: object, slots: int) -> dict[str, str]:
     listed, traits = [], dict[str, str]()
     for mig in filter(None, (_in_slot(card, index) for index in range(slots))):
@@ -90,9 +70,10 @@ def _in_slot(card: object, index: int) -> Any:
 
 def _shape(card: object, instance: int, attributes: Any) -> str:
     wanted = nvml.nvmlGpuInstanceGetInfo(nvml.nvmlDeviceGetGpuInstanceById(card, instance)).profileId
-    profile = next((number for number in _ENDINGS if _profile_id(card, number) == wanted), None)
-    slices = attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount
-    return profile_name(profile, *slices, attributes.memorySizeMB, _total_memory(card))
+    profile = next((number for number in ENDINGS if _profile_id(card, number) == wanted), None)
+    memory = attributes.memorySizeMB * MIB, _total_memory(card)
+    name = profile_name(profile, attributes.gpuInstanceSliceCount, *memory)
+    return device_name(name, attributes.computeInstanceSliceCount)
 
 
 def _profile_id(card: object, number: int) -> int | None:

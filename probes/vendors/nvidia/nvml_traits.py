@@ -6,7 +6,6 @@ import pynvml as nvml
 
 from probes.readings import MIB
 from probes.vendors.nvidia.nvml_calls import Gpu
-from probes.vendors.nvidia.nvml_partitions import read_partitions as read_partitions
 from probes.vendors.nvidia.nvml_vgpu import read_vgpu
 
 _FAMILIES = {

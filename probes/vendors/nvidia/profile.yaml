@@ -59,6 +59,10 @@ driver:
     - installer: NVIDIA's driver manager
       label: nvidia.com/gpu.deploy.*
       values: ["*paused-for-driver-upgrade"]
+    - installer: NVIDIA's MIG Manager
+      label: nvidia.com/gpu.deploy.*
+      values: ["*paused-for-mig-change"]
+      changes: partitions
 
 peermem:
   modules:

@@ -38,7 +38,7 @@ int nvmlInitWithFlags(unsigned flags)
 	return in_trouble("no-driver", NO_CARD) ? DRIVER_NOT_LOADED : OK;
 }
 
-const char *nvmlErrorString(int code) { return "an error"; }
+const char *nvmlErrorString(int code) { return code == 19 ? "In use by another client" : code == 23 ? "Insufficient Resources" : "an error"; }
 int nvmlSystemGetCudaDriverVersion(int *version) { *version = 12080; return OK; }
 
 int nvmlDeviceGetHandleByPciBusId_v2(const char *address, gpu *handle)
