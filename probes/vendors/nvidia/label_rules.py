@@ -20,7 +20,13 @@ _ATTRIBUTES = (
     *("memory", "multiprocessors", "slices.gi", "slices.ci"),
     *("engines.copy", "engines.decoder", "engines.encoder", "engines.jpeg", "engines.ofa"),
 )
-_OF_MIG = (f"{_DOMAIN}mig-", f"{_GPU}multiprocessors", f"{_GPU}slices.", f"{_GPU}engines.")
+_OF_MIG = (
+    f"{_DOMAIN}mig-",
+    f"{_DOMAIN}mig.config.state",
+    f"{_GPU}multiprocessors",
+    f"{_GPU}slices.",
+    f"{_GPU}engines.",
+)
 _OF_THE_HOST = (f"{_DOMAIN}mig.capable", f"{_GPU}clique", f"{_DOMAIN}vgpu.")
 _OF_A_MODEL = {
     "memory": "memory",
