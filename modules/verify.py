@@ -34,6 +34,8 @@ def verify_device(vendor: VendorFacts, device: Device, firmware: Mapping[str, Fi
     if verdict := _only_listed(vendor, device):
         return verdict
     verdict = _binding(vendor, device)
+    if verdict is None and device.virtual:
+        return skipped("virtual-devices", f"{device.virtual}, so it is not offered whole")
     if verdict is None and device in vendor.cards:
         pending = waiting("card-starting", device.pending, _read_dmesg(device)) if device.pending else None
         verdict = (
@@ -101,6 +103,9 @@ def _nodes(vendor: VendorFacts, device: Device) -> Verdict | None:
     for node in (*device.nodes, *vendor.shared_nodes):
         if not node.required or node.usable:
             continue
+        if node.unserved:
+            remedy = f"Correct vendors.{vendor.name}.imex, or the driver's parameters."
+            return failed("nodes-missing", f"{node.path} is required, but {node.unserved}", remedy)
         if node.present is None:
             return waiting("unknown", "/dev cannot be read")
         if "{minor}" in node.path and (source := vendor.profile.attributes.get("minor")):

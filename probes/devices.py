@@ -15,6 +15,7 @@ from probes.card_reads import CardReads
 from probes.display import display_cards
 from probes.document import Section, shaped
 from probes.facts import Device, Unit, is_reserved
+from probes.imex import Imex
 from probes.kernel import Kernel
 from probes.nodes import DeviceNode, listed_nodes
 from probes.pci import PciAddress, PciFunction
@@ -52,6 +53,7 @@ class SiteFacts(Section, frozen=True, kw_only=True):
     shared_nodes: tuple[NodePath, ...] = ()
     cdi_hooks: bool = False
     include: tuple[IncludedCard, ...] = ()
+    imex: Imex = Imex()
 
     def includes(self, function: PciFunction) -> bool:
         """It counts, even if it looks like a display card or a VM's own network port."""
@@ -168,6 +170,7 @@ def read_devices(
                 vpd_digest=digests.get(name, b""),
                 attributes=description.attributes,
                 pending=description.pending,
+                virtual=description.virtual,
                 **asdict(layout),
             )
         )

@@ -71,6 +71,7 @@ class Device(Struct, frozen=True, dict=True):
     attributes: Mapping[str, str] = {}
     units: tuple[Unit, ...] = ()  # none for a card that is one chip, and whole. `nodes` has all of theirs.
     pending: str | None = None  # why the vendor's reader takes it for not usable yet
+    virtual: str | None = None  # the reader's word on its virtual devices, if it has any
 
     @property
     def minors(self) -> list[int]:
@@ -180,6 +181,7 @@ class VendorFacts(Struct, frozen=True, dict=True):
     hook_program: HookProgram | None = None  # looked for only if hooks are wanted
     silence: Silence | None = None  # all but `devices` is old, or has never been read
     numbered_nodes: Mapping[int, tuple[DeviceNode, ...]] = {}  # for the minors that its library may give
+    imex_channels: Mapping[int, DeviceNode] = {}  # those that are configured; `shared_nodes` has them too
 
     @property
     def name(self) -> str:

@@ -32,6 +32,7 @@ class DeviceNode(Struct, frozen=True):
     creatable: bool = False
     linked: bool = True  # from /dev/char, which runc needs under systemd's cgroups
     container_path: str | None = None  # if it is not `path`
+    unserved: str | None = None  # why the driver has no such device, whatever /dev holds
 
     @property
     def stale(self) -> bool:
@@ -39,7 +40,7 @@ class DeviceNode(Struct, frozen=True):
 
     @property
     def usable(self) -> bool:
-        return bool(self.present) and not self.stale
+        return bool(self.present) and not (self.stale or self.unserved)
 
 
 def listed_nodes(

@@ -14,6 +14,7 @@ from probes.chain import Configs, chain_of, optional_names, read_module
 from probes.devices import SiteFacts
 from probes.driver_files import Installed, search_driver
 from probes.facts import Device, ModuleFacts, VendorFacts
+from probes.imex import channel_nodes
 from probes.installers import FoundRoot, find_root, paused_by_file
 from probes.kernel import Kernel, module_name
 from probes.libraries import loader_directories
@@ -105,6 +106,8 @@ class VendorScanner:
         files = self.recent.get(
             "files", (search, root), partial(search_driver, host, *search), _FILES_LIFETIME, _is_current
         )
+        shared = shared_nodes(host, kernel, (*profile.nodes.shared, *map(Node, site.shared_nodes)))
+        channels = channel_nodes(host, kernel, profile.name, site.imex, driver.imex_channels)
         facts = VendorFacts(
             profile=profile,
             devices=devices,
@@ -114,7 +117,7 @@ class VendorScanner:
             driver=driver,
             root=root,
             paused=None,
-            shared_nodes=shared_nodes(host, kernel, (*profile.nodes.shared, *map(Node, site.shared_nodes))),
+            shared_nodes=(*shared, *channels.values()),
             mounts=tuple(mount for mount in mounts if host.exists(mount[0])),
             has_firmware_tool=firmware is not None and host.exists(firmware.program),
             library_version=versioned.version if versioned else None,
@@ -129,6 +132,7 @@ class VendorScanner:
             wants_hooks=site.cdi_hooks,
             hook_program=self._hook_program() if site.cdi_hooks else None,
             numbered_nodes=numbered_nodes(host, kernel, profile),
+            imex_channels=channels,
         )
         self._slow.forget_unasked()
         paused = paused_by_file(host, profile.driver, loaded=facts.loaded)

@@ -21,6 +21,7 @@ from probes.driver_files import LOADER_DIRECTORIES, DriverFile
 from probes.facts import VendorFacts
 from probes.nodes import DeviceNode
 from probes.runtime import Runtime
+from probes.vendors import module_of
 
 Way = Literal["cdi", "mounts", "runtime"]
 
@@ -62,7 +63,7 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
     for index, device in enumerate(numbered):
         nodes = tuple(node.path for node in device.nodes if node.usable)
         card = cards.get(str(device.address), Card(vendor.name))
-        if nodes and device in usable and _complete(device.nodes):
+        if nodes and device in usable and not device.virtual and _complete(device.nodes):
             # Where a profile knows the numbers, a container asks by those, as the maker's tools do.
             by_minor = "minor" in vendor.profile.attributes and len(device.minors) == max(
                 len(device.units), 1
@@ -77,7 +78,8 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
                 yield CdiDevice(tuple(dict.fromkeys((place, name))), own, whole=False)
             for number, part in enumerate(partitions_of(device, card) or ()):
                 if part.nodes:
-                    yield CdiDevice((f"{index}:{number}", part.uuid), (*nodes, *part.nodes), whole=False)
+                    known_as = f"{index}:{number}", part.uuid, part.key
+                    yield CdiDevice(known_as, (*nodes, *part.nodes), whole=False)
 
 
 def _with_unique_names(devices: Sequence[CdiDevice], cards: Mapping[str, Card]) -> tuple[CdiDevice, ...]:
@@ -144,6 +146,13 @@ def _idle_env(vendor: VendorFacts) -> Mapping[str, str]:
     return runtime.idle_env if runtime and vendor.has_runtime and vendor.files else {}
 
 
+def _channels_env(vendor: VendorFacts) -> dict[str, str]:
+    """Tells the vendor's runtime of the IMEX channels, as the vendor's plugin does."""
+    usable = [str(channel) for channel, node in vendor.imex_channels.items() if node.usable]
+    names = module_of(vendor.name, "imex") if usable else None
+    return {names.RUNTIME_VARIABLE: ",".join(usable)} if names else {}
+
+
 def runs_by_default(vendor: VendorFacts, runtime: Runtime | None) -> bool:
     own = vendor.profile.container.runtime
     if own is None or runtime is None:
@@ -177,7 +186,7 @@ class Delivery(Struct, frozen=True):
     def equip(self, offer: Offer, vendor: VendorFacts, spec: CdiSpec | None) -> Offer:
         way, runtime = self.way(vendor), vendor.profile.container.runtime
         if way == "runtime":
-            env = {**offer.env, **(runtime.env if runtime else {})}
+            env = {**offer.env, **(runtime.env if runtime else {}), **_channels_env(vendor)}
             return replace(offer, env=env, mounts=tuple(Mount(*pair) for pair in vendor.mounts))
         offer = replace(offer, env={**offer.env, **_idle_env(vendor)})
         if way == "cdi" and spec:

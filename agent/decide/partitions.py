@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 
 from msgspec import Struct
 
@@ -17,6 +18,15 @@ class Partition(Struct, frozen=True):
     uuid: str
     shape: str  # such as 1g.10gb
     nodes: tuple[str, ...]  # empty until they are usable
+
+    @property
+    def key(self) -> str:
+        """Such as 1g-10gb-5e0c7a11. It follows the instance, and never its place in a list.
+
+        The driver makes the UUID from the card and the placement alone, so another profile can get it too.
+        """
+        digest = zlib.crc32(f"{self.uuid},{self.shape}".encode())
+        return f"{re.sub('[^a-z0-9]+', '-', self.shape.lower())}-{digest:08x}"
 
 
 def partitions_of(device: Device | None, card: Card) -> list[Partition] | None:

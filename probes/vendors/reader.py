@@ -36,6 +36,7 @@ class Description(Struct, frozen=True):
     attributes: Mapping[str, str] = {}  # docs/profiles.md lists the names that mean something to the agent
     partitions: tuple[Partition, ...] = ()  # none for a card that is whole
     pending: str | None = None  # why it is not usable yet
+    virtual: str | None = None  # says that other programs share it out, so that no pod may have it whole
 
 
 class NodeOwner(Struct, frozen=True):
@@ -50,6 +51,7 @@ class DriverInfo(Struct, frozen=True):
     node_owner: NodeOwner | None = NodeOwner()  # None: the administrator manages the device nodes
     # Of built-in peer memory. True: it has registered; False: this build has none; None: as the profile says.
     peer_client: bool | None = None
+    imex_channels: int | None = None  # how many it has
 
 
 class VendorReader:

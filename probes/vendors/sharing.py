@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from probes.document import Section
+from probes.imex import Imex
 
 
 class Sharing(Section, frozen=True, omit_defaults=True):
@@ -16,3 +17,4 @@ class Sharing(Section, frozen=True, omit_defaults=True):
     one_per_container: bool = False
     replica_policy: Literal["spread", "pack"] | None = None
     mig_strategy: Literal["none", "single", "mixed"] | None = None
+    imex: Imex | None = None

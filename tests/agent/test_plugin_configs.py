@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from agent.decide.node import Situation, decide
+from agent.local.store import Store
+from agent.memory import Memory
 from agent.settings import resolve
 from agent.state import KubeletFacts
 from probes.document import DocumentError
@@ -71,6 +73,17 @@ def served(host, file, name=None, samples=None):
 
 def counts(state):
     return {offer.resource: len(offer.devices) for offer in state.offers.values()}
+
+
+def test_a_named_configuration_brings_its_imex_channel_and_is_remembered(gpus, mount, tmp_path):
+    gpus.write("/proc/devices", "Character devices:\n234 nvidia-caps-imex-channels")
+    gpus.write(channel := "/dev/nvidia-caps-imex-channels/channel0")
+    file = mount({"nvl": "imex: {channelIDs: [0]}", "plain": "version: v1"})
+    settings = resolve({"config": str(file), "host_root": str(gpus.root)})
+    for name, expected in (("nvl", [channel]), ("plain", [])):
+        Store(tmp_path).save(Memory(choice=settings.by_node.choose({LABEL: name}, None)))
+        (vendor,) = settings.following(Store(tmp_path).load().choice).observer().observe().vendors
+        assert [node.path for node in vendor.imex_channels.values() if node.usable] == expected
 
 
 def test_time_slicing_carries_over_for_whole_cards_and_for_each_mig_profile(gpus, mount):

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from probes.document import Deferred, Document, Section
+from probes.imex import Imex
 from probes.profile import Replicas
 from probes.vendors.sharing import Sharing
 
@@ -41,16 +42,11 @@ class _Flags(Section, frozen=True):
     plugin: _PluginFlags = _PluginFlags()
 
 
-class _Imex(Section, frozen=True, rename={"channel_ids": "channelIDs"}):
-    channel_ids: tuple[str, ...] = ()
-    required: bool = False
-
-
 class _File(Section, frozen=True):
     version: Literal["v1"] = "v1"
     flags: _Flags = _Flags()
     sharing: _Sharing = _Sharing()
-    imex: _Imex = _Imex()
+    imex: Imex = Imex()
     resources: Deferred | None = None  # ignored by NVIDIA's plugin too
 
 
@@ -67,8 +63,7 @@ def read(source: str, data: bytes) -> Sharing:
     file = document.decode(_File)
     if file.sharing.mps:
         raise document.error("sharing.mps", "accelnode runs no MPS daemon; use timeSlicing")
-    if file.imex.channel_ids:
-        raise document.error("imex.channelIDs", "accelnode delivers no IMEX channel")
+    imex = file.imex if file.imex.channel_ids else None
     slicing, replicas = file.sharing.time_slicing, dict[str, int]()
     for index, each in enumerate(slicing.resources):
         name, place = each.name.removeprefix(_DOMAIN), f"sharing.timeSlicing.resources[{index}].name"
@@ -78,7 +73,7 @@ def read(source: str, data: bytes) -> Sharing:
             raise document.error(place, "given twice")
         replicas[_DOMAIN + name] = each.replicas
     if max(replicas.values(), default=1) == 1:
-        return Sharing(mig_strategy=file.flags.mig_strategy)
+        return Sharing(mig_strategy=file.flags.mig_strategy, imex=imex)
     policy = file.flags.plugin.shared_devices_allocation_policy
     return Sharing(
         replicas=replicas.pop(f"{_DOMAIN}gpu", 1),
@@ -87,4 +82,5 @@ def read(source: str, data: bytes) -> Sharing:
         one_per_container=slicing.fail_requests_greater_than_one,
         replica_policy=None if policy is None else "pack" if policy == "packed" else "spread",
         mig_strategy=file.flags.mig_strategy,
+        imex=imex,
     )

@@ -36,7 +36,10 @@ class Reader(VendorReader):
         version = _VERSION.search(banner)
         # The open module implies the other two needs of DMA-BUF: Turing and a CUDA 11.7 driver.
         dmabuf = "Open Kernel Module" in banner and kernel.version >= _DMABUF_KERNEL
-        return DriverInfo(version[0] if version else None, dmabuf, _node_owner(host))
+        fields = host.fields("/proc/driver/nvidia/params", ":", needed=True)
+        params = {key: small_number(value) for key, value in fields.items()}
+        owner, channels = _node_owner(params), params.get("ImexChannelCount")
+        return DriverInfo(version[0] if version else None, dmabuf, owner, imex_channels=channels)
 
     def partitions(self, host: HostRoot, card: Identity) -> dict[str, tuple[int, ...]]:
         """A MIG device is a compute instance inside a GPU instance, and needs the capability of both."""
@@ -52,9 +55,7 @@ class Reader(VendorReader):
         return partitions
 
 
-def _node_owner(host: HostRoot) -> NodeOwner | None:
-    fields = host.fields("/proc/driver/nvidia/params", ":", needed=True)
-    params = {key: small_number(value) for key, value in fields.items()}
+def _node_owner(params: dict[str, int | None]) -> NodeOwner | None:
     if params.get("ModifyDeviceFiles") == 0:
         return None
     mode = params.get("DeviceFileMode")  # printed in decimal
