@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from agent.decide.ids import on_host, unit_ids, variables_of
-from agent.memory import Claim, Memory
+from agent.decide.partitions import Partition, partitions_of
+from agent.memory import Card, Claim, Memory
 from agent.offer import CdiDevice, CdiSpec, Claimable, environment, joined
 from agent.state import DeviceState, Diagnosis, VendorState
 from probes.profile import Profile
@@ -19,6 +20,7 @@ from probes.utf8 import cut_to_bytes
 CLAIM_KIND = "accelnode.io/claim"
 _STANDARD = "resource.kubernetes.io/"
 _VALUE_BYTES = 64
+_NAME_BYTES = 63
 
 
 def device_name(vendor: str, address: str) -> str:
@@ -26,39 +28,92 @@ def device_name(vendor: str, address: str) -> str:
 
 
 def is_of(name: str, vendor: str, address: str) -> bool:
-    """Whether a claim's device is this card, or one of its chips or partitions."""
+    """Whether a claim's device is this card, or one of its chips, partitions or MIG instances."""
     return f"{name}-".startswith(f"{device_name(vendor, address)}-")
 
 
 def claimable(
     state: VendorState, memory: Memory, topology: Topology, profile: Profile | None = None
 ) -> Iterator[Claimable]:
-    """Every card, healthy or not, since a claim may hold it. Nothing is offered yet."""
+    """Every device, healthy or not, since a claim may hold it. Nothing is offered yet."""
     on_bus = {str(each.device.address): each for each in state.devices}
     for address, card in sorted(memory.cards.items()):
         each = on_bus.get(address)
-        if card.vendor != state.name or card.id is None or (each and each.verdict.state == "skipped"):
+        left_alone = each and each.verdict.state == "skipped" and not each.device.virtual
+        if card.vendor != state.name or card.id is None or left_alone:
             continue
-        ids, memory_size = unit_ids(card) or [card.id], card.traits.get("memory", "")
-        shares = len(ids) if "shape" in card.traits else 1  # partitions divide it, and each chip has its own
-        for number, unit_id in enumerate(ids):
-            name = device_name(state.name, address) + f"-{number}" * bool(number)
-            device = Claimable(name, address, f"accelnode.io/{state.name}={unit_id}", None)
-            if each is None:
-                yield replace(device, trouble=f"{address} is not on the bus")
-                continue
-            own = {"shape": card.traits.get("shape"), "part": number if len(ids) > 1 else None}
-            variables = variables_of(each.device, card, next(iter(each.device.units[number:]), None))
-            env, partial_env = (environment(some, [variables]) for some in _templates(profile))
-            yield replace(
-                device,
-                trouble=None if each.verdict.state == "ready" else each.verdict.message,
-                attributes=_attributes(each, card.product, state.driver_version, topology, own),
-                mebibytes=int(memory_size) // shares if memory_size.isdecimal() else None,
-                rdma_devices=each.device.rdma_devices if each.device.role == "nic" else (),
-                env=env,
-                partial_env=partial_env,
-            )
+        devices = list(_units(state, address, card, each, topology, profile))
+        whole = devices[0]
+        if each and (instances := partitions_of(each.device, card)) is not None:
+            devices = [_instance(whole, card, part) for part in instances]
+        holders = {
+            name: claim
+            for claim in memory.claims.values()
+            for name in claim.devices
+            if is_of(name, state.name, address) and not claim.observes
+        }
+        lost = sorted(holders.keys() - {device.name for device in devices})
+        if lost:
+            # Its container still has the card's nodes, and through them whatever now stands in that place.
+            claim = holders[lost[0]]
+            why = f"the claim {claim.namespace}/{claim.name} still holds {lost[0]}, of an earlier layout"
+            devices = [d if d.name in holders else replace(d, trouble=d.trouble or why) for d in devices]
+        yield from devices
+        gone = f"{address} is partitioned differently now" if each else whole.trouble
+        yield from (Claimable(name, address, "", gone) for name in lost)
+        if not (devices or lost):
+            yield replace(whole, trouble=f"{address} is in MIG mode, and no instance of it is known")
+
+
+def is_lost(device: Claimable) -> bool:
+    """It no longer exists, and is listed only because a claim holds it."""
+    return not device.cdi_name
+
+
+def _units(
+    state: VendorState,
+    address: str,
+    card: Card,
+    each: DeviceState | None,
+    topology: Topology,
+    profile: Profile | None,
+) -> Iterator[Claimable]:
+    """A card's chips or partitions, or else the card itself. `each` is None once it has left the bus."""
+    ids, memory_size = unit_ids(card) or [card.id or address], card.traits.get("memory", "")
+    shares = len(ids) if "shape" in card.traits else 1  # partitions divide it, and each chip has its own
+    for number, unit_id in enumerate(ids):
+        name = device_name(state.name, address) + f"-{number}" * bool(number)
+        device = Claimable(name, address, f"accelnode.io/{state.name}={unit_id}", None)
+        if each is None:
+            yield replace(device, trouble=f"{address} is not on the bus")
+            continue
+        own = {"shape": card.traits.get("shape"), "part": number if len(ids) > 1 else None}
+        variables = variables_of(each.device, card, next(iter(each.device.units[number:]), None))
+        env, partial_env = (environment(some, [variables]) for some in _templates(profile))
+        yield replace(
+            device,
+            trouble=None if each.verdict.state == "ready" else each.verdict.message,
+            attributes=_attributes(each, card.product, state.driver_version, topology, own),
+            mebibytes=int(memory_size) // shares if memory_size.isdecimal() else None,
+            rdma_devices=each.device.rdma_devices if each.device.role == "nic" else (),
+            env=env,
+            partial_env=partial_env,
+        )
+
+
+def _instance(whole: Claimable, card: Card, part: Partition) -> Claimable:
+    """A MIG instance. The kubelet replays its CDI name when a container restarts, so that is its key too."""
+    parent = whole.attributes.get("uuid") or card.uuid or card.traits.get("uuid")
+    own = {"profile": part.shape, "uuid": part.uuid, **({"parentUUID": parent} if parent else {})}
+    memory_size, room = card.traits.get(f"partition.{part.shape}.memory", ""), _NAME_BYTES - len(whole.name)
+    return replace(
+        whole,
+        name=f"{whole.name}-{part.key[1 - room :]}",
+        cdi_name=f"{whole.cdi_name.partition('=')[0]}={part.key}",
+        trouble=whole.trouble or (None if part.nodes else f"the device nodes of {part.uuid} are missing"),
+        attributes={**whole.attributes, **own},
+        mebibytes=int(memory_size) if memory_size.isdecimal() else None,
+    )
 
 
 def _templates(profile: Profile | None) -> tuple[Mapping[str, str], Mapping[str, str]]:
@@ -107,7 +162,7 @@ def with_verdicts(state: VendorState, diagnosis: Diagnosis) -> VendorState:
     verdicts = {str(path.accelerator.address): path.verdict for path in diagnosis.paths}
     devices = (
         replace(each, attributes={**each.attributes, "gpudirect": verdicts[each.address]})
-        if each.address in verdicts
+        if each.address in verdicts and "profile" not in each.attributes  # the verdict is on a whole card
         else each
         for each in state.claimable
     )
@@ -115,7 +170,11 @@ def with_verdicts(state: VendorState, diagnosis: Diagnosis) -> VendorState:
 
 
 def claims_of(vendor: str, memory: Memory) -> list[Claim]:
-    cards = [address for address, card in memory.cards.items() if card.vendor == vendor]
+    return claims_on(vendor, [at for at, card in memory.cards.items() if card.vendor == vendor], memory)
+
+
+def claims_on(vendor: str, cards: Collection[str], memory: Memory) -> list[Claim]:
+    """The prepared claims that have any part of the cards at these addresses, also of an earlier layout."""
     return [
         claim
         for claim in memory.claims.values()
@@ -130,7 +189,7 @@ def objection(
     for name in claim.devices:
         if (device := devices.get(name)) is None:
             return f"{name} is not offered to claims on this node"
-        if device.trouble and not claim.observes:
+        if device.trouble and (is_lost(device) or not claim.observes):
             return f"{name} is not usable: {device.trouble}"
         if not (device.offered or known or claim.observes):
             return f"{name} is not offered to claims now; `accelnode status` says why"
