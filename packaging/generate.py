@@ -68,9 +68,12 @@ def vendors() -> str:
     """What the templates need to know of each vendor. A chart cannot read files outside itself."""
     found, charts = {}, _chart_files()
     for profile in load_profiles():
-        runtime = profile.container.runtime
+        runtime, resource = profile.container.runtime, profile.resource
+        exclusive = resource and not resource.pooled
         facts = yaml.safe_load(charts.get(profile.name, "{}")) | {
             "accelerator": any(match.role == "accelerator" for match in profile.pci.match),
+            "resources": sorted({resource.name, *resource.name_by_device.values()}) if exclusive else [],
+            "pooled": resource and resource.pooled,
             "knowsRoot": bool(profile.driver.roots),
             "idleEnv": runtime.idle_env if runtime else {},
         }

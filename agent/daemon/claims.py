@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from agent.cluster.errors import printable
 from agent.cluster.service import ClusterService
 from agent.cluster.slices import GROUP, SliceService
 from agent.concurrency import in_thread
-from agent.decide.claims import CLAIM_KIND, objection
+from agent.daemon.kubelet_gate import KubeletGate
+from agent.decide.claims import CLAIM_KIND, is_lost, objection
+from agent.decide.extended import with_resources
 from agent.kubelet.dra import ClaimHandlers, DraEndpoint
 from agent.kubelet.endpoint import RpcMeter
 from agent.maintenance.reload import Agent
@@ -27,6 +30,7 @@ from modules.verdict import Verdict
 from probes.cgroups import pod_cgroups
 
 _NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
+_LOST_POLL = 30.0
 
 
 class ClaimService:
@@ -42,20 +46,46 @@ class ClaimService:
         self._api: Api = cluster.api
         self._pool = agent.settings.node_name
         self._turn = asyncio.Lock()
+        self._state: NodeState | None = None
         self._slices = SliceService(cluster.api, self._pool, lambda: cluster.node, on_change, cluster.report)
         handlers = ClaimHandlers(self._prepare, self._unprepare)
         self._endpoint = DraEndpoint(kubelet_root, self._pool, handlers, on_change, meter)
+        self._gate = KubeletGate(agent, cluster.api, self._endpoint.registered, self._publish_slices)
 
     @property
     def trouble(self) -> Verdict | None:
         return self._slices.trouble or self._endpoint.trouble
 
     def publish(self, state: NodeState) -> None:
-        self._slices.publish(state.claimable.values())
+        self._state = state
+        self._publish_slices()
         self._endpoint.publish(state.claimable.values())
 
+    def _publish_slices(self) -> None:
+        """Not before the gate is known, or each restart would write them twice."""
+        if self._state is None or self._gate.is_on is None:
+            return
+        named = with_resources(self._state, self._agent.settings.config, self._agent.memory)
+        self._slices.publish(named if self._gate.is_on else self._state.claimable.values())
+
     async def run(self) -> None:
-        await asyncio.gather(self._slices.run(), self._endpoint.run())
+        await asyncio.gather(self._slices.run(), self._endpoint.run(), self._gate.run(), self._forget_ended())
+
+    def _with_lost_devices(self) -> dict[str, Claim]:
+        state, claims = self._agent.state, self._agent.memory.claims
+        devices = state.claimable.values() if state and claims else ()
+        lost = {device.name for device in devices if is_lost(device)}
+        return {uid: claim for uid, claim in claims.items() if not lost.isdisjoint(claim.devices)}
+
+    async def _forget_ended(self) -> None:
+        """A claim of an earlier layout keeps its card from new ones, so none comes to find it ended."""
+        while True:
+            await self._agent.cycles.until(self._with_lost_devices)
+            for uid, claim in self._with_lost_devices().items():
+                with suppress(AssignmentError):  # the API server is away
+                    if not await self._lives(uid, claim):
+                        await self._unprepare(uid)
+            await asyncio.sleep(_LOST_POLL)
 
     async def _prepare(self, namespace: str, name: str, uid: str) -> list[Prepared]:
         """A claim that is on record needs no API server, which matters after a reboot."""

@@ -5,6 +5,7 @@ One socket in the kubelet's registry serves all three, so no path has to be told
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
@@ -68,6 +69,7 @@ class DraEndpoint:
         self._meter = meter
         self._health: dict[str, str | None] = {}
         self._changes = Broadcast()
+        self.registered = asyncio.Event()  # set whenever a kubelet has found us, as each new one does
 
     def publish(self, devices: Iterable[Claimable]) -> None:
         self._health = {device.name: device.trouble for device in devices}
@@ -119,6 +121,7 @@ class DraEndpoint:
 
     async def _registered(self, status: Any) -> Any:
         self._report(None if status.registered else status.error)
+        self.registered.set()
         return dra.Empty()
 
     def _report(self, error: str | None) -> None:

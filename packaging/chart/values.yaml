@@ -66,6 +66,11 @@ hami:
 
 dra:
   keepPermissions: false  # true: while leaving allocation.mode "dra", until the last claim has ended
+  # In "dra" mode, serve pods that ask for a resource such as nvidia.com/gpu. It needs the feature gate DRAExtendedResource.
+  extendedResources:
+    enabled: true
+    # Those that the chart cannot know: a partition's, such as nvidia.com/mig-1g.10gb, or that of your own profile.
+    names: []
 
 # A driver with an image runs on the nodes that have the card and no driver of their own.
 # `make manifests` writes these defaults from each vendor's chart.yaml.

@@ -57,7 +57,9 @@ IN_FILE = [
     ("vendors.mellanox.resourceName", vendor("mellanox", "resourceName: x.io/b") + POOL, "replace"),
     ("vendors.mellanox.replicas", vendor("mellanox", "replicas: 5") + POOL, "replace"),
     ("vendors.nvidia.replicas", vendor("nvidia", "replicas: 2") + DRA, "dra"),
-    ("vendors.nvidia.resourceByModel", vendor("nvidia", "resourceByModel: {'*': x.io/a}") + DRA, "dra"),
+    ("vendors.nvidia.imex", vendor("nvidia", "imex: {required: true}"), "no channel"),
+    ("vendors.hygon.imex", vendor("hygon", "imex: {channelIDs: [0]}"), "no IMEX"),
+    ("vendors.hygon.migLayouts", vendor("hygon", "migLayouts: {enabled: true}"), "no MIG"),
     (
         "vendors.nvidia.resourceByModel.*T4",
         vendor("nvidia", "resourceByModel: {'*': x.io/a, '*T4': x.io/b}"),
@@ -162,6 +164,7 @@ OTHERS = {
         vendors.driverImage vendors.sharedNodes containerToolkit.runtime containerToolkit.configFile
         containerToolkit.socket maintenance.leaseNamespace labels.featureFile monitors.directory
         expect.kernel expect.vendors""",
+    "test_imex.py has its tests": "vendors.imex.channelIDs vendors.imex.required",
     "it names a taint, and a Node without it is the goal": "cluster.startupTaint",
     "a wrong one makes a reload refuse or fail": "vendors.installCommand",
     "test_node_groups.py and test_plugin_configs.py have its tests": "nodeGroups vendors.pluginConfigs",

@@ -38,7 +38,7 @@ def helm(*arguments, binaries=BIN, **options):
 class ControlPlane:
     bin = BIN
     address = "127.0.0.1"
-    gates = "ResourceHealthStatus=true"
+    gates = "ResourceHealthStatus=true,DRAExtendedResource=true"
     service_address = SERVICE_ADDRESS  # as the guest reaches it
 
     def __init__(self, directory):
@@ -104,6 +104,7 @@ class ControlPlane:
         )
         self.start_api_server()
         client = ("--kubeconfig=admin.conf", "--leader-elect=false", "--secure-port=0")
+        client += (f"--feature-gates={self.gates}",)
         self._launch("kube-scheduler", *client)
         self._launch(
             "kube-controller-manager",

@@ -149,6 +149,27 @@ def test_only_what_is_read_at_startup_restarts_the_agents():
     assert pod(render("profiles: {nec: 'name: nec'}")) != pod(render("profiles: {nec: 'name: ve'}"))
 
 
+def test_each_resource_of_a_node_in_dra_mode_has_one_class():
+    def names(values):
+        specs = (each.get("spec", {}) for each in render(json.dumps(values)).values())
+        return sorted(spec["extendedResourceName"] for spec in specs if "extendedResourceName" in spec)
+
+    dra = {"allocation": {"mode": "dra"}}
+    usual = names({"config": dra})
+    assert {"nvidia.com/gpu", "huawei.com/Ascend310P", "vpc.amazonaws.com/efa"} < set(usual)
+    assert names({"config": dra, "dra": {"extendedResources": {"enabled": False}}}) == []
+    vendors = {
+        "hygon": {"resourceName": "hygon.com/hcu"},
+        "moffett": {"devicePlugin": False},
+        "mellanox": {"resourceName": "rdma/pool"},
+        "nvidia": {"resourceByModel": {"*T4": "x.io/T4", "*T40": "x.io/t4", "*": "nvidia.com/gpu"}},
+    }
+    groups = [{"name": "a", "selector": "a", "config": dra | {"vendors": vendors}}]
+    own = names({"config": {"vendors": {"gaudi": {"enabled": False}}, "nodeGroups": groups}})
+    left_out = {"hygon.com/dcu", "moffett.ai/spu", "habana.ai/gaudi"}
+    assert own == sorted({*usual, "hygon.com/hcu", "x.io/T4", "x.io/t4"} - left_out)
+
+
 def test_losing_the_right_to_delete_slices_restarts_the_agents():
     assert pod(render("config: {allocation: {mode: dra}}")) == pod(render(LEAVING_DRA)) != pod(render())
 

@@ -79,6 +79,30 @@ def test_two_pods_each_get_an_accelerator_and_the_nic_on_its_switch(dra_node, te
 
 
 @pytest.mark.slow
+def test_a_pod_without_a_claim_gets_the_resources_that_it_names_once_the_kubelet_can(dra_node, cluster):
+    node, config = dra_node, "/etc/kubernetes/kubelet.yaml"
+    # On 1.34 the Node must not list them, not even as 0. Without its checkpoint the kubelet need not wait.
+    node.sh("systemctl stop kubelet; rm /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
+    gone = dict.fromkeys(("capacity", "allocatable"), dict.fromkeys(ALLOCATABLE))
+    patch = "--subresource=status", "--type=merge", f"--patch={json.dumps({'status': gone})}"
+    cluster.kubectl("patch", "node", "lab", *patch)
+    node.sh(f"sed -i.kept 's/, DRAExtendedResource: true//' {config}; systemctl start kubelet")
+    try:
+        turns(lambda: (len(offered(cluster)), '"resource"' in json.dumps(slices(cluster))), (CARDS, False))
+        node.create_pod("plain", {"nvidia.com/gpu": 1, "hygon.com/dcu": 1}, f"nvidia-smi; {SCRIPT}")
+        soon(lambda: is_pending(node, "plain"))
+    finally:
+        node.sh(f"mv {config}.kept {config}; systemctl restart kubelet")
+    assert sorted(device["vendor"] for device in given(node, "plain")) == ["hygon", "nvidia"]
+    assert "driver=570.133.20" in node.pod_output("plain")
+    # It is no pod of an earlier mode, and no sign of another plugin.
+    turns(lambda: (node.reason("nvidia.device-plugin"), len(offered(cluster))), ("serving", CARDS))
+    print("OWNERS", [d["pods"] for v in node.status()["vendors"] for d in v["devices"]])
+    assert json.loads(node.sh("accelnode reload nvidia -o json"))["result"] == "done"
+    assert node.pods() == []
+
+
+@pytest.mark.slow
 def test_restarts_lose_nothing_and_faults_and_reloads_reach_claims(dra_node, cluster):
     def health():
         statuses = node.pod("model")["status"]["containerStatuses"][0].get("allocatedResourcesStatus", ())

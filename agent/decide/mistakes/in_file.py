@@ -14,11 +14,11 @@ from agent.pools import Selectors
 from probes.fault_table import table_of
 from probes.kernel import module_name
 from probes.profile import Profile, matches
-from probes.vendors import packages
+from probes.vendors import module_of, packages
 from probes.vendors.clashes import is_left_out
 
 _REMOVE = "Remove it."
-_IN_DRA = "allocation.mode is dra, which offers whole devices and no resource"
+_IN_DRA = "allocation.mode is dra, which gives each device to one claim"
 # Until then the old names tell the agent which pods the change of mode has to wait for.
 _AFTER_THE_CHANGE = "Remove it once the nodes have changed mode, or use the device-plugin mode."
 _IPOIB = "ib_ipoib"
@@ -32,14 +32,8 @@ def _keys(kind: type[VendorConfig | HamiConfig]) -> dict[str, tuple[str, object]
 
 _VENDOR_KEYS, _HAMI_KEYS = _keys(VendorConfig), _keys(HamiConfig)
 _SHARING = ("rename_shared", "one_per_container", "replica_policy")
-_SHAPING = (
-    "replicas",
-    "replicas_by_resource",
-    *_SHARING,
-    "resource_by_model",
-    "mig_strategy",
-    "partition_strategy",
-)
+_REPLICATING = ("replicas", "replicas_by_resource", *_SHARING)
+_SHAPING = (*_REPLICATING, "resource_by_model", "mig_strategy", "partition_strategy")
 
 
 def in_file(
@@ -98,10 +92,15 @@ def _void_keys(config: Config, profile: Profile) -> Iterator[tuple[Sequence[str]
             f"{name} has no MIG devices",
             "Set partitionStrategy instead." if has_names else _REMOVE,
         )
+        yield ["mig_layouts"], f"{name} has no MIG devices", _REMOVE
     if profile.nodes.per_partition:
         yield ["partition_strategy"], f"{name}'s partitions are MIG devices", "Set migStrategy instead."
     elif not (profile.resource and profile.resource.partition_name):
         yield ["partition_strategy"], f"{name}'s profile has no resource.partitionName", _REMOVE
+    if not module_of(name, "imex"):
+        yield ["imex"], f"{name} has no IMEX channels", _REMOVE
+    elif not config.vendor(name).imex.channel_ids:
+        yield ["imex"], "it names no channel", "Set channelIDs, or remove it."
     if not profile.container.hooks:
         yield ["cdi_hooks"], f"{name} has no CDI hooks", _REMOVE
     elif allocation.delivery in ("mounts", "runtime") and allocation.mode != "dra":
@@ -117,7 +116,7 @@ def _void_keys(config: Config, profile: Profile) -> Iterator[tuple[Sequence[str]
             cause = "the configured RDMA pools replace the default one"
             yield ["resource_name", "replicas"], cause, "Remove it, and set it on a pool."
     if allocation.mode == "dra":
-        yield _SHAPING, _IN_DRA, _AFTER_THE_CHANGE
+        yield _REPLICATING, _IN_DRA, _AFTER_THE_CHANGE
     if max((config.replicas(profile), *config.vendor(name).replicas_by_resource.values())) == 1:
         # The policy also chooses among the MIG devices of several cards.
         fields = _SHARING if config.vendor(name).mig_strategy == "none" else _SHARING[:2]

@@ -9,10 +9,11 @@ from functools import lru_cache
 from msgspec import Struct
 
 from agent.config import Config, VendorConfig
+from agent.decide.extended import unshared_stock
 from agent.decide.mistakes.in_file import loads_by_modalias, modules_of, not_its_module
 from agent.decide.mistakes.mistake import Mistake, suggestion
 from agent.decide.offers import is_model, model_of
-from agent.memory import Card
+from agent.memory import Card, Memory
 from agent.state import VendorState
 from modules.verdict import Verdict
 from probes.document import closest
@@ -33,6 +34,22 @@ def on_host(
             check = _Check(wanted, unanswered, vendor, state.components.get("metrics"), cards)
             for rule in (check.exclusions, check.inclusions, check.device_nodes, check.models, check.modules):
                 yield from rule()
+            yield from check.channels()
+            if config.allocation.mode == "dra" and any(device.offered for device in state.claimable):
+                yield from _strategies(config, vendor, state, cards)
+
+
+def _strategies(
+    config: Config, vendor: VendorFacts, state: VendorState, cards: Mapping[str, Card]
+) -> Iterator[Mistake]:
+    """Claims are served whatever the layout, so nothing else says why pods that name the resource wait."""
+    wanted = config.vendor(vendor.name)
+    key = "migStrategy" if vendor.profile.nodes.per_partition else "partitionStrategy"
+    if (wanted.mig_strategy if key == "migStrategy" else wanted.partition_strategy) == "single":
+        on_bus = frozenset(str(each.device.address) for each in state.devices)
+        stock = unshared_stock(vendor, state, config, Memory(cards=dict(cards)).with_boot(seen=on_bus))
+        if stock and stock.trouble:
+            yield Mistake(f"vendors.{vendor.name}.{key}", stock.trouble.message, stock.trouble.remedy)
 
 
 @lru_cache(maxsize=1024)
@@ -132,6 +149,19 @@ class _Check(Struct, frozen=True):
             elif device and device.role not in ("accelerator", "nic"):
                 yield Mistake(key, f"{address} has the role {device.role}, which no pod gets", _CORRECT)
             seen.add(address)
+
+    def channels(self) -> Iterator[Mistake]:
+        """One that is required fails the cards instead."""
+        vendor, key = self.vendor, self._key("imex.channelIDs")
+        for node in vendor.imex_channels.values() if vendor.loaded else ():
+            if node.required or node.usable:
+                continue
+            if node.unserved:
+                cause = f"containers do not get {node.path}, because {node.unserved}"
+                yield Mistake(key, cause, "Correct it, or the driver's parameters.")
+            elif vendor.driver.node_owner is None and node.present is not None:
+                cause = f"containers do not get {node.path}, and the driver's settings leave its nodes to you"
+                yield Mistake(key, cause, "Create it, with the major that /proc/devices has now.")
 
     def models(self) -> Iterator[Mistake]:
         """A fleet's file may list a model that is elsewhere, as long as the key sorts a card here."""

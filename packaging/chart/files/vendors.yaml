@@ -1,29 +1,48 @@
 # Generated from probes/vendors by `make manifests`.
 amd:
   accelerator: true
+  resources:
+  - amd.com/gpu
   taints:
   - amd.com/gpu
 ascend:
   accelerator: true
+  resources:
+  - huawei.com/Ascend310
+  - huawei.com/Ascend310P
+  - huawei.com/Ascend910
+  - huawei.com/npu
   taints:
   - huawei.com/Ascend910
   - huawei.com/Ascend310
   - huawei.com/Ascend310P
   - huawei.com/npu
-broadcom: {}
+broadcom:
+  pooled: true
 cambricon:
   accelerator: true
-efa: {}
+  resources:
+  - cambricon.com/mlu
+efa:
+  resources:
+  - vpc.amazonaws.com/efa
 gaudi:
   accelerator: true
+  resources:
+  - habana.ai/gaudi
   taints:
   - habana.ai/gaudi
 hygon:
   accelerator: true
+  resources:
+  - hygon.com/dcu
 mellanox:
   knowsRoot: true
+  pooled: true
 moffett:
   accelerator: true
+  resources:
+  - moffett.ai/spu
   taints:
   - moffett.ai/spu
 nvidia:
@@ -37,6 +56,11 @@ nvidia:
     from: mellanox
     path: /run/mellanox/drivers/usr/src
     variable: GPU_DIRECT_RDMA_ENABLED
+  resources:
+  - nvidia.com/gpu
   taints:
   - nvidia.com/gpu
-pensando: {}
+pensando:
+  resources:
+  - amd.com/nic
+  - amd.com/vnic

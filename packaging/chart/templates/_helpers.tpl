@@ -116,3 +116,32 @@ verbs: [use]
 {{- define "accelnode.leaseNamespace" -}}
 {{- dig "maintenance" "leaseNamespace" .Release.Namespace .Values.config }}
 {{- end }}
+
+{{/* Under `names`: the resources that nodes in `dra` mode serve to pods without a claim. */}}
+{{- define "accelnode.extendedResources" -}}
+{{- $wanted := .Values.dra.extendedResources | default dict }}
+{{- $names := $wanted.names | default list }}
+{{- $known := include "accelnode.vendors" . | fromYaml }}
+{{- range $config := (include "accelnode.configs" . | fromYaml).all }}
+  {{- if eq (dig "allocation" "mode" "" $config) "dra" }}
+    {{- $given := $config.vendors | default dict }}
+    {{- range $name := keys $known $given | uniq }}
+      {{- $vendor := get $known $name | default dict }}
+      {{- $own := get $given $name | default dict }}
+      {{- if and (not $vendor.pooled) (dig "enabled" true $own) (dig "devicePlugin" true $own) }}
+        {{- $usual := ternary (list $own.resourceName) ($vendor.resources | default list) (hasKey $own "resourceName") }}
+        {{- $names = concat $names $usual (values ($own.resourceByModel | default dict)) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if and $wanted.enabled $names }}
+  {{- /* The scheduler uses one class for a name, so ours would take its pods from another DRA driver. */}}
+  {{- range (lookup "resource.k8s.io/v1" "DeviceClass" "" "").items }}
+    {{- if not (hasSuffix ".accelnode.io" .metadata.name) }}
+      {{- $names = without $names (.spec.extendedResourceName | default "") }}
+    {{- end }}
+  {{- end }}
+  {{- toYaml (dict "names" (uniq $names)) }}
+{{- end }}
+{{- end }}

@@ -13,4 +13,4 @@ imageGCHighThresholdPercent: 100
 evictionHard: {memory.available: 50Mi}
 registerWithTaints:
   - {key: accelnode.io/starting, effect: NoSchedule}
-featureGates: {ResourceHealthStatus: true}
+featureGates: {ResourceHealthStatus: true, DRAExtendedResource: true}

@@ -1,0 +1,69 @@
+"""Whether the kubelet gives a claim's devices to a pod that asks for an extended resource.
+
+The scheduler does not check. It binds the pod, and a kubelet without the gate starts it with no device.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from agent.cluster.api import Api, ApiError
+from agent.concurrency import in_thread, wait_for_event
+from agent.decide.extended import GATE, GATES, kubelet_serves
+from agent.maintenance.reload import Agent
+from probes.kubelet_gates import kubelet_gates
+
+log = logging.getLogger(__name__)
+
+_TASK = "reading the kubelet's version"
+_RETRY = 2.0
+_STATUS_DELAY = 60.0  # by then a kubelet that was upgraded has written its version to the Node
+
+
+class KubeletGate:
+    def __init__(
+        self, agent: Agent, api: Api, registered: asyncio.Event, on_change: Callable[[], None]
+    ) -> None:
+        self.is_on: bool | None = None  # None: not read yet
+        self._agent = agent
+        self._api = api
+        self._registered = registered
+        self._on_change = on_change
+
+    async def run(self) -> None:
+        """Reads it at the start, and for each kubelet that registers us."""
+        state = self._agent.state
+        await self._read(kubelet_runs=state is not None and state.attributed is not None)
+        while True:
+            await wait_for_event(self._registered, None)
+            await self._read(kubelet_runs=True)
+            await wait_for_event(self._registered, _STATUS_DELAY)
+            await self._read(kubelet_runs=True)
+
+    async def _read(self, *, kubelet_runs: bool) -> None:
+        while True:
+            try:
+                is_on = await in_thread(partial(self._find, kubelet_runs=kubelet_runs))
+                break
+            except ApiError:
+                await asyncio.sleep(max(self._api.backoff.delay(_TASK), _RETRY))
+        if is_on != self.is_on:
+            if kubelet_runs and not is_on and self._agent.settings.config.allocation.mode == "dra":
+                log.info("the kubelet's feature gate %s is off, so only claims get devices here", GATE)
+            self.is_on = is_on
+            self._on_change()
+
+    def _find(self, *, kubelet_runs: bool) -> bool:
+        gates = kubelet_gates(self._agent.settings.host, GATES)
+        if gates is None:  # one that is part of another program, as in k3s, is taken to have the gate
+            return kubelet_runs
+        return gates[GATE] if GATE in gates else kubelet_serves(gates, self._version())
+
+    def _version(self) -> str:
+        selector = {"fieldSelector": f"metadata.name={self._agent.settings.node_name}"}
+        with self._api.backoff.attempt(_TASK):
+            nodes = self._api.request("GET", "/api/v1/nodes", selector)["items"] or [{}]
+        return str(nodes[0].get("status", {}).get("nodeInfo", {}).get("kubeletVersion", ""))

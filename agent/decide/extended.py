@@ -1,0 +1,64 @@
+"""Extended resources in `dra` mode: which devices a pod gets that asks as it would of a device plugin.
+
+Each such device has the resource's name as an attribute, and the chart has a DeviceClass for each name.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from agent.config import Config
+from agent.decide.offers import Stock, card_stock, resource_of
+from agent.memory import Memory
+from agent.offer import Claimable
+from agent.state import NodeState, VendorState
+from probes.facts import VendorFacts
+
+GATE = "DRAExtendedResource"
+GATES = (GATE, "AllAlpha", "AllBeta")
+_BETA = (1, 36)  # from then on it is on by default
+_VALUE_BYTES = 64
+
+
+def kubelet_serves(gates: Mapping[str, bool], version: str) -> bool:
+    """One that does not would start the pod all the same, without its devices."""
+    release = tuple(map(int, re.findall("[0-9]{1,9}", version)[:2]))
+    if release < _BETA:
+        return gates.get(GATE, gates.get("AllAlpha", False))
+    return gates.get(GATE, release > _BETA or gates.get("AllBeta", True))
+
+
+def unshared_stock(vendor: VendorFacts, state: VendorState, config: Config, memory: Memory) -> Stock | None:
+    """What the device plugin would offer without replicas. None for NICs that it offers only as a pool."""
+    resource = resource_of(vendor.profile, config)
+    if resource is None or resource.pooled:
+        return None
+    wanted = replace(config.vendor(vendor.name), replicas_by_resource={})
+    config = replace(config, vendors={vendor.name: wanted})
+    return card_stock(vendor, state, replace(resource, replicas=1), config, memory)
+
+
+def with_resources(state: NodeState, config: Config, memory: Memory) -> Iterator[Claimable]:
+    for facts, vendor in zip(state.facts.vendors, state.vendors, strict=False):
+        offers = any(device.offered for device in vendor.claimable)
+        stock = unshared_stock(facts, vendor, config, memory) if offers else None
+        served = stock.offers if stock and not stock.trouble else ()
+        names = {unit: _attribute(offer.resource) for offer in served for unit in offer.devices}
+        for device in vendor.claimable:
+            name = names.get(_unit_of(device))
+            yield replace(device, attributes={**device.attributes, "resource": name}) if name else device
+
+
+def _unit_of(device: Claimable) -> str:
+    """The id that the device plugin gives it."""
+    is_instance = "profile" in device.attributes
+    return str(device.attributes["uuid"]) if is_instance else device.cdi_name.partition("=")[2]
+
+
+def _attribute(resource: str) -> str:
+    """The chart shortens a long name in the same way."""
+    return resource if len(resource) <= _VALUE_BYTES else hashlib.sha256(resource.encode()).hexdigest()

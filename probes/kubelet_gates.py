@@ -1,0 +1,33 @@
+"""The feature gates that the running kubelet was given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from probes.root import HostRoot
+from probes.runtime import command_lines, flag_value
+
+_FLAG = "--feature-gates"
+_TRUE = ("true", "t", "1", "yes", "on")
+
+
+def kubelet_gates(host: HostRoot, names: Sequence[str]) -> dict[str, bool] | None:
+    """Those of `names` that are set. None without a kubelet's own process, as under k3s."""
+    arguments = next(iter(command_lines(host, "kubelet")), None)
+    if arguments is None:
+        return None
+    files = [file] if (file := flag_value(arguments, "--config")) else []
+    if directory := flag_value(arguments, "--config-dir"):
+        files += host.glob(f"{directory}/*.conf")
+    # A drop-in overrules the file, and a flag both. The files are YAML or JSON.
+    texts = [*(re.sub(r"(?m)(^|\s)#.*", "", host.text(file) or "") for file in files), *_flags(arguments)]
+    setting = re.compile(rf"""(?<!\w)({"|".join(names)})["']?\s*[:=]\s*(\w+)""")
+    return {name: value.lower() in _TRUE for text in texts for name, value in setting.findall(text)}
+
+
+def _flags(arguments: Sequence[str]) -> Iterator[str]:
+    """It may be given more than once."""
+    for before, word in zip(("", *arguments), arguments, strict=False):
+        if before == _FLAG or word.startswith(f"{_FLAG}="):
+            yield word
