@@ -65,7 +65,7 @@ class ClaimService:
         """Not before the gate is known, or each restart would write them twice."""
         if self._state is None or self._gate.is_on is None:
             return
-        named = with_resources(self._state, self._agent.settings.config, self._agent.memory)
+        named = with_resources(self._state, self._agent.settings.config)
         self._slices.publish(named if self._gate.is_on else self._state.claimable.values())
 
     async def run(self) -> None:

@@ -129,7 +129,7 @@ def test_a_card_is_not_given_out_whole_and_in_parts(gpus):
 def test_a_device_has_the_resource_that_the_device_plugin_would_offer_it_as(gpus, keys, expected):
     gpus.add_nic()
     state = state_with(gpus, create_instance(gpus, 1, "1g.5gb+me"), keys=keys)
-    devices = [each.attributes for each in with_resources(state, parse_config(config(keys)), gpus.memory)]
+    devices = [each.attributes for each in with_resources(state, parse_config(config(keys)))]
     assert {each.get("uuid"): each["resource"] for each in devices if "resource" in each} == expected
     assert "MIG-1" in offered(state)
     unused = [each for each in state.findings if each.subject == "vendors.nvidia.migStrategy"]

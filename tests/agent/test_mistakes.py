@@ -165,6 +165,8 @@ OTHERS = {
         containerToolkit.socket maintenance.leaseNamespace labels.featureFile monitors.directory
         expect.kernel expect.vendors""",
     "test_imex.py has its tests": "vendors.imex.channelIDs vendors.imex.required",
+    "a wrong one makes a change of layout refuse": """
+        vendors.migLayouts.enabled vendors.migLayouts.file vendors.migLayouts.default""",
     "it names a taint, and a Node without it is the goal": "cluster.startupTaint",
     "a wrong one makes a reload refuse or fail": "vendors.installCommand",
     "test_node_groups.py and test_plugin_configs.py have its tests": "nodeGroups vendors.pluginConfigs",

@@ -13,7 +13,7 @@ from agent.decide.extended import unshared_stock
 from agent.decide.mistakes.in_file import loads_by_modalias, modules_of, not_its_module
 from agent.decide.mistakes.mistake import Mistake, suggestion
 from agent.decide.offers import is_model, model_of
-from agent.memory import Card, Memory
+from agent.memory import Card
 from agent.state import VendorState
 from modules.verdict import Verdict
 from probes.document import closest
@@ -35,21 +35,17 @@ def on_host(
             for rule in (check.exclusions, check.inclusions, check.device_nodes, check.models, check.modules):
                 yield from rule()
             yield from check.channels()
-            if config.allocation.mode == "dra" and any(device.offered for device in state.claimable):
-                yield from _strategies(config, vendor, state, cards)
+            if config.allocation.mode == "dra" and wanted.mig_strategy == "single":
+                yield from _not_uniform(config, vendor, state, cards)
 
 
-def _strategies(
+def _not_uniform(
     config: Config, vendor: VendorFacts, state: VendorState, cards: Mapping[str, Card]
 ) -> Iterator[Mistake]:
     """Claims are served whatever the layout, so nothing else says why pods that name the resource wait."""
-    wanted = config.vendor(vendor.name)
-    key = "migStrategy" if vendor.profile.nodes.per_partition else "partitionStrategy"
-    if (wanted.mig_strategy if key == "migStrategy" else wanted.partition_strategy) == "single":
-        on_bus = frozenset(str(each.device.address) for each in state.devices)
-        stock = unshared_stock(vendor, state, config, Memory(cards=dict(cards)).with_boot(seen=on_bus))
-        if stock and stock.trouble:
-            yield Mistake(f"vendors.{vendor.name}.{key}", stock.trouble.message, stock.trouble.remedy)
+    stock = unshared_stock(vendor, state, config, cards)
+    if stock and stock.trouble and any(device.offered for device in state.claimable):
+        yield Mistake(f"vendors.{vendor.name}.migStrategy", stock.trouble.message, stock.trouble.remedy)
 
 
 @lru_cache(maxsize=1024)
