@@ -97,7 +97,6 @@ def test_a_pod_without_a_claim_gets_the_resources_that_it_names_once_the_kubelet
     assert "driver=570.133.20" in node.pod_output("plain")
     # It is no pod of an earlier mode, and no sign of another plugin.
     turns(lambda: (node.reason("nvidia.device-plugin"), len(offered(cluster))), ("serving", CARDS))
-    print("OWNERS", [d["pods"] for v in node.status()["vendors"] for d in v["devices"]])
     assert json.loads(node.sh("accelnode reload nvidia -o json"))["result"] == "done"
     assert node.pods() == []
 
