@@ -115,7 +115,7 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
-  # For reloading a driver.
+  # For reloading a driver, and for changing a MIG layout.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]

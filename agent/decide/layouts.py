@@ -140,8 +140,8 @@ def explain_offers(state: VendorState) -> VendorState:
         return state
 
     def explained(verdict: Verdict) -> Verdict:
-        is_effect = verdict.reason in ("no-devices", "mig-not-uniform")
-        return waiting(REPARTITIONING, f"waiting for the layout: {layout.message}") if is_effect else verdict
+        cause = waiting(REPARTITIONING, f"waiting for the layout: {layout.message}")
+        return cause if verdict.reason == "no-devices" else verdict
 
     components: dict[Component, Verdict] = dict(state.components)
     if plugin := components.get("device-plugin"):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from agent.config import Config
 from agent.decide.ids import on_host, unit_ids, variables_of
 from agent.decide.labels import sanitise
+from agent.decide.layouts import REPARTITIONING
 from agent.decide.list_size import too_many
 from agent.decide.partitions import Partition, partitions_of
 from agent.memory import Card, Memory
@@ -106,12 +107,13 @@ def card_stock(
         if partitions is None:
             units.setdefault(name, []).extend(parts := units_of(card, each, whole))
             divided |= len(parts) > 1
-            shapes.add("whole cards")
+        # A card that waits for its layout does not keep the others from pods.
+        if not (each and each.verdict.reason == REPARTITIONING):
+            shapes |= {"whole cards"} if partitions is None else {part.shape for part in partitions}
         for part in partitions or ():
             mixed = wanted.mig_strategy == "mixed"
             own = _partition_resource(resource, part.shape) if mixed else name
             units.setdefault(own, []).append(_partition(whole, part))
-            shapes.add(part.shape)
     offers, trouble = [], None
     # Until a card has an id, its resource is listed empty.
     due = {resource.name_for(card.function.device_id) or resource.name for card in vendor.cards}

@@ -52,8 +52,8 @@ def left_out(state: NodeState) -> dict[str, str]:
             reasons[address] = "its device node is missing, and slurmd would not start; run `accelnode load`"
         elif partitions_of(card, state.cards.get(address, Card(card.vendor))) is not None:
             reasons[address] = "it is partitioned, which Slurm handles only with its own AutoDetect"
-        elif card.pending:
-            reasons[address] = card.pending
+        elif why := card.pending or card.virtual:
+            reasons[address] = why
     return reasons
 
 

@@ -45,6 +45,12 @@ rdmaSharedConfig:
   existingConfigMap: ""
   key: config.json
 
+# MIG layouts, as nvidia-mig-parted takes them. They are used where config.vendors.<name>.migLayouts is set.
+migConfig:
+  inline: ""
+  existingConfigMap: ""
+  key: config.yaml
+
 # By vendor, an existing ConfigMap with named configurations of its own device plugin, in the release's namespace.
 pluginConfigMaps: {}
 

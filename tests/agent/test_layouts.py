@@ -8,7 +8,7 @@ from agent.state import OWN_FAMILY, Holding, Sample
 from modules.verdict import ready
 from probes.readings import Readings
 from tests.support.agent import accelnode
-from tests.support.allocation import GPU, KUBELET, usable
+from tests.support.allocation import GPU, KUBELET, findings, usable
 from tests.support.host import uuid_of
 
 CARD = "0000:0f:00.0"
@@ -20,6 +20,12 @@ BY_LABEL = NodeChoice(layouts={"nvidia": "from-label"})
 
 def state_of(host, config=ON, **situation):
     return host.decide(config, **{"kubelet": KUBELET, **situation}).state
+
+
+def add_instance(host):
+    for path, minor in (("gi1", 12), ("gi1/ci0", 13)):
+        host.write(f"/proc/driver/nvidia/capabilities/gpu0/mig/{path}/access", f"DeviceFileMinor: {minor}")
+        host.write(f"/dev/nvidia-caps/nvidia-cap{minor}")
 
 
 def test_the_label_wins_over_a_command_and_that_over_the_configuration(host):
@@ -73,9 +79,7 @@ def test_after_the_mig_manager_no_instance_is_offered_by_an_old_id(host):
         host.memory = replace(host.memory, node_labels={"nvidia.com/gpu.deploy.device-plugin": value})
 
     host.add_gpu()
-    for path, minor in (("gi1", 12), ("gi1/ci0", 13)):
-        host.write(f"/proc/driver/nvidia/capabilities/gpu0/mig/{path}/access", f"DeviceFileMinor: {minor}")
-        host.write(f"/dev/nvidia-caps/nvidia-cap{minor}")
+    add_instance(host)
     before = state_of(host, OFF, samples=samples("gi1/ci0,3g.20gb,MIG-old"))
     assert usable(before) == {"nvidia.com/mig-3g.20gb": ["MIG-old"]}
 
@@ -86,6 +90,23 @@ def test_after_the_mig_manager_no_instance_is_offered_by_an_old_id(host):
     assert not any(usable(state_of(host, OFF, samples={})).values())
     after = state_of(host, OFF, samples=samples("gi1/ci0,4g.20gb,MIG-new"))
     assert usable(after) == {"nvidia.com/mig-4g.20gb": ["MIG-new"]}
+
+
+def test_a_card_that_waits_keeps_no_other_from_pods_and_a_strategy_that_hides_instances_is_told(host):
+    host.add_gpu()
+    host.add_gpu("0000:47:00.0", 1)
+    listed = {CARD: Readings(traits={"partitions": "gi1/ci0,3g.20gb,MIG-a"})}
+    situation = {"samples": {"nvidia": Sample(ready("sampling", ""), listed)}}
+    situation["kubelet"] = replace(KUBELET, registered=frozenset([GPU]))
+    add_instance(host)
+    binding = state_of(host).facts.vendors[0].cards[0].function.binding
+    host.memory = host.memory.with_layout_status("nvidia", released={CARD: binding})
+    state = state_of(host, ON.replace("mixed", "single"), **situation)
+    assert (usable(state), "mig-offered-whole" in findings(state)) == ({GPU: ["MIG-a"]}, False)
+    assert (
+        CARD
+        in findings(state_of(host, ON.replace("mixed", "none"), **situation))["mig-offered-whole"].evidence
+    )
 
 
 def test_config_check_reads_the_layouts(host, tmp_path):

@@ -240,6 +240,22 @@ def test_files_come_inline_or_from_an_existing_config_map(host, tmp_path):
     assert "hygon.com/hcu" in [profile.resource.name for profile in settings.profiles]
 
 
+def test_mig_managers_config_map_is_used_as_it_is_and_brings_the_right_to_evict(host, tmp_path):
+    values = """
+        config:
+          maintenance: {remoteReloads: false}
+          nodeGroups:
+            - {name: a, selector: pool=a, config: {vendors: {nvidia: {migLayouts: {enabled: true}}}}}
+        migConfig: {existingConfigMap: theirs}
+    """
+    rendered = render(values)
+    settings = settings_of(rendered, host, tmp_path, {"theirs": {"config.yaml": "version: v1\n"}})
+    layouts = settings.by_node.groups[0].config.vendor("nvidia").mig_layouts
+    assert (layouts.enabled, (tmp_path / layouts.file).read_text()) == (True, "version: v1\n")
+    assert "pods/eviction" in str(rendered)
+    assert "pods/eviction" not in str(render("config: {maintenance: {remoteReloads: false}}"))
+
+
 def test_the_configuration_may_be_an_existing_config_map(host, tmp_path):
     theirs = {"theirs": {"config.yaml": "labels: {graceSeconds: 7}"}}
     settings = settings_of(render("existingConfigMap: theirs"), host, tmp_path, theirs)

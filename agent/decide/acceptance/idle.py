@@ -52,6 +52,7 @@ def reasons_to_skip(
                 ),
                 (pods or address in used, f"it is given to {pods or 'a pod'}"),
                 (partitions_of(card, state.cards.get(address, Card(""))) is not None, "it is partitioned"),
+                (card.virtual, card.virtual),
                 (len(card.units) > 1, "it has several chips or partitions"),
             )
             if cause := next((why for holds, why in causes if holds), None):

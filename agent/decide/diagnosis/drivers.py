@@ -30,9 +30,7 @@ def findings(case: Case) -> Iterator[Finding]:
         for name in ("container-toolkit", "reload"):
             if (verdict := state.components.get(name)) and verdict.state == "failed":
                 yield from_verdict(verdict, vendor.name, "warning")
-        if (layout := state.components.get("mig")) and layout.state == "failed":
-            costs_cards = any(each.verdict.reason == "repartitioning" for each in state.devices)
-            yield from_verdict(layout, vendor.name, "error" if costs_cards else "warning")
+        yield from _layout(case, state)
         fabric = state.components.get("fabric")
         if fabric and fabric.reason not in ("running", "joined", "after-driver", "reloading"):
             yield from_verdict(fabric, vendor.name)
@@ -105,6 +103,23 @@ def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Fin
                 subjects.setdefault(each.verdict, []).append(str(each.device.address))
         for verdict, addresses in subjects.items():
             yield from_verdict(verdict, addresses[0] if len(addresses) == 1 else vendor.name)
+
+
+def _layout(case: Case, state: VendorState) -> Iterator[Finding]:
+    if (layout := state.components.get("mig")) and layout.state == "failed":
+        costs_cards = any(each.verdict.reason == "repartitioning" for each in state.devices)
+        yield from_verdict(layout, state.name, "error" if costs_cards else "warning")
+    served = (offer for offer in state.offers if state.resources[offer.resource].state == "ready")
+    offered = {device.card for offer in served for device in offer.devices.values() if device.healthy}
+    divided = [str(each.device.address) for each in state.devices if each.device.partitions]
+    if state.layout and case.config.vendor(state.name).mig_strategy == "none" and offered & {*divided}:
+        yield Finding(
+            "mig-offered-whole",
+            "warning",
+            state.name,
+            f"{', '.join(divided)} has MIG devices, and pods are given the whole GPU, which runs nothing",
+            f"Set vendors.{state.name}.migStrategy to single or mixed.",
+        )
 
 
 def _modules(case: Case, vendor: VendorFacts) -> Iterator[Finding]:

@@ -15,7 +15,7 @@ from agent.cluster.api import ApiError
 from agent.cluster.pods import list_pods
 from agent.concurrency import in_thread
 from agent.config import ReloadOptions
-from agent.decide.claims import is_of
+from agent.decide.claims import claims_on
 from agent.decide.layouts import partitionable, withheld
 from agent.maintenance.assess import Subject, Users, irremovable, sort_users
 from agent.maintenance.layout.worker import ask_cards
@@ -127,9 +127,7 @@ def users_of(subject: Subject, addresses: Collection[str]) -> Users:
     traced = {owner[:2] for each in devices for owner in each.owners}
     uids = {process.pod_uid for process in processes}
     claimed = {uid for claim in subject.memory.claims.values() for uid in claim.pods}
-    for claim in subject.memory.claims.values():
-        if any(is_of(device, vendor.name, address) for device in claim.devices for address in addresses):
-            uids.update(claim.pods)
+    uids.update(uid for claim in claims_on(vendor.name, addresses, subject.memory) for uid in claim.pods)
     pods = [
         pod
         for pod in users.pods

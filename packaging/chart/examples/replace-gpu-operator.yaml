@@ -3,6 +3,8 @@ config:
   vendors:
     nvidia:
       takeOver: true
+      migStrategy: single  # the operator's default
+      migLayouts: {enabled: true}  # follow nvidia.com/mig.config; see docs/mig.md
   labels:
     families:
       nfd: "on"

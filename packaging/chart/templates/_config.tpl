@@ -33,6 +33,22 @@
 {{- if or .Values.rdmaSharedConfig.inline .Values.rdmaSharedConfig.existingConfigMap }}
   {{- $implied = append $implied (dict "rdma" (dict "sharedConfig" "/etc/accelnode/rdma-shared.json")) }}
 {{- end }}
+{{- /* `helm upgrade --reuse-values` from an earlier chart has no migConfig. */}}
+{{- $layouts := .Values.migConfig | default dict }}
+{{- if or $layouts.inline $layouts.existingConfigMap }}
+  {{- $used := .Values.existingConfigMap }}
+  {{- range prepend ($config.nodeGroups | default list) (dict "config" $config) }}
+    {{- range $vendor, $keys := (.config | default dict).vendors }}
+      {{- if ($keys | default dict).migLayouts }}
+        {{- $used = true }}
+        {{- $implied = append $implied (dict "vendors" (dict $vendor (dict "migLayouts" (dict "file" "/etc/accelnode/mig.yaml")))) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+  {{- if not $used }}
+    {{- fail "migConfig: no layout is applied until config.vendors.<name>.migLayouts.enabled is true" }}
+  {{- end }}
+{{- end }}
 {{- range $vendor, $_ := .Values.pluginConfigMaps }}
   {{- $keys := dict "pluginConfigs" (dict "directory" (printf "/etc/accelnode-plugins/%s" $vendor)) }}
   {{- $implied = append $implied (dict "vendors" (dict $vendor $keys)) }}
@@ -96,8 +112,8 @@
 {{- if not .Values.existingConfigMap }}
   {{- $_ := set $files "config.yaml" (printf "%s\n" (include "accelnode.config" .)) }}
 {{- end }}
-{{- range $value, $file := dict "counters" "counters.csv" "rdmaSharedConfig" "rdma-shared.json" }}
-  {{- $source := get $.Values $value }}
+{{- range $value, $file := dict "counters" "counters.csv" "rdmaSharedConfig" "rdma-shared.json" "migConfig" "mig.yaml" }}
+  {{- $source := get $.Values $value | default dict }}
   {{- if and $source.inline $source.existingConfigMap }}
     {{- fail (printf "%s: give either inline or existingConfigMap" $value) }}
   {{- else if $source.inline }}
@@ -125,7 +141,7 @@ projected:
           {{- end }}
         {{- end }}
     {{- $config := dict "existingConfigMap" $values.existingConfigMap "key" "config.yaml" }}
-    {{- range $file, $source := dict "config.yaml" $config "counters.csv" $values.counters "rdma-shared.json" $values.rdmaSharedConfig }}
+    {{- range $file, $source := dict "config.yaml" $config "counters.csv" $values.counters "rdma-shared.json" $values.rdmaSharedConfig "mig.yaml" ($values.migConfig | default dict) }}
     {{- if $source.existingConfigMap }}
     - configMap:
         name: {{ $source.existingConfigMap | quote }}

@@ -94,7 +94,7 @@ verbs: [use]
 {{- range (include "accelnode.configs" . | fromYaml).all }}
 {{- $wanted = or $wanted (dig "maintenance" "remoteReloads" true .) }}
 {{- range .vendors }}
-{{- $wanted = or $wanted .driverImage }}
+{{- $wanted = or $wanted .driverImage (dig "migLayouts" "enabled" false (. | default dict)) }}
 {{- end }}
 {{- end }}
 {{- if $wanted }}true{{ end }}

@@ -34,7 +34,7 @@ rules:
     verbs: [list, watch]
   {{- end }}
   {{- if include "accelnode.reloads" . }}
-  # For reloading a driver.
+  # For reloading a driver, and for changing a MIG layout.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]

@@ -44,7 +44,7 @@ class Rates:
         support = gpu.ask(nvml.nvmlGpmQueryDeviceSupport)
         parts: list[Instance | None] = [*readings.instances] if mig_mode else [None]
         # An id is given out again in another layout, and the counters behind it then start afresh.
-        wanted = {part and (part.number, *part.ids): part for part in parts}
+        wanted = {part and (part.number, part.shape, *part.ids): part for part in parts}
         if not (support and support.isSupportedDevice):
             wanted = {}
         for gone in self._profiles.keys() - wanted.keys():

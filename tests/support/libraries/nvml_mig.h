@@ -448,7 +448,7 @@ int nvmlDeviceGetName(gpu g, char *out, unsigned size)
 	return OK;
 }
 
-// As with the real one, the same instance in the same place has the same UUID again.
+// As with the real one, a UUID follows from the GPU and the place, so another profile can get it too.
 int nvmlDeviceGetUUID(gpu g, char *out, unsigned size)
 {
 	MAY_FAIL(UUID, CARD);
@@ -456,7 +456,6 @@ int nvmlDeviceGetUUID(gpu g, char *out, unsigned size)
 	if (!SLOT(g))
 		return OK;
 	WITH_CI;
-	snprintf(out, size, "MIG-1ab00000-%02x%02x-4%03x-8000-000000%06lx", ci->id, gi->id,
-		 FIXED ? 0 : 0x100 | gi->profile << 4 | ci->profile, CARD);
+	snprintf(out, size, "MIG-1ab00000-%02x%02x-4000-8000-000000%06lx", ci->id, gi->id, CARD);
 	return OK;
 }
