@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import asdict, astuple
+from msgspec import Struct, convert
+from msgspec.structs import asdict, astuple, replace
 
 from probes.vendors import files_named, module_of
 
@@ -20,10 +21,12 @@ NODE = "hami.io/vgpu-node"
 BIND_TIME = "hami.io/bind-time"
 PHASE = "hami.io/bind-phase"
 TO_ALLOCATE = "hami.io/vgpu-devices-to-allocate"
+ALLOCATED = "hami.io/vgpu-devices-allocated"  # the same list, but never consumed
 PRELOAD = "/etc/ld.so.preload"
 
 _SHARE = re.compile(r"(?a)([-\w]{1,64}),([^,:;]{0,64}),([0-9]{1,9}),([0-9]{1,4})")
 _NO_SHARE = ",,0,0"  # some schedulers write this in the slot of a container without a GPU
+_FRESH_QUESTION = range(-5, 10)  # its age in seconds, by two clocks
 
 
 def _cards() -> Any:
@@ -62,6 +65,11 @@ def divides(vendor: str) -> bool:
     return vendor == VENDOR
 
 
+def is_register(key: str) -> bool:
+    """For any annotation. Only one of HAMi's makes it import the vendor's module."""
+    return key.startswith("hami.io/") and key == _cards().REGISTER
+
+
 def is_share(device_id: str) -> bool:
     """Whether the kubelet's id is one that HAMi's scheduler keeps the books for, under any split."""
     return re.fullmatch(_cards().CARD_ID + r"-[0-9]{1,4}", device_id) is not None
@@ -75,6 +83,8 @@ def limiter_files(directory: str) -> tuple[str, str]:
 def encode_register(cards: Sequence[Registration], encoding: str) -> str:
     if encoding == "json":
         return json.dumps([asdict(card) for card in cards], separators=(",", ":"))
+    # 2.5 and 2.6 never read a card's health. Every version passes over a card that has no share left.
+    cards = [card if card.health else replace(card, count=0) for card in cards]
     records = (
         (str(field).lower() if isinstance(field, bool) else str(field) for field in astuple(card))
         for card in cards
@@ -82,8 +92,48 @@ def encode_register(cards: Sequence[Registration], encoding: str) -> str:
     return "".join(",".join(record) + ":" for record in records)
 
 
+def encoding_of(register: str) -> str:
+    return "json" if register.startswith("[") else "comma"
+
+
+def parse_register(text: str) -> list[Registration]:
+    """Reads what `encode_register` wrote. Raises ValueError."""
+    if encoding_of(text) == "json":
+        cards = json.loads(text)
+    else:
+        records = (record.split(",") for record in text.removesuffix(":").split(":"))
+        cards = [dict(zip(Registration.__struct_fields__, record, strict=True)) for record in records]
+    return convert(cards, list[Registration], strict=False)
+
+
+def out_of_service(register: str) -> str | None:
+    """The same registration with every card unhealthy. None if it cannot be read."""
+    try:
+        cards = parse_register(register)
+    except ValueError:
+        return None
+    return encode_register([replace(card, health=False) for card in cards], encoding_of(register))
+
+
+def awaits_answer(handshake: str) -> bool:
+    return handshake.startswith(("Requesting", "Deleted"))
+
+
+def was_just_asked(handshake: str, now: str) -> bool:
+    """The scheduler's time has no zone. Up to 2.8 it reads it back as UTC, and so does this."""
+    try:
+        asked = datetime.strptime(handshake, "Requesting_%Y-%m-%d %H:%M:%S")
+        age = datetime.strptime(now, "%Y-%m-%dT%H:%M:%SZ") - asked
+    except ValueError:
+        return False
+    return int(age.total_seconds()) in _FRESH_QUESTION
+
+
 def parse_slots(text: str) -> list[list[Share]]:
-    """One slot for each container, empty for those without a GPU. Raises ValueError."""
+    """A slot has one container's shares. Raises ValueError.
+
+    Only the order of the filled slots can be trusted: each version writes the empty ones differently.
+    """
     slots = []
     for slot in text.removesuffix(";").split(";"):
         records = [record for record in slot.split(":") if record not in ("", _NO_SHARE)]

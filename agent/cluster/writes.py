@@ -67,16 +67,51 @@ def own_labels(node: Node, state: NodeState) -> Write | None:
 
 
 def notes(node: Node, state: NodeState, summary: Summary | None = None) -> Write | None:
-    wanted = state.annotations | ({SUMMARY: encode(summary)} if summary else {})
-    if node.annotated_by(NOTES_MANAGER) == wanted or not state.facts.bus_readable:
+    owned = {key: value for key, value in node.annotated_by(NOTES_MANAGER).items() if key != hami.HANDSHAKE}
+    wanted = {key: value for key, value in state.annotations.items() if not hami.is_register(key)}
+    wanted |= {SUMMARY: encode(summary)} if summary else {}
+    if register := _hami_register(node, state):
+        wanted[hami.REGISTER] = register
+    if owned == wanted or not state.facts.bus_readable:
         return None
+    asked = hami.awaits_answer(node.annotations.get(hami.HANDSHAKE, ""))
+    if asked and register and register != node.annotations.get(hami.REGISTER):
+        # An answer makes the scheduler read the cards again. Only 2.10 notices a change by itself.
+        wanted[hami.HANDSHAKE] = "Reported"
     return apply(node, NOTES_MANAGER, force=True, metadata={"annotations": wanted})
 
 
+def _hami_register(node: Node, state: NodeState) -> str | None:
+    """What to tell HAMi's scheduler of the cards.
+
+    A registration is never withdrawn, only marked unhealthy. The scheduler would keep the cards in its cache,
+    and go on binding pods to whichever plugin has the resource then.
+    """
+    if not any(map(hami.is_register, (*node.annotations, *state.annotations))):
+        return None
+    key = hami.REGISTER
+    ours, wanted = node.annotated_by(NOTES_MANAGER).get(key), state.annotations.get(key)
+    if wanted is None:
+        return ours and hami.out_of_service(ours)
+    # If the other plugin is HAMi's own, this is its registration, and its pods do get their limits.
+    theirs = key in node.annotations and ours is None
+    return None if theirs and wanted == hami.out_of_service(wanted) else wanted
+
+
 def handshake(node: Node, state: NodeState, now: str) -> Write | None:
-    """Up to 2.7, HAMi's scheduler drops the cards of a node that leaves its question open for a minute."""
-    asked = node.annotations.get(hami.HANDSHAKE, "").startswith(("Requesting", "Deleted"))
-    if not asked or hami.REGISTER not in state.annotations:
+    """Up to 2.7, HAMi's scheduler drops the cards of a node that leaves its question open for a minute.
+
+    Later ones, which read JSON, need no answer. Each answer costs any of them two requests, and from 2.9 no
+    pod is scheduled meanwhile. 2.5 and 2.6 ask again at once, so a fresh question waits for the next scan.
+    """
+    question = node.annotations.get(hami.HANDSHAKE, "")
+    if not hami.awaits_answer(question) or hami.was_just_asked(question, now):
+        return None
+    register = _hami_register(node, state)
+    # An answer vouches for the registration that the Node has.
+    if not register or register != node.annotations.get(hami.REGISTER):
+        return None
+    if hami.encoding_of(register) == "json" or register == hami.out_of_service(register):
         return None
     return merge(node, HAMI_MANAGER, {"metadata": {"annotations": {hami.HANDSHAKE: f"Reported {now}"}}})
 

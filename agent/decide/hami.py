@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -13,7 +13,7 @@ from agent.decide.list_size import too_many
 from agent.decide.offers import Stock, cards_of, make_offer
 from agent.memory import Card, Memory
 from agent.offer import Offer
-from agent.state import VendorState
+from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed, waiting
 from probes.facts import HostFacts, VendorFacts
 from probes.profile import Resource
@@ -32,8 +32,9 @@ def hami_stock(
     memory: Memory,
 ) -> Stock:
     cards = list(cards_of(state, memory))
+    # With a NUMA node, the kubelet's topology manager would choose a card, and not the one that HAMi chose.
     units = [
-        replace(whole, id=card.uuid or whole.id, healthy=whole.healthy and _is_known(card))
+        replace(whole, id=card.uuid or whole.id, healthy=whole.healthy and _is_known(card), numa_node=None)
         for card, _, whole in cards
     ]
     excess = too_many(resource.name, units, config.split, "-", "allocation.hami.split")
@@ -62,7 +63,11 @@ def _is_known(card: Card) -> bool:
     return bool(card.uuid) and card.traits.get("memory", "").isdecimal()
 
 
-def registration(offer: Offer, cards: Mapping[str, Card], config: HamiConfig) -> dict[str, str]:
+def registration(
+    offer: Offer, cards: Mapping[str, Card], config: HamiConfig, devices: Sequence[DeviceState] = ()
+) -> dict[str, str]:
+    """While another plugin has the resource every card is unhealthy, so that the scheduler sends no pod."""
+    numa = {str(each.device.address): each.device.function.numa_node for each in devices}
     shares = {device.card: device for device in offer.devices.values() if device.card}
     listed = [
         hami.Registration(
@@ -71,8 +76,8 @@ def registration(offer: Offer, cards: Mapping[str, Card], config: HamiConfig) ->
             devmem=int(int(card.traits["memory"]) * config.memory_scaling),
             devcore=int(100 * config.core_scaling),
             type=_type(card.product or "unknown"),
-            numa=share.numa_node or 0,
-            health=share.healthy,
+            numa=numa.get(address, share.numa_node) or 0,
+            health=share.healthy and not offer.yielded,
             index=index,
         )
         for index, (address, share) in enumerate(shares.items())

@@ -108,8 +108,12 @@ class Serving(Struct):
         claimable = tuple(replace(c, offered=False) if c.address in cards else c for c in state.claimable)
         state = replace(state, offers=offers, claimable=claimable, under_test=frozenset(cards))
         for offer in (each for each in offers if each.assigned and state.annotations):
-            state = replace(state, annotations=registration(offer, memory.cards, self.config.allocation.hami))
+            state = self._register(state, offer, memory)
         return state
+
+    def _register(self, state: VendorState, offer: Offer, memory: Memory) -> VendorState:
+        annotations = registration(offer, memory.cards, self.config.allocation.hami, state.devices)
+        return replace(state, annotations=annotations)
 
     def _offer(self, state: VendorState, stock: Stock, kubelet: KubeletFacts, memory: Memory) -> VendorState:
         first = not all(offer.resource in self._served for offer in stock.offers)
@@ -125,10 +129,8 @@ class Serving(Struct):
             state = replace(
                 state, offers=(*state.offers, offer), resources={**state.resources, offer.resource: verdict}
             )
-            if offer.assigned and not (left or stock.trouble):
-                state = replace(
-                    state, annotations=registration(offer, memory.cards, self.config.allocation.hami)
-                )
+            if offer.assigned and (left or not stock.trouble):
+                state = self._register(state, offer, memory)
         return state
 
     def _offer_to_claims(

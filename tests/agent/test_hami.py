@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from agent import hami
 from agent.config import HamiConfig
+from agent.kubelet import answers
 from agent.kubelet.wire import grpc
 from agent.local.limiter import equip_container
 from agent.offer import Mount
@@ -19,7 +20,7 @@ from agent.state import Holding, Sample
 from modules.verdict import ready
 from probes.readings import Readings
 from probes.root import HostRoot
-from tests.support.allocation import GPU, findings, served, usable
+from tests.support.allocation import GPU, findings, offer_of, served, usable
 from tests.support.host import uuid_of
 from tests.support.waiting import becomes
 
@@ -47,6 +48,10 @@ def plugin(state):
     return state.components["nvidia.device-plugin"]
 
 
+def health(state):
+    return [card["health"] for card in json.loads(state.annotations[hami.REGISTER])]
+
+
 def test_cards_are_split_and_registered_as_json(gpus):
     gpus.add_mlu()
     state = state_of(gpus)
@@ -61,13 +66,18 @@ def test_cards_are_split_and_registered_as_json(gpus):
     ]
 
 
+def test_the_kubelet_is_told_no_numa_node_to_choose_a_card_by(gpus):
+    listed = answers.device_list(offer_of(state_of(gpus), GPU)).devices
+    assert [device.HasField("topology") for device in listed] == [False] * 20
+
+
 def test_the_comma_form_with_scaling_and_a_card_gone_bad(gpus):
     state_of(gpus)
     gpus.remove("/dev/nvidia1")
     state = state_of(gpus, "encoding: comma, split: 4, memoryScaling: 1.5, coreScaling: 2")
     assert state.annotations == {
         hami.REGISTER: f"{uuid_of(0)},4,23040,200,NVIDIA-Tesla T4,0,true,0,hami-core:"
-        f"{uuid_of(1)},4,61440,200,NVIDIA A100-SXM4-40GB,1,false,1,hami-core:"
+        f"{uuid_of(1)},0,61440,200,NVIDIA A100-SXM4-40GB,1,false,1,hami-core:"
     }
 
 
@@ -93,14 +103,14 @@ def test_displacement_from_the_rivals_arrival_to_the_end_of_its_pods(gpus):
     registered = state_of(gpus).annotations
 
     state = state_of(gpus, **RIVAL, **pods)
-    assert (state.annotations, state.offers["nvidia"].yielded) == ({}, True)
+    assert (health(state), state.offers["nvidia"].yielded) == ([False, False], True)
     assert "cloud-plugin at /d/nvidia-gpu.sock has taken" in findings(state)["displaced"].evidence
     assert "node affinity" in findings(state)["displaced"].remedy
     assert "cards of team/whole, with" in findings(state)["unlimited-pods"].evidence
 
-    assert state_of(gpus, now=2000.0, **pods).annotations == {}
+    assert health(state_of(gpus, now=2000.0, **pods)) == [False, False]
     state = state_of(gpus, now=2015.0, **pods)
-    assert [card["health"] for card in json.loads(state.annotations[hami.REGISTER])] == [True, False]
+    assert health(state) == [True, False]
     assert findings(state).keys() & {"displaced", "unlimited-pods"} == {"unlimited-pods"}
     assert state_of(gpus, now=2016.0).annotations == registered
 
@@ -173,6 +183,31 @@ def test_any_text_is_refused_or_read_without_losing_a_share(text):
         return
     assert sum(map(len, slots)) >= text.count("G,N,1,2")
     assert hami.parse_slots(hami.encode_slots(slots)) == slots
+
+
+CARDS = st.builds(
+    hami.Registration,
+    st.uuids().map("GPU-{}".format),
+    *[st.integers(1, 200_000)] * 3,
+    st.sampled_from(["NVIDIA-Tesla T4", "NVIDIA H100 80GB HBM3"]),
+    st.integers(0, 7),
+    st.just(True),
+    st.integers(0, 7),
+)
+
+
+@given(st.lists(CARDS, min_size=1, max_size=3), st.sampled_from(["json", "comma"]))
+def test_a_registration_is_read_back_and_taken_out_of_service(cards, encoding):
+    text = hami.encode_register(cards, encoding)
+    assert (hami.parse_register(text), hami.encoding_of(text)) == (cards, encoding)
+    closed = hami.out_of_service(text)
+    assert [(card.id, card.health) for card in hami.parse_register(closed)] == [(c.id, False) for c in cards]
+    assert hami.out_of_service(closed) == closed
+
+
+@pytest.mark.parametrize("text", ["", ":", "a,b:", "[", "[1]", '[{"id": "a"}]', "G,x,1,1,N,0,true,0,m:"])
+def test_what_is_no_registration_is_not_rewritten(text):
+    assert hami.out_of_service(text) is None
 
 
 def test_the_lock_names_a_pod_unless_it_is_only_a_time():
