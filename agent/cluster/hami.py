@@ -3,24 +3,41 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
-import re
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from agent import hami
 from agent.cluster.api import MERGE, Api, ApiError, Json
 from agent.cluster.errors import printable
-from agent.concurrency import in_thread
+from agent.cluster.hami_pods import (
+    Slot,
+    annotations_of,
+    awaits_cards,
+    first_in_line,
+    key_of,
+    name_of,
+    next_slot,
+)
+from agent.concurrency import backoff, in_thread
 from agent.config import HamiConfig
 from agent.offer import Assignment, AssignmentError, Mount, Offer
 
 log = logging.getLogger(__name__)
 
-_DEADLINE = 20.0  # the kubelet has none, and admits no other pod meanwhile
+T = TypeVar("T")
+
+# The kubelet has no deadline, and admits no other pod meanwhile.
+_DEADLINE = 20.0
+_PREFERENCE_DEADLINE = 3.0
+_UNLOCK_WAIT = 2.0  # then the kubelet gets its answer, and unlocking goes on behind it
+_UNLOCK_DEADLINE = 120.0
+_LONGEST_PAUSE = 4.0  # even after a longer Retry-After: the kubelet never tries a refused pod again
 _CONFLICTS = 5
 
 # Makes the host ready for the limiter in a container, given `<pod uid>_<container>`. Raises OSError.
@@ -29,128 +46,153 @@ Equip = Callable[[HamiConfig, str], Sequence[Mount]]
 
 class HamiAllocator:
     def __init__(self, api: Api, node: str, config: Callable[[], HamiConfig], equip: Equip) -> None:
-        self._request = partial(api.request, urgent=True)
+        self._api = api
         self._node = node
         self._config = config
         self._equip = equip
         self._turn = asyncio.Lock()
 
+    async def foresee(self, offer: Offer) -> list[str]:
+        """The cards that `assign` is about to give. It never fails, since that would fail the pod."""
+        give_up = time.monotonic() + _PREFERENCE_DEADLINE
+        try:
+            _, pod = await _before(give_up, partial(self._pending_pod, offer))
+            shares = self._next_slot(pod, offer).shares
+        except AssignmentError:
+            return []
+        cards = {device.variables.get("uuid"): device.card for device in offer.devices.values()}
+        return [cards[share.uuid] for share in shares if share.uuid in cards]
+
     async def assign(self, offer: Offer, count: int) -> Assignment:
         async with self._turn:
             give_up = time.monotonic() + _DEADLINE
+            node, pod = await _before(give_up, partial(self._pending_pod, offer))
             try:
-                return await asyncio.wait_for(
-                    in_thread(lambda: self._assign(offer, count, give_up)), _DEADLINE
-                )
-            except (ApiError, asyncio.TimeoutError) as error:
-                raise AssignmentError(f"HAMi's choice cannot be read: {str(error) or 'no answer'}") from None
+                slot = self._next_slot(pod, offer)
+                assignment = await _before(give_up, partial(self._take, pod, slot, offer, count))
+            except AssignmentError as error:
+                log.warning("HAMi's pod %s: %s", name_of(pod), error)
+                await self._finish(node, pod, failed=True)
+                raise
+            if slot.is_last:
+                await self._finish(node, pod, failed=False)
+            return assignment
 
-    def _assign(self, offer: Offer, count: int, give_up: float) -> Assignment:
-        pod = self._pending_pod()
+    def _pending_pod(self, offer: Offer, give_up: float) -> tuple[Json, Json]:
+        """The Node and the pod. The kubelet does not say which pod it means, but the Node's lock does."""
+        node = self._request(give_up, "GET", f"/api/v1/nodes/{self._node}")
+        holder = hami.lock_holder(annotations_of(node).get(hami.LOCK, ""))
         try:
-            assignment, rest = self._take_slot(pod, offer, count)
-            if time.monotonic() >= give_up:
-                raise AssignmentError("the API server answered too late")
-            self._annotate(
-                pod,
-                {hami.TO_ALLOCATE: hami.encode_slots(rest)} | ({} if any(rest) else {hami.PHASE: "success"}),
-            )
-        except (AssignmentError, ApiError) as error:
-            log.warning("HAMi's pod %s: %s", printable("/".join(_key(pod))), error)
-            with suppress(ApiError):
-                self._annotate(pod, {hami.PHASE: "failed"})
-            self._unlock(pod)
-            raise
-        if not any(rest):
-            self._unlock(pod)
-        return assignment
+            pod = holder and self._request(give_up, "GET", _pod_path(holder))
+            if pod and awaits_cards(pod, self._node):
+                return node, pod
+        except ApiError as error:
+            if error.status not in (403, 404):  # 403: the role of an earlier release may only list pods
+                raise
+        query = {"fieldSelector": f"spec.nodeName={self._node},status.phase=Pending"}
+        listed = self._request(give_up, "GET", "/api/v1/pods", query)["items"] or ()
+        waiting = [pod for pod in listed if awaits_cards(pod, self._node)]
+        waiting = [pod for pod in waiting if key_of(pod) == holder] or waiting
+        return node, first_in_line(waiting, partial(self._next_slot, offer=offer))
 
-    def _pending_pod(self) -> Json:
-        """The kubelet does not say which pod it means. The scheduler lets one through at a time."""
-        node = self._request("GET", f"/api/v1/nodes/{self._node}")
-        holder = hami.lock_holder(_annotations(node).get(hami.LOCK, ""))
-        pods = self._request(
-            "GET", "/api/v1/pods", {"fieldSelector": f"spec.nodeName={self._node},status.phase=Pending"}
-        )
-        waiting: list[Json] = [
-            pod
-            for pod in pods["items"] or ()
-            if (notes := _annotations(pod)).get(hami.NODE) == self._node
-            and notes.get(hami.PHASE) in ("allocating", "success")
-            and hami.BIND_TIME in notes
-            and notes.get(hami.TO_ALLOCATE, "").replace(",,0,0:", "").strip(";")
-        ]
-        if not waiting:
-            raise AssignmentError("no pod on this node awaits GPUs from HAMi; did HAMi's scheduler place it?")
-        return min(waiting, key=lambda pod: (_key(pod) != holder, _annotations(pod)[hami.BIND_TIME]))
+    def _next_slot(self, pod: Json, offer: Offer) -> Slot:
+        return next_slot(pod, offer.resource, init_containers=self._config().init_container_slots)
 
-    def _take_slot(self, pod: Json, offer: Offer, count: int) -> tuple[Assignment, list[list[hami.Share]]]:
-        config, spec = self._config(), pod["spec"]
-        try:
-            slots = hami.parse_slots(_annotations(pod)[hami.TO_ALLOCATE])
-        except ValueError as error:
-            raise AssignmentError(f"{hami.TO_ALLOCATE}: {error}") from None
-        containers = [
-            *(spec.get("initContainers", ()) if config.init_container_slots else ()),
-            *spec["containers"],
-        ]
-        index = next((index for index, slot in enumerate(slots) if slot), len(containers))
-        if index >= len(containers) or len(slots[index]) != count:
+    def _take(self, pod: Json, slot: Slot, offer: Offer, count: int, give_up: float) -> Assignment:
+        config = self._config()
+        if len(slot.shares) != count:
             raise AssignmentError(
                 f"the kubelet asks for {count} GPUs, which {hami.TO_ALLOCATE} does not list next"
             )
-        shares, container = slots[index], containers[index]
         usable = {device.variables["uuid"]: device.id for device in offer.devices.values() if device.healthy}
-        if unusable := [share.uuid for share in shares if share.uuid not in usable]:
+        if unusable := [share.uuid for share in slot.shares if share.uuid not in usable]:
             raise AssignmentError(
                 f"HAMi chose {printable(unusable[0])}, which is not a healthy GPU of this node"
             )
         try:
-            mounts = self._equip(config, f"{pod['metadata']['uid']}_{container['name']}")
+            mounts = self._equip(config, f"{pod['metadata']['uid']}_{slot.container}")
         except OSError as error:
             raise AssignmentError(
                 f"it would run without limits: {error.filename}: {error.strerror}"
             ) from None
+        if time.monotonic() >= give_up:  # the kubelet has had its refusal
+            raise AssignmentError("the host answered too late")
+        phase = {hami.PHASE: "success"} if slot.is_last else {}
+        self._annotate(give_up, pod, {hami.TO_ALLOCATE: hami.encode_slots(slot.rest)} | phase)
         cache = f"{config.directory.rstrip('/')}/{uuid.uuid4()}.cache"
-        assignment = Assignment(
-            tuple(usable[share.uuid] for share in shares),
-            hami.limits(shares, cache, oversubscribed=config.memory_scaling > 1),
-            tuple(m for m in mounts if m.container_path != hami.PRELOAD or not _opts_out(container)),
+        return Assignment(
+            tuple(usable[share.uuid] for share in slot.shares),
+            hami.limits(slot.shares, cache, oversubscribed=config.memory_scaling > 1),
+            tuple(mount for mount in mounts if mount.container_path != hami.PRELOAD or not slot.opts_out),
         )
-        return assignment, [*slots[:index], [], *slots[index + 1 :]]
 
-    def _annotate(self, pod: Json, annotations: dict[str, str]) -> None:
-        body = {"metadata": {"uid": pod["metadata"]["uid"], "annotations": annotations}}
-        self._request("PATCH", "/api/v1/namespaces/{}/pods/{}".format(*_key(pod)), None, body, MERGE)
+    async def _finish(self, node: Json, pod: Json, *, failed: bool) -> None:
+        """Lets the scheduler bind the next pod. No trouble here changes this one's answer."""
+        give_up = time.monotonic() + _UNLOCK_DEADLINE
 
-    def _unlock(self, pod: Json) -> None:
-        """Only this pod's lock. If that fails, it expires in five minutes."""
-        for _ in range(_CONFLICTS):
+        def finish() -> None:
+            if failed:
+                with suppress(ApiError):
+                    self._annotate(time.monotonic() + _DEADLINE, pod, {hami.PHASE: "failed"})
             try:
-                node = self._request("GET", f"/api/v1/nodes/{self._node}")
-                lock = _annotations(node).get(hami.LOCK)
-                if lock is not None and hami.lock_holder(lock) in (None, _key(pod)):
-                    guard = {"resourceVersion": node["metadata"]["resourceVersion"]}
-                    body = {"metadata": {**guard, "annotations": {hami.LOCK: None}}}
-                    self._request("PATCH", f"/api/v1/nodes/{self._node}", None, body, MERGE)
+                self._unlock(give_up, node, pod)
+            except ApiError as error:
+                log.warning("HAMi's node lock stays until it expires: %s", error)
+
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(in_thread(finish), _UNLOCK_WAIT)
+
+    def _annotate(self, give_up: float, pod: Json, annotations: dict[str, str]) -> None:
+        body = {"metadata": {"uid": pod["metadata"]["uid"], "annotations": annotations}}
+        self._request(give_up, "PATCH", _pod_path(key_of(pod)), body=body)
+
+    def _unlock(self, give_up: float, node: Json, pod: Json) -> None:
+        """Only this pod's lock, and not a later one of a pod that has the same name."""
+        path, lock = f"/api/v1/nodes/{self._node}", annotations_of(node).get(hami.LOCK)
+        if lock is None or hami.lock_holder(lock) not in (None, key_of(pod)):
+            return
+        for conflicts in range(_CONFLICTS + 1):
+            guard = {"resourceVersion": node["metadata"]["resourceVersion"]}
+            try:
+                self._request(
+                    give_up, "PATCH", path, body={"metadata": {**guard, "annotations": {hami.LOCK: None}}}
+                )
                 return
             except ApiError as error:
-                if error.status != 409:
-                    log.warning("HAMi's node lock stays: %s", error)
-                    return
+                if error.status != 409 or conflicts == _CONFLICTS:
+                    raise
+            node = self._request(give_up, "GET", path)
+            if annotations_of(node).get(hami.LOCK) != lock:
+                return
+
+    def _request(
+        self,
+        give_up: float,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None = None,
+        body: Json | None = None,
+    ) -> Json:
+        """Tries again while the server is busy or away. Each of these requests can safely arrive twice."""
+        failures = itertools.count(1)
+        while True:
+            try:
+                return self._api.request(method, path, query, body, MERGE, urgent=True)
+            except ApiError as error:
+                pause = min(max(error.retry_after, backoff(next(failures), 16) / 8), _LONGEST_PAUSE)
+                transient = error.status is None or error.status == 429 or error.status >= 500
+                if not transient or time.monotonic() + pause >= give_up:
+                    raise
+            time.sleep(pause)
 
 
-def _key(pod: Json) -> tuple[str, str]:
-    return pod["metadata"]["namespace"], pod["metadata"]["name"]
+async def _before(give_up: float, step: Callable[[float], T]) -> T:
+    """Runs a blocking step, which is told the deadline too."""
+    try:
+        return await asyncio.wait_for(in_thread(partial(step, give_up)), give_up - time.monotonic())
+    except (ApiError, asyncio.TimeoutError) as error:
+        raise AssignmentError(f"HAMi's choice cannot be read: {str(error) or 'no answer'}") from None
 
 
-def _annotations(item: Json) -> dict[str, str]:
-    annotations: dict[str, str] = item["metadata"].get("annotations", {})
-    return annotations
-
-
-def _opts_out(container: Json) -> bool:
-    values = (
-        each.get("value", "") for each in container.get("env", ()) if each["name"] == hami.CARDS.OPT_OUT
-    )
-    return any(re.fullmatch(r"1|t|T|true|True|TRUE", value) for value in values)
+def _pod_path(key: tuple[str, str]) -> str:
+    return "/api/v1/namespaces/{}/pods/{}".format(*key)

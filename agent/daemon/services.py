@@ -69,7 +69,12 @@ class Services:
                 partial(equip_container, settings.host),
             )
             self.kubelet = KubeletService(
-                settings.kubelet, settings.host, decide, metrics.count_rpc, hami.assign if hami else None
+                settings.kubelet,
+                settings.host,
+                decide,
+                metrics.count_rpc,
+                hami.assign if hami else None,
+                hami.foresee if hami else None,
             )
         self.configure(config)
 

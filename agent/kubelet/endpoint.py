@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ import grpc
 
 from agent.concurrency import Broadcast
 from agent.kubelet import answers
+from agent.kubelet.preference import on_cards
 from agent.kubelet.wire import device_plugin as wire
 from agent.offer import Assignment, AssignmentError, Offer
 
 RpcMeter = Callable[[str, str, str, float | None], None]  # resource, method, code, seconds unless a stream
 Assign = Callable[[Offer, int], Awaitable[Assignment]]  # asks a scheduler which cards, given how many
+Foresee = Callable[[Offer], Awaitable[Sequence[str]]]  # the cards of the next assignment, if they are known
 
 _LONGEST_PATH = 107
 OPTIONS = wire.Options(preferred_allocation=True)
@@ -65,9 +67,16 @@ class Server:
 
 class Endpoint:
     def __init__(
-        self, socket: Path, offer: Offer, changes: Broadcast, meter: RpcMeter, assign: Assign | None = None
+        self,
+        socket: Path,
+        offer: Offer,
+        changes: Broadcast,
+        meter: RpcMeter,
+        assign: Assign | None = None,
+        foresee: Foresee | None = None,
     ) -> None:
         self._assign = assign
+        self._foresee = foresee
         self.server = Server(socket)
         self.offer = offer
         self.published: frozenset[str] = frozenset()
@@ -81,7 +90,7 @@ class Endpoint:
             "GetDevicePluginOptions": self._unary("GetDevicePluginOptions", wire.Empty, lambda *_: OPTIONS),
             "Allocate": self._unary("Allocate", wire.AllocateRequest, self._allocate),
             "GetPreferredAllocation": self._unary(
-                "GetPreferredAllocation", wire.PreferenceRequest, answers.prefer
+                "GetPreferredAllocation", wire.PreferenceRequest, self._prefer
             ),
             "PreStartContainer": self._unary("PreStartContainer", wire.DeviceIds, lambda *_: wire.Empty()),
             "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch, wire.Empty.FromString),
@@ -103,6 +112,14 @@ class Endpoint:
             return reply
 
         return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString)
+
+    async def _prefer(self, offer: Offer, request: Any) -> Any:
+        """The kubelet's books, and so pod-resources, should name the cards that the container gets."""
+        if offer.assigned and self._foresee and request.containers:
+            choice = request.containers[0]  # the kubelet asks for one container at a time
+            wanted = on_cards(offer, await self._foresee(offer), choice.available, choice.required)
+            choice.required[:] = wanted[: max(choice.size, len(choice.required))]
+        return answers.prefer(offer, request)
 
     async def _allocate(self, offer: Offer, request: Any) -> Any:
         if not offer.assigned:

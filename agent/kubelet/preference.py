@@ -41,6 +41,17 @@ def choose(offer: Offer, available: Sequence[str], required: Sequence[str], size
     return chosen + doubtful[: max(size - len(chosen), 0)]
 
 
+def on_cards(
+    offer: Offer, cards: Sequence[str], available: Sequence[str], required: Sequence[str]
+) -> list[str]:
+    """The required ids, and a free one for each of the cards that those do not cover."""
+    covered = {offer.devices[name].card for name in required if name in offer.devices}
+    free = {
+        offer.devices[name].card: name for name in sorted(available, reverse=True) if name in offer.devices
+    }
+    return [*required, *(free[card] for card in cards if card in free and card not in covered)]
+
+
 def best_set(affinity: Affinity, cards: Sequence[str], held: Collection[str], count: int) -> list[str]:
     """The best-connected cards, with those already held. Of equals, those that leave the best for others."""
     if count >= len(cards):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from agent.concurrency import Broadcast, in_thread, wait_for_event
 from agent.kubelet.arrival import Arrivals
 from agent.kubelet.cri import ask_runtime
-from agent.kubelet.endpoint import Assign, Endpoint, RpcMeter, identity_of
+from agent.kubelet.endpoint import Assign, Endpoint, Foresee, RpcMeter, identity_of
 from agent.kubelet.neighbours import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, locate
 from agent.kubelet.registration import AFTERGLOW, Knowledge, Registration
 from agent.kubelet.warm_up import warm_up
@@ -41,9 +41,11 @@ class KubeletService:
         on_change: Callable[[], None],
         meter: RpcMeter,
         assign: Assign | None,
+        foresee: Foresee | None = None,
     ) -> None:
         self.runtime_socket: str | None = None
         self._assign = assign
+        self._foresee = foresee
         self._paths = paths
         self._host = host
         self._on_change = on_change
@@ -93,7 +95,7 @@ class KubeletService:
         self._known.basis = basis
         for name in offers.keys() - self._plugins.keys():
             socket = self._paths.device_plugins / f"{OWN_PREFIX}{name}.sock"
-            endpoint = Endpoint(socket, offers[name], self._changes, self._meter, self._assign)
+            endpoint = Endpoint(socket, offers[name], self._changes, self._meter, self._assign, self._foresee)
             self._plugins[name] = Registration(
                 endpoint, self._kubelet, self._known, self._changes, self._report, self.look_soon
             )

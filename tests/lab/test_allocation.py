@@ -97,10 +97,14 @@ def test_a_hami_pod_gets_its_limits_and_a_second_plugin_comes_and_goes(hami_node
     assert values(seen, "gpu") == set(chosen["deviceNodes"])
     assert node.pod("limited")["metadata"]["annotations"][hami.PHASE] == "success"
     assert hami.LOCK not in cluster.annotations()
+    books = json.loads(node.sh("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"))["Data"]
+    uid = node.pod("limited")["metadata"]["uid"]
+    (booked,) = (each["DeviceIDs"] for each in books["PodDeviceEntries"] if each["PodUID"] == uid)
+    assert booked == {"-1": [f"{chosen['uuid']}-0"]}  # a share of the chosen card, on no NUMA node
 
     node.start_rival("nvidia.com/gpu", "/dev/nvidia0", "/dev/nvidia1")
     turns(lambda: node.reason("nvidia.device-plugin"), "displaced")
-    soon(lambda: hami.REGISTER not in cluster.annotations())
+    turns(lambda: [card["health"] for card in json.loads(cluster.annotations()[hami.REGISTER])], [False] * 2)
     assert "x.sock" in findings()["displaced"]
     (series,) = (name for name in samples(node.get("/metrics")) if "resource_displaced" in name)
     assert "x.sock" in series
