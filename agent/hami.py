@@ -115,10 +115,6 @@ def out_of_service(register: str) -> str | None:
     return encode_register([replace(card, health=False) for card in cards], encoding_of(register))
 
 
-def awaits_answer(handshake: str) -> bool:
-    return handshake.startswith(("Requesting", "Deleted"))
-
-
 def was_just_asked(handshake: str, now: str) -> bool:
     """The scheduler's time has no zone. Up to 2.8 it reads it back as UTC, and so does this."""
     try:

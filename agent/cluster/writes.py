@@ -74,9 +74,9 @@ def notes(node: Node, state: NodeState, summary: Summary | None = None) -> Write
         wanted[hami.REGISTER] = register
     if owned == wanted or not state.facts.bus_readable:
         return None
-    asked = hami.awaits_answer(node.annotations.get(hami.HANDSHAKE, ""))
-    if asked and register and register != node.annotations.get(hami.REGISTER):
-        # An answer makes the scheduler read the cards again. Only 2.10 notices a change by itself.
+    if register and register != node.annotations.get(hami.REGISTER) and hami.HANDSHAKE in node.annotations:
+        # An answer makes the scheduler read the cards again; only 2.10 notices a change by itself. Even if
+        # the last question has been answered, the next may be on its way to us.
         wanted[hami.HANDSHAKE] = "Reported"
     return apply(node, NOTES_MANAGER, force=True, metadata={"annotations": wanted})
 
@@ -99,19 +99,21 @@ def _hami_register(node: Node, state: NodeState) -> str | None:
 
 
 def handshake(node: Node, state: NodeState, now: str) -> Write | None:
-    """Up to 2.7, HAMi's scheduler drops the cards of a node that leaves its question open for a minute.
+    """Up to 2.7, HAMi's scheduler reads the cards after each answer, and gives up on a node after a minute.
 
     Later ones, which read JSON, need no answer. Each answer costs any of them two requests, and from 2.9 no
     pod is scheduled meanwhile. 2.5 and 2.6 ask again at once, so a fresh question waits for the next scan.
     """
     question = node.annotations.get(hami.HANDSHAKE, "")
-    if not hami.awaits_answer(question) or hami.was_just_asked(question, now):
+    if not question.startswith(("Requesting", "Deleted")) or hami.was_just_asked(question, now):
         return None
     register = _hami_register(node, state)
     # An answer vouches for the registration that the Node has.
-    if not register or register != node.annotations.get(hami.REGISTER):
-        return None
-    if hami.encoding_of(register) == "json" or register == hami.out_of_service(register):
+    if (
+        not register
+        or register != node.annotations.get(hami.REGISTER)
+        or hami.encoding_of(register) == "json"
+    ):
         return None
     return merge(node, HAMI_MANAGER, {"metadata": {"annotations": {hami.HANDSHAKE: f"Reported {now}"}}})
 

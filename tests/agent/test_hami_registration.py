@@ -76,7 +76,7 @@ def test_a_displaced_node_gets_no_pod_from_the_next_round_until_it_is_back(clust
     assert cluster.scheduler.usable() == BOTH
 
 
-@pytest.mark.parametrize("version", ["2.7", "2.8", "2.9", "2.10"])
+@pytest.mark.parametrize("version", VERSIONS[1:])
 def test_a_withdrawn_registration_would_stay_in_the_cache_until_the_agent_closes_it(cluster, version):
     cluster.scheduler.annotate({REGISTER: None})
     cluster.server.allocatable(2)
@@ -94,6 +94,26 @@ def test_a_change_is_read_even_if_the_kubelets_count_came_first(cluster):
     cluster.run(15)
     cluster.decide(**RIVAL)
     cluster.run(15)
+    assert cluster.scheduler.usable() == []
+
+
+@pytest.mark.parametrize("version", ["2.7"])
+def test_a_change_is_read_even_if_it_crosses_a_question(cluster):
+    cluster.scheduler.annotate({HANDSHAKE: "Reported"})
+    seen = Node.from_json(cluster.server.node)
+    cluster.scheduler.tick()
+    closed = hami.out_of_service(seen.annotations[REGISTER])
+    vendors = [replace(each, annotations={REGISTER: closed}) for each in cluster.state.vendors]
+    writes.notes(seen, replace(cluster.state, vendors=vendors)).send(cluster.api)
+    cluster.scheduler.tick()
+    assert cluster.scheduler.usable() == []
+
+
+@pytest.mark.parametrize("version", ["2.7"])
+def test_a_change_is_read_even_if_a_question_overwrote_its_answer(cluster):
+    cluster.decide(**RIVAL)
+    cluster.scheduler.annotate({HANDSHAKE: cluster.scheduler.time("Requesting_%Y-%m-%d %H:%M:%S")})
+    cluster.run(30)
     assert cluster.scheduler.usable() == []
 
 

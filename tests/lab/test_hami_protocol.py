@@ -79,9 +79,8 @@ def test_the_registration_of_hamis_own_plugin_is_left_alone(world, cluster, sche
     version = cluster.node(world.name)["metadata"]["resourceVersion"]
     scheduler.annotate({SUMMARY: None})  # makes the agent write its annotations again
     eventually(lambda: SUMMARY in scheduler.annotations())
-    assert {each["metadata"]["annotations"][REGISTER] for each in cluster.history(world.name, version)} == {
-        theirs
-    }
+    history = cluster.history(world.name, version)
+    assert {each["metadata"]["annotations"][REGISTER] for each in history} == {theirs}
 
 
 def test_each_container_gets_its_slot_and_the_last_lifts_the_lock(scheduler, kubelet):
@@ -104,7 +103,7 @@ def test_no_container_starts_without_limits(host, scheduler, kubelet):
         allocate(kubelet)
     notes = scheduler.schedule("unlimited", container("main", 1))
     (host.root / "usr/local/vgpu/libvgpu.so").write_bytes(b"")
-    with pytest.raises(grpc.RpcError, match="without limits: /usr/local/vgpu/libvgpu.so"):
+    with pytest.raises(grpc.RpcError, match=r"without limits: /usr/local/vgpu/libvgpu\.so"):
         allocate(kubelet)
     eventually(lambda: LOCK not in scheduler.annotations())
     assert notes()[PHASE] == "failed"

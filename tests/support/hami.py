@@ -71,7 +71,8 @@ class Scheduler:
         allocatable = int(node.get("status", {}).get("allocatable", {}).get(GPU, 0))
         healthy, changed = self._check(notes, allocatable)
         if not healthy and (self.cards or self.minor < 9):
-            self.cards = []
+            if self.minor not in (6, 7):  # these remove cards by a vendor's name that they never record
+                self.cards = []
             self.annotate({HANDSHAKE: f"Deleted_{self.time(_TIME)}" if self.minor < 10 else None})
         elif healthy and changed and cards:
             self.cards = cards
