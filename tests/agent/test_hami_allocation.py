@@ -1,6 +1,7 @@
 """A container gets the limits that HAMi's scheduler chose for it, or does not start."""
 
 import asyncio
+import re
 import threading
 from types import SimpleNamespace
 
@@ -92,12 +93,23 @@ def idle(name):
     return container(name, CUDA_DISABLE_CONTROL="true")
 
 
+# What each version's own scheduler wrote for an idle init container, then idle, one card, idle, two cards.
+RECORDED = {
+    "2.5": "1;;,,0,0:;2;",
+    **dict.fromkeys(("2.6", "2.7", "2.8"), ";1;;2;"),
+    "2.9": ";;1;;2;",
+    "2.10": "1;2;",
+}
+
+
 @pytest.mark.parametrize("version", VERSIONS)
-def test_each_container_that_asks_gets_its_own_limits(scheduler, allocate):
+def test_each_container_that_asks_gets_its_own_limits(scheduler, allocate, version):
     free = container("free", 1, 700, CUDA_DISABLE_CONTROL="true")
     notes = scheduler.schedule(
         "pod", idle("proxy"), MAIN, idle("logs"), container("pair", 2, 500), free, init=[idle("setup")]
     )
+    shape = re.sub(r"(GPU-[^:]*:)+", lambda slot: str(slot[0].count(":")), notes()[TO_ALLOCATE])
+    assert shape == RECORDED[version] + "1;"
     assert allocate() == ("main", "3000m", True)
     assert allocate(2) == ("pair", "500m", True)
     assert notes()[PHASE] == "allocating"
