@@ -238,8 +238,15 @@ def _awaits_pods(stocks: Sequence[Stock], kubelet: KubeletFacts) -> Verdict | No
 
 def _none_usable(what: str, state: VendorState) -> Verdict:
     driver = state.components["health" if state.components["driver"].done else "driver"]
-    unnamed = next((each.verdict for each in state.devices if each.verdict.reason == "nodes-unknown"), None)
-    return unnamed or waiting("no-devices", f"no {what} is usable: {driver.message}")
+    own_cause = next(
+        (
+            each.verdict
+            for each in state.devices
+            if each.verdict.reason in ("nodes-unknown", "virtual-devices")
+        ),
+        None,
+    )
+    return own_cause or waiting("no-devices", f"no {what} is usable: {driver.message}")
 
 
 def _overall(verdicts: Sequence[Verdict]) -> Verdict:

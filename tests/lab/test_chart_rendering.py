@@ -104,7 +104,7 @@ def test_permissions_follow_the_features():
     slices = allow("list watch create update delete", "resourceslices")
     assert beyond_base() == set()
     assert beyond_base(reloads=True) == beyond_base(DRIVER) == reloading
-    assert beyond_base(mode="hami") == allow("list patch", "pods") | {"get nodes"}
+    assert beyond_base(mode="hami") == allow("get list patch", "pods") | {"get nodes"}
     assert beyond_base(mode="dra") == beyond_base(LEAVING_DRA) == slices | {"get resourceclaims"}
     monitoring = allow("list watch", "podusagemonitors") | {"patch podusagemonitors/status", "watch pods"}
     assert permissions("") == base | reloading | monitoring

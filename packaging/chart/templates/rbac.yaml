@@ -49,7 +49,7 @@ rules:
     verbs: [get]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, patch]
+    verbs: [get, list, patch]
   {{- end }}
   {{- if include "accelnode.slices" . }}
   # For Dynamic Resource Allocation.
