@@ -82,7 +82,10 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
         assert "evict" not in json.dumps(node.pod("half")["status"]).lower()
         assert node.pod("half")["metadata"]["uid"] == uid
 
-        cluster.kubectl("delete", "pods", "--all")
+        # Unloading the driver removes the instances too.
+        assert "done: " in node.sh("accelnode reload nvidia")
+        assert node.sh("ls -d /proc/driver/nvidia/capabilities/*/mig/gi*/ci0 | wc -l") == "2"
+        ask("second-in-two", SPLIT)
         start("after", HALF)
         assert given("after")[1] in node.registered_ids(HALF)
     finally:

@@ -2,6 +2,9 @@
 
 import pytest
 
+from agent.config import Config
+from agent.decide.acceptance.idle import reasons_to_skip
+from agent.slurm.gres import left_out
 from tests.support.allocation import served, usable
 
 FIRST, SECOND = "0000:37:00.0", "0000:3b:00.0"
@@ -53,3 +56,12 @@ def test_a_file_that_names_no_card_could_be_of_any_but_a_directory_is_of_none(ho
     assert offered(host) == [FIRST, SECOND]
     host.write("/etc/vdev/vdev1.conf", "cu_count: 16")
     assert offered(host) == []
+
+
+def test_slurm_and_a_check_keep_off_it_too_and_a_host_with_no_other_says_why(host):
+    for number, address in enumerate((FIRST, SECOND)):
+        host.write(f"/etc/vdev/vdev{number}.conf", VDEV.format(address))
+    state = served(host)
+    assert state.components["hygon.device-plugin"].reason == "virtual-devices"
+    for reasons in (left_out(state), reasons_to_skip(state, Config(), host.memory, None)):
+        assert "/etc/vdev/vdev1.conf" in reasons[SECOND]

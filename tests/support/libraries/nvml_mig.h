@@ -20,6 +20,7 @@
 
 enum { RESET_REQUIRED = 16, IN_USE = 19, INSUFFICIENT_RESOURCES = 23 };
 
+#define LAB_DRIVER "/proc/driver/nvidia/lab-mig"
 #define SLOT(g) ((unsigned)(g >> 32 & 0xff))
 #define GI(g) ((unsigned)(g >> 40 & 0xff) - 1)
 #define CI(g) ((unsigned)(g >> 48 & 0xff) - 1)
@@ -50,6 +51,20 @@ struct layout {
 	struct ci { unsigned gi, id, profile, slot; } ci[8];
 };
 
+static int minor_of(gpu g)
+{
+	char line[PATH_MAX];
+	int minor = -1;
+
+	snprintf(line, sizeof line, "/proc/driver/nvidia/gpus/%04lx:%02lx:00.0/information", CARD >> 8, CARD & 0xff);
+	FILE *file = fopen(line, "r");
+	while (file && fgets(line, sizeof line, file))
+		sscanf(line, "Device Minor: %d", &minor);
+	if (file)
+		fclose(file);
+	return minor;
+}
+
 static struct layout layout_of(gpu g)
 {
 	struct layout l = {};
@@ -70,7 +85,11 @@ static struct layout layout_of(gpu g)
 	}
 	if (file)
 		fclose(file);
-	return l;
+	if (!l.gis || access(LAB_DRIVER, F_OK))
+		return l;
+	// Unloading the driver has made an H100 whole again.
+	sprintf(line, "/proc/driver/nvidia/capabilities/gpu%d/mig/gi%u", minor_of(g), l.gi[0].id);
+	return access(line, F_OK) ? (struct layout){} : l;
 }
 
 static int save(gpu g, struct layout *l)
@@ -132,25 +151,11 @@ static const struct profile *find_profile(unsigned id)
 
 // ---- The kernel's side
 
-static int minor_of(gpu g)
-{
-	char line[PATH_MAX];
-	int minor = -1;
-
-	snprintf(line, sizeof line, "/proc/driver/nvidia/gpus/%04lx:%02lx:00.0/information", CARD >> 8, CARD & 0xff);
-	FILE *file = fopen(line, "r");
-	while (file && fgets(line, sizeof line, file))
-		sscanf(line, "Device Minor: %d", &minor);
-	if (file)
-		fclose(file);
-	return minor;
-}
-
 // The driver lists each instance in procfs. The lab's is told to, and keeps one that is open. A made-up host has plain files.
 static int tell_kernel(gpu g, char sign, unsigned gi, int ci)
 {
 	char path[PATH_MAX];
-	int minor = minor_of(g), control = open("/proc/driver/nvidia/lab-mig", O_WRONLY), length;
+	int minor = minor_of(g), control = open(LAB_DRIVER, O_WRONLY), length;
 
 	if (control >= 0) {
 		int status = dprintf(control, "%c %d %u %d", sign, minor, gi, ci) < 0 && errno == EBUSY ? IN_USE : OK;
