@@ -19,9 +19,11 @@ def kubelet_gates(host: HostRoot, names: Sequence[str]) -> dict[str, bool] | Non
         return None
     files = [file] if (file := flag_value(arguments, "--config")) else []
     if directory := flag_value(arguments, "--config-dir"):
-        files += host.glob(f"{directory}/*.conf")
+        files += sorted(path for depth in range(3) for path in host.glob(f"{directory}/{'*/' * depth}*.conf"))
+    all_off = " ".join(f"{name}=false" for name in names)  # as a file that cannot be read could have it
+    contents = (all_off if (text := host.text(file)) is None else text for file in files)
     # A drop-in overrules the file, and a flag both. The files are YAML or JSON.
-    texts = [*(re.sub(r"(?m)(^|\s)#.*", "", host.text(file) or "") for file in files), *_flags(arguments)]
+    texts = [*(re.sub(r"(?m)(^|\s)#.*", "", text) for text in contents), *_flags(arguments)]
     setting = re.compile(rf"""(?<!\w)({"|".join(names)})["']?\s*[:=]\s*(\w+)""")
     return {name: value.lower() in _TRUE for text in texts for name, value in setting.findall(text)}
 

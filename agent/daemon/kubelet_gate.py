@@ -28,6 +28,7 @@ class KubeletGate:
         self, agent: Agent, api: Api, registered: asyncio.Event, on_change: Callable[[], None]
     ) -> None:
         self.is_on: bool | None = None  # None: not read yet
+        self._has_own_process = False
         self._agent = agent
         self._api = api
         self._registered = registered
@@ -58,8 +59,11 @@ class KubeletGate:
 
     def _find(self, *, kubelet_runs: bool) -> bool:
         gates = kubelet_gates(self._agent.settings.host, GATES)
-        if gates is None:  # one that is part of another program, as in k3s, is taken to have the gate
-            return kubelet_runs
+        self._has_own_process |= gates is not None
+        if gates is None and self._has_own_process:  # it is restarting, and will register us again
+            return bool(self.is_on)
+        if gates is None:  # it is part of another program, as in k3s, so only its version's default is known
+            return kubelet_runs and kubelet_serves({}, self._version())
         return gates[GATE] if GATE in gates else kubelet_serves(gates, self._version())
 
     def _version(self) -> str:

@@ -27,6 +27,11 @@ def device_name(vendor: str, address: str) -> str:
     return f"{vendor}-{re.sub('[:.]', '-', address)}"
 
 
+def instance_name(card: str, part: Partition) -> str:
+    """`card` is its GPU's own name."""
+    return f"{card}-{part.key[len(card) + 1 - _NAME_BYTES :]}"
+
+
 def is_of(name: str, vendor: str, address: str) -> bool:
     """Whether a claim's device is this card, or one of its chips, partitions or MIG instances."""
     return f"{name}-".startswith(f"{device_name(vendor, address)}-")
@@ -105,10 +110,10 @@ def _instance(whole: Claimable, card: Card, part: Partition) -> Claimable:
     """A MIG instance. The kubelet replays its CDI name when a container restarts, so that is its key too."""
     parent = whole.attributes.get("uuid") or card.uuid or card.traits.get("uuid")
     own = {"profile": part.shape, "uuid": part.uuid, **({"parentUUID": parent} if parent else {})}
-    memory_size, room = card.traits.get(f"partition.{part.shape}.memory", ""), _NAME_BYTES - len(whole.name)
+    memory_size = card.traits.get(f"partition.{part.shape}.memory", "")
     return replace(
         whole,
-        name=f"{whole.name}-{part.key[1 - room :]}",
+        name=instance_name(whole.name, part),
         cdi_name=f"{whole.cdi_name.partition('=')[0]}={part.key}",
         trouble=whole.trouble or (None if part.nodes else f"the device nodes of {part.uuid} are missing"),
         attributes={**whole.attributes, **own},

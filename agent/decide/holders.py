@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent.decide.claims import is_of
+from agent.decide.claims import device_name, instance_name, is_of
 from agent.decide.ids import unit_ids
 from agent.decide.offers import Stock
 from agent.decide.partitions import partitions_of
@@ -134,21 +134,23 @@ def attribute(
         found = {offer.devices[name].card for name in holding.ids if name in offer.devices}
         return found.union(*(index.named_in(name) for name in holding.ids if name not in offer.devices))
 
-    homes = {
-        part.uuid: address
+    # By its id from a device plugin and by its name in a claim: a partition's card and UUID.
+    known = {
+        name: (address, part.uuid)
         for each in state.devices
         if each.device.partitions and (address := str(each.device.address)) in cards
         for part in partitions_of(each.device, cards[address]) or ()
+        for name in (part.uuid, instance_name(device_name(state.name, address), part))
     }
     # By address, each owner once and in order, with the partitions that it has there.
     owners: dict[str, dict[Owner, frozenset[str]]] = defaultdict(dict)
     for holding in ours:
         if holding.owner:
             # `<uuid>::2` is a replica.
-            parts = homes.keys() & {name.partition("::")[0] for name in holding.ids}
-            for address in held(holding).union(map(homes.__getitem__, parts)):
+            parts = {known[name] for each in holding.ids if (name := each.partition("::")[0]) in known}
+            for address in held(holding).union(at for at, _ in parts):
                 before = owners[address].get(holding.owner, frozenset())
-                owners[address][holding.owner] = before.union(p for p in parts if homes[p] == address)
+                owners[address][holding.owner] = before.union(uuid for at, uuid in parts if at == address)
 
     def owned(each: DeviceState) -> DeviceState:
         own = owners[str(each.device.address)]

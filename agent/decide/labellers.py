@@ -21,7 +21,8 @@ def labelled_host(
     described, wanted = [], config.vendor(vendor.name)
     for device in vendor.cards:
         card = cards.get(address := str(device.address), Card(vendor.name))
-        parts = partitions_of(device, card)
+        # Without readings no partition will ever have a name, so the labels are those of the card.
+        parts = partitions_of(device, card) if config.metrics.enabled or "partitions" in card.traits else None
         shapes = None if parts is None else tuple(part.shape for part in parts)
         described.append(LabelledCard(products[address], card.traits, shapes))
     return LabelledHost(

@@ -81,7 +81,7 @@ class TelemetryService:
         return name in self._wanted and (
             self._generation,
             self.config,
-            [c.function.binding for c in self._wanted[name].cards],
+            [(c.function.binding, sorted(c.partitions)) for c in self._wanted[name].cards],
             within_reach(self._wanted[name]),
         )
 

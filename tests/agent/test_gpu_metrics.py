@@ -286,6 +286,16 @@ def test_an_instance_names_the_pod_that_has_it_alone(node, strategy):
     ]
 
 
+def test_a_claim_is_named_on_its_own_instance_alone(node):
+    set_layout(node.trouble, GPU, "3g.40gb", "3g.40gb")
+    node.read()
+    node.tell_the_kernel()
+    config = "allocation: {mode: dra}"
+    first = next(iter(node.decide(config).claimable))
+    state = node.decide(config, {"a": ("dra.accelnode.io", first)})
+    assert node.by_instance("DEV_FB_USED", state, "pod") == {"1": "a", "2": None}
+
+
 def test_a_pod_that_has_the_whole_card_has_every_instance(node):
     node.read("mig")
     node.tell_the_kernel()

@@ -109,6 +109,13 @@ def test_a_card_that_waits_keeps_no_other_from_pods_and_a_strategy_that_hides_in
     )
 
 
+def test_without_readings_the_labels_stay_those_of_the_card(host):
+    host.add_gpu()
+    add_instance(host)
+    state = state_of(host, "{vendors: {nvidia: {migStrategy: single}}, metrics: {enabled: false}}")
+    assert state.labels["gpuFeatureDiscovery"]["nvidia.com/gpu.product"] == "NVIDIA-A100-SXM4-40GB"
+
+
 def test_config_check_reads_the_layouts(host, tmp_path):
     (layouts := tmp_path / "mig.yaml").write_text("version: v2\n")
     (config := tmp_path / "config.yaml").write_text(ON.replace("default: from-config", f"file: {layouts}"))

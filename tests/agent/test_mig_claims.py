@@ -1,12 +1,18 @@
 """MIG instances and extended resources in `dra` mode, as decisions."""
 
+import asyncio
 import re
+import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from agent.cluster.backoff import Backoff
+from agent.config import Config
+from agent.daemon.kubelet_gate import KubeletGate
 from agent.decide.claims import claims_on, objection
 from agent.decide.extended import GATE, GATES, kubelet_serves, with_resources
 from agent.decide.partitions import Partition
@@ -147,6 +153,8 @@ def test_a_device_has_the_resource_that_the_device_plugin_would_offer_it_as(gpus
         ("--config=/on.json --config-dir /drop", "v1.36.0", False),
         (f"--config-dir /drop --feature-gates A=false,{GATE}=true --feature-gates=B=true", "v1.34.3", True),
         (f"--feature-gates={GATE}Capacity=true", "v1.35.0", False),
+        ("--config=/missing.yaml", "v1.36.0", False),
+        (f"--config=/missing.yaml --feature-gates={GATE}=true", "v1.36.0", True),
         ("--feature-gates=AllAlpha=true", "v1.35.0", True),
         ("--feature-gates=AllBeta=false", "v1.36.0", False),
     ],
@@ -156,7 +164,29 @@ def test_the_kubelets_gate(host, arguments, version, expected):
     assert kubelet_gates(root, GATES) is None
     host.write("/commented.yaml", f"featureGates:\n  # {GATE}: true\n  A: true")
     host.write("/on.json", f'{{"featureGates": {{"{GATE}": true}}}}')
-    host.write("/drop/10.conf", f"featureGates:\n  {GATE}: false")
+    host.write("/drop/below/10.conf", f"featureGates:\n  {GATE}: false")
     host.write("/proc/70/comm", "kubelet")
     host.write("/proc/70/cmdline", "\0".join(["kubelet", *arguments.split()]))
     assert kubelet_serves(kubelet_gates(root, GATES), version) is expected
+
+
+def test_a_kubelet_that_is_away_or_inside_another_program_is_not_taken_to_have_the_gate(host):
+    def after_registering(gate):
+        async def read():
+            await gate._read(kubelet_runs=True)
+            return gate.is_on
+
+        return asyncio.run(read())
+
+    def gate(version):
+        nodes = {"items": [{"status": {"nodeInfo": {"kubeletVersion": version}}}]}
+        api = SimpleNamespace(backoff=Backoff(time.monotonic), request=lambda *_: nodes)
+        settings = SimpleNamespace(host=HostRoot.open(host.root), config=Config(), node_name="a")
+        return KubeletGate(SimpleNamespace(settings=settings), api, asyncio.Event(), lambda: None)
+
+    assert [after_registering(gate(each)) for each in ("v1.35.1+k3s1", "v1.36.0+k3s1")] == [False, True]
+    host.write("/proc/70/comm", "kubelet")
+    host.write("/proc/70/cmdline", f"kubelet\0--feature-gates={GATE}=false")
+    assert not after_registering(own := gate("v1.36.0"))
+    host.remove("/proc/70")
+    assert not after_registering(own)

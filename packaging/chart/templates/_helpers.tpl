@@ -135,7 +135,7 @@ verbs: [use]
     {{- end }}
   {{- end }}
 {{- end }}
-{{- if and $wanted.enabled $names }}
+{{- if and (dig "enabled" true $wanted) $names }}
   {{- /* The scheduler uses one class for a name, so ours would take its pods from another DRA driver. */}}
   {{- range (lookup "resource.k8s.io/v1" "DeviceClass" "" "").items }}
     {{- if not (hasSuffix ".accelnode.io" .metadata.name) }}

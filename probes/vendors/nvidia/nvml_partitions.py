@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import pynvml as nvml
@@ -43,11 +45,12 @@ def read_partitions(gpu: Gpu) -> None:
 
 def _partitions(card: object, slots: int) -> dict[str, str]:
     listed, traits = [], dict[str, str]()
+    profile_id = cache(partial(_profile_id, card))  # the same for all of the card's devices
     for mig in filter(None, (_in_slot(card, index) for index in range(slots))):
         instance, attributes = nvml.nvmlDeviceGetGpuInstanceId(mig), None
         try:
             attributes = nvml.nvmlDeviceGetAttributes(mig)
-            shape = _shape(card, instance, attributes)
+            shape = _shape(card, instance, attributes, profile_id)
         except nvml.NVMLError as error:
             if error.value not in _NEVER_ANSWERED:  # a passing failure must not rename a resource
                 raise
@@ -68,9 +71,9 @@ def _in_slot(card: object, index: int) -> Any:
         raise
 
 
-def _shape(card: object, instance: int, attributes: Any) -> str:
+def _shape(card: object, instance: int, attributes: Any, profile_id: Callable[[int], int | None]) -> str:
     wanted = nvml.nvmlGpuInstanceGetInfo(nvml.nvmlDeviceGetGpuInstanceById(card, instance)).profileId
-    profile = next((number for number in ENDINGS if _profile_id(card, number) == wanted), None)
+    profile = next((number for number in ENDINGS if profile_id(number) == wanted), None)
     memory = attributes.memorySizeMB * MIB, _total_memory(card)
     name = profile_name(profile, attributes.gpuInstanceSliceCount, *memory)
     return device_name(name, attributes.computeInstanceSliceCount)
