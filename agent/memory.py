@@ -145,7 +145,8 @@ class LayoutStatus(Section, frozen=True):
 
 class KeptLayout(Section, frozen=True):
     commanded: str | None = None  # by `accelnode mig`
-    held: dict[str, Layout] = {}  # by address, the last that was asked for and held
+    held: dict[str, Layout] = {}  # by address, the layout that any pod on that card was given a part of
+    answers: bool = False  # the vendor's own program was not at work when we last looked
     lease: Literal["taken", "marked"] | None = None  # by a change; marked as failed
 
 

@@ -76,6 +76,7 @@ class LogNews(Struct, frozen=True):
 class AskedLayout(Struct, frozen=True):
     name: str
     by: Literal["label", "command", "config"]
+    answers: bool = False  # the label that tells its state is ours to write
     can_check: bool = False  # the driver is up, and nobody wants us to keep off it
 
 

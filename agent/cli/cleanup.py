@@ -12,10 +12,12 @@ from agent.cli.control import NoAgentError, ask
 from agent.cli.options import cluster_options, kubelet_options, option, with_settings
 from agent.cli.render_layout import warn
 from agent.cluster.api import Api, ApiError
+from agent.daemon.once import remembered
 from agent.local.locks import LOCK, STATE_LOCK, host_lock
 from agent.local.store import Store
 from agent.maintenance.cleanup import clean_cluster, clean_host, clean_units
 from agent.settings import Settings
+from probes.kernel import read_boot_id
 
 _LOCK_PATIENCE = 60.0
 
@@ -43,6 +45,10 @@ def cleanup(settings: Settings, dry_run: bool) -> int:
         if settings.state_dir and (reload := Store(settings.state_dir).peek().reload):
             raise OSError(
                 f"a reload was cut short at {reload.step}; finish it with `accelnode reload {reload.vendor}`"
+            )
+        if change := remembered(settings).in_boot(read_boot_id(settings.host)).boot.relayout:
+            raise OSError(
+                f"a MIG layout was cut short at {change.step}; finish it with `accelnode mig {change.name}`"
             )
         if settings.cluster:
             api = Api(settings.cluster.kubeconfig)

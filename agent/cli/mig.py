@@ -44,6 +44,8 @@ def mig(
     vendor = next(each for each in files_named("mig_config.py") if each in shipped())
     if not settings.host.live:
         raise SettingsError(f"{settings.host.directory} is a snapshot, whose GPUs cannot be asked")
+    if name == "":  # as from an unset shell variable
+        raise SettingsError("LAYOUT is empty: name one, or leave it out")
     if forget and (name or dry_run):
         raise SettingsError("--forget takes no LAYOUT and no --dry-run")
     if forget:

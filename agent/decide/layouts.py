@@ -27,10 +27,12 @@ def partitionable(vendor: VendorFacts) -> list[Device]:
 def withheld(vendor: VendorFacts, memory: Memory) -> set[str]:
     """A card that its driver has just taken has no instances, and waits until it has been compared."""
     status = memory.boot.layouts.get(vendor.name)
+    if status is None:
+        return set()
+    bindings = {str(card.address): card.function.binding for card in partitionable(vendor)}
+    # A snapshot keeps no binding.
     return {
-        address
-        for card in (partitionable(vendor) if status else ())
-        if status and status.released.get(address := str(card.address), -1) != card.function.binding
+        address for address, now in bindings.items() if status.released.get(address, -1) not in (None, now)
     }
 
 
@@ -38,11 +40,12 @@ def asked_layout(vendor: str, config: Config, choice: NodeChoice, memory: Memory
     wanted = config.vendor(vendor).mig_layouts
     if not (wanted.enabled and choice.known) or vendor in choice.managed_layouts:
         return None
+    kept = memory.layouts.get(vendor, KeptLayout())
     if label := choice.layouts.get(vendor):
-        return AskedLayout(label, "label")
-    if command := memory.layouts.get(vendor, KeptLayout()).commanded:
-        return AskedLayout(command, "command")
-    return AskedLayout(wanted.default, "config") if wanted.default else None
+        return AskedLayout(label, "label", kept.answers)
+    if kept.commanded:
+        return AskedLayout(kept.commanded, "command", kept.answers)
+    return AskedLayout(wanted.default, "config", kept.answers) if wanted.default else None
 
 
 def note_layouts(
@@ -65,8 +68,9 @@ def note_layouts(
             status = replace(status, released=status.released | done)
         elif not own and choice.known and not asked_layout(name, config, choice, memory):
             status = LayoutStatus(verdict=_unasked(name, choice), released=bindings)
+            memory = memory.with_kept_layout(name, held={}) if name in memory.layouts else memory
         elif not (own or vendor.loaded):  # loading it resets the cards, so what has failed may work then
-            status = replace(status, attempted={})
+            status = LayoutStatus(released=status.released)
         statuses[name] = status
     if facts.bus_readable and statuses != memory.boot.layouts:
         memory = memory.with_boot(layouts=statuses)
@@ -112,6 +116,8 @@ def judge_layout(
         verdict = waiting(REPARTITIONING, f"{name}: {change.step}: {change.progress}".removesuffix(": "))
     elif status.verdict and status.name == (name or "") and not (cards and status.verdict.done):
         verdict = status.verdict
+        if verdict.state == "ready" and (missing := _missing_nodes(vendor)):
+            verdict = waiting(REPARTITIONING, f"{name} is made, and {missing[0]} is missing")
     elif asked and not asked.can_check:
         verdict = waiting(REPARTITIONING, f"{name} is checked once the driver is ready, and not on hold")
     elif asked and memory.reload:
@@ -131,6 +137,11 @@ def judge_layout(
         components["metrics"] = waiting(REPARTITIONING, "its library is closed while the layout changes")
     readable = state.readable and not closed
     return replace(state, devices=devices, components=components, readable=readable, layout=asked)
+
+
+def _missing_nodes(vendor: VendorFacts) -> list[str]:
+    nodes = (node for card in vendor.cards for some in card.partitions.values() for node in some)
+    return [node.path for node in nodes if not node.usable]
 
 
 def explain_offers(state: VendorState) -> VendorState:
@@ -153,7 +164,9 @@ def explain_offers(state: VendorState) -> VendorState:
 def state_labels(vendors: Iterable[VendorState], config: Config) -> dict[str, str | None]:
     """The answer, in the label and the words of the vendor's own program. None: it is not ours to give."""
     return {
-        layouts.STATE_LABEL: _STATES.get(vendor.components["mig"].state) if vendor.layout else None
+        layouts.STATE_LABEL: _STATES.get(vendor.components["mig"].state)
+        if vendor.layout and vendor.layout.answers
+        else None
         for vendor in vendors
         if vendor.name in config.vendors and (layouts := module_of(vendor.name, "mig_config"))
     }

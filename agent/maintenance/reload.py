@@ -20,7 +20,7 @@ from agent.concurrency import Broadcast, backoff, in_thread
 from agent.decide.intents import is_still_asked
 from agent.maintenance.assess import Subject, countermanded
 from agent.maintenance.install import KILL_AFTER
-from agent.maintenance.steps import StepError, Steps
+from agent.maintenance.steps import StepError, Steps, awaits_layout
 from agent.memory import RELOAD_STEPS, Memory, Outcome, Reload, ReloadStep
 from agent.settings import Settings
 from agent.state import NodeState
@@ -260,7 +260,9 @@ class Reloader:
         subject = subject_of(self._agent, reload.vendor)
         version = (subject and subject.vendor.driver.version) or "the driver"
         if reload.failure:
-            await self._close(reload, "failed", f"{reload.failure.rstrip('.')}. The node is back in service")
+            rest = ", without the GPUs that lack their layout" * bool(subject and awaits_layout(subject))
+            message = f"{reload.failure.rstrip('.')}. The node is back in service{rest}"
+            await self._close(reload, "failed", message)
         else:
             await self._close(reload, "done", f"{version} is loaded and verified")
 

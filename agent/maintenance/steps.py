@@ -16,6 +16,7 @@ from agent.cluster.pods import Pod, evict, list_pods
 from agent.cluster.writes import Write
 from agent.concurrency import in_thread
 from agent.config import ReloadOptions
+from agent.decide.layouts import REPARTITIONING
 from agent.maintenance.assess import DRIVER_POD, Subject, would_lose
 from agent.maintenance.install import InstallError
 from agent.memory import Reload, ReloadStep
@@ -143,14 +144,17 @@ class Steps(Struct, frozen=True):
         # Only the vendor's library can tell that the new driver has lost the cards.
         if (readings := components.get("metrics")) and readings.reason == "starting":
             return readings.message
-        if (layout := components.get("mig")) and layout.state == "waiting" and self._restores_layout():
+        if (layout := components.get("mig")) and awaits_layout(self.subject):
+            if layout.state == "failed":  # no other node should follow
+                raise StepError(layout.message)
             return layout.message
         plugin = components.get("device-plugin")
         return plugin.message if plugin and plugin.reason in ("registering", "no-devices") else None
 
-    def _restores_layout(self) -> bool:
-        """Unloading has removed the MIG instances."""
-        return any(each.verdict.reason == "repartitioning" for each in self.subject.verdicts.devices)
+
+def awaits_layout(subject: Subject) -> bool:
+    """Unloading removes the MIG instances."""
+    return any(each.verdict.reason == REPARTITIONING for each in subject.verdicts.devices)
 
 
 async def write_node(subject: Subject, plan: Callable[[Node], Write | None]) -> None:

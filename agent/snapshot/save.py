@@ -71,4 +71,8 @@ def _portable(memory: Memory, state: NodeState) -> Memory:
         for name, past in memory.boot.modules.items()
     }
     firmware = {address: replace(answer, binding=None) for address, answer in memory.boot.firmware.items()}
-    return memory.with_boot(modules=modules, firmware=firmware)
+    layouts = {
+        name: replace(each, released=dict.fromkeys(each.released))
+        for name, each in memory.boot.layouts.items()
+    }
+    return memory.with_boot(modules=modules, firmware=firmware, layouts=layouts)

@@ -52,6 +52,7 @@ def test_without_the_opt_in_there_is_no_component_and_no_answer(host):
 def test_a_card_that_was_on_offer_stays_so_while_the_layout_is_checked_but_not_after_a_reboot(host):
     host.add_gpu()
     state_of(host, OFF)
+    host.memory = host.memory.with_kept_layout("nvidia", answers=True)
     state = state_of(host)
     assert (usable(state), state.labels[OWN_FAMILY][STATE]) == ({GPU: [uuid_of(0)]}, "pending")
 

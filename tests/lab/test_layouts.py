@@ -1,143 +1,17 @@
-"""MIG layouts, with a whole agent and the real API server, on a made-up host with the stand-in NVML.
-
-No kubelet ends this Node's pods, which lets a test say how long an eviction takes.
-"""
+"""MIG layouts, with a whole agent and the real API server. test_mig_layout.py has the kubelet."""
 
 import json
-import secrets
 import shutil
 import subprocess
 
 import pytest
 
 from agent.memory import LAYOUT_STEPS
-from tests.soak.hardware import NVIDIA, Card
-from tests.soak.host import Host, write
+from tests.lab.mig_machine import FIRST, GPU, LABEL, LARGE, LAYOUTS, LEASES, SECOND, SMALL, STATE, Machine
+from tests.soak.host import write
 from tests.support import mig
-from tests.support.agent import Agent, accelnode
+from tests.support.agent import accelnode, report
 from tests.support.waiting import becomes, eventually
-
-CARDS = FIRST, SECOND = [Card(NVIDIA, number, 0, 0x10 + 2 * number) for number in range(2)]
-LABEL, STATE = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
-GPU, SMALL, LARGE = "nvidia.com/gpu", "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
-LAYOUTS = """\
-version: v1
-mig-configs:
-  second-in-two:
-    - {devices: [0], mig-enabled: false}
-    - {devices: [1], mig-enabled: true, mig-devices: {3g.40gb: 2}}
-  too-much:
-    - {devices: all, mig-enabled: true, mig-devices: {4g.40gb: 1, 2g.20gb: 2}}
-"""
-LEASES = "leases", "--namespace=accelnode"
-
-
-class Machine:
-    def __init__(self, directory, cluster, kubelet):
-        self.host, self.cluster, self.kubelet = Host(directory, CARDS), cluster, kubelet
-        self.root, self.name = self.host.root, f"node-{secrets.token_hex(4)}"
-        self.agent, self.file = Agent(self.host, directory), directory / "layouts.yaml"
-        self.file.write_text(LAYOUTS)
-        write(self.root / "proc/devices", "Character devices:\n195 nvidia\n236 nvidia-caps\n509 nvidia-uvm")
-        (directory / "kubeconfig").write_text(cluster.kubeconfig("accelnode"))
-        self.local = "--device-plugin-dir", kubelet.directory, "--kubelet-dir", kubelet.root
-        self.access = "--node-name", self.name, "--kubeconfig", directory / "kubeconfig"
-        cluster.create("v1", "Node", self.name)
-        self.configure()
-
-    def configure(self, layouts=None, **more):
-        layouts = {"enabled": True, "file": str(self.file), **(layouts or {})}
-        vendors = {"nvidia": {"migStrategy": "mixed", "migLayouts": layouts}}
-        config = {"vendors": vendors, "maintenance": {"force": True, "leaseSeconds": 15}}
-        self.config = json.dumps(config | more)
-        self.agent.config.write_text(self.config)
-
-    def start(self, *, cluster=True):
-        self.agent.start(*self.local, *(self.access if cluster else ()), config=self.config)
-
-    def kill(self):
-        self.agent.process.kill()
-        self.agent.process.wait()
-        self.agent.process = None
-
-    def reboot(self):
-        """As an H100 comes back: whole. A mode that was pending takes effect."""
-        self.agent.stop()
-        self.kubelet.stop()
-        for card in CARDS:
-            file = mig.layout_file(self.root / "trouble-nvml", card.address)
-            is_pending = file.exists() and file.read_text().startswith("mode 0 1")
-            file.write_text("mode 1 1\n" if is_pending else "mode 0 0\n")
-        shutil.rmtree(self.root / "proc/driver/nvidia/capabilities", ignore_errors=True)
-        write(self.root / "proc/sys/kernel/random/boot_id", secrets.token_hex(16))
-        self.kubelet.start()
-
-    def trouble(self, words):
-        self.host.trouble_library(NVIDIA, words)
-
-    def layouts(self):
-        return [mig.layout_of(self.root / "trouble-nvml", card.address) for card in CARDS]
-
-    def label(self, *labels):
-        self.cluster.kubectl("label", "node", self.name, "--overwrite", *labels)
-
-    def reaches(self, state, reason=None):
-        def holds():
-            verdict = self.agent.component("nvidia.mig")
-            assert self.cluster.labels(self.name).get(STATE) == state, verdict
-            assert reason in (None, verdict["reason"]), verdict
-            return verdict
-
-        return eventually(holds, 90, 0.1)
-
-    def ask(self, name, state="success", reason=None):
-        self.label(f"{LABEL}={name}")
-        eventually(lambda: name in self.agent.component("nvidia.mig")["message"])
-        return self.reaches(state, reason)["message"]
-
-    def says(self, words):
-        eventually(lambda: words in self.agent.component("nvidia.mig")["message"], 90)
-
-    def healthy(self, resource):
-        plugin = self.kubelet.plugins.get(resource)
-        listed = self.kubelet.health(resource) if plugin and plugin.connected else None
-        return sorted(name for name, health in (listed or {}).items() if health == "Healthy")
-
-    def offers(self, expected):
-        def counts():
-            return {name: len(ids) for name in list(self.kubelet.plugins) if (ids := self.healthy(name))}
-
-        becomes(counts, expected, 60)
-
-    def ever_offered(self):
-        lists = (listed for plugin in self.kubelet.plugins.values() for listed in plugin.lists)
-        return {device.id for listed in lists for device in listed if device.health == "Healthy"}
-
-    def add_pod(self, name, resource, device):
-        container = {"name": "main", "image": "none", "resources": {"limits": {resource: 1}}}
-        spec = {"nodeName": self.name, "containers": [container], "automountServiceAccountToken": False}
-        pod = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": name, "namespace": "team"},
-            "spec": spec,
-        }
-        eventually(lambda: self.cluster.kubectl("create", "-f", "-", stdin=pod))  # once it has an account
-        self.kubelet.pods[name] = {resource: [device]}
-
-    def evicted(self):
-        pods = self.cluster.get("/api/v1/namespaces/team/pods")["items"]
-        return [pod["metadata"]["name"] for pod in pods if "deletionTimestamp" in pod["metadata"]]
-
-    def end_pod(self, name):
-        self.cluster.kubectl("delete", "pod", name, "--namespace=team", "--force")
-        del self.kubelet.pods[name]
-
-    def leases(self):
-        return json.loads(self.cluster.kubectl("get", *LEASES, "--output=json"))["items"]
-
-    def command(self, *arguments):
-        return accelnode("mig", *arguments, *self.agent.common, *self.local)
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +31,21 @@ def machine(cluster, team, kubelet, short_path):
     cluster.kubectl("delete", "pods", "--all", "--namespace=team", "--force")
     cluster.kubectl("delete", *LEASES, "--all")
     cluster.kubectl("delete", "node", machine.name)
+
+
+def take_the_turn(cluster):
+    metadata = {
+        "name": "accelnode-reload-0",
+        "namespace": "accelnode",
+        "labels": {"accelnode.io/reload-turn": "true"},
+    }
+    lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata}
+    spec = {
+        "holderIdentity": "other",
+        "leaseDurationSeconds": 300,
+        "renewTime": "2099-01-01T00:00:00.000000Z",
+    }
+    cluster.kubectl("create", "-f", "-", stdin=lease | {"spec": spec})
 
 
 def test_a_label_changes_one_card_and_moves_only_its_pod(machine, cluster):
@@ -248,18 +137,7 @@ def test_a_reboot_restores_it_without_a_turn_or_an_eviction_and_offers_no_whole_
 
 
 def test_it_waits_for_its_turn_and_is_called_off_by_another_label(machine, cluster):
-    metadata = {
-        "name": "accelnode-reload-0",
-        "namespace": "accelnode",
-        "labels": {"accelnode.io/reload-turn": "true"},
-    }
-    lease = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata}
-    spec = {
-        "holderIdentity": "other",
-        "leaseDurationSeconds": 300,
-        "renewTime": "2099-01-01T00:00:00.000000Z",
-    }
-    cluster.kubectl("create", "-f", "-", stdin=lease | {"spec": spec})
+    take_the_turn(cluster)
     machine.start()
     machine.offers({GPU: 2})
     machine.add_pod("user", GPU, FIRST.id)
@@ -294,6 +172,7 @@ def test_it_goes_on_after_a_kill_at_every_step_and_in_the_middle_of_a_card(machi
             machine.start()
             becomes(lambda: machine.layouts()[1], {"3g.40gb": 1, "2g.20gb": 1}, 60)
             machine.kill()
+            assert "cut short at apply" in accelnode("cleanup", *machine.agent.common, *machine.local).stderr
             machine.trouble("")
     assert tuple(killed) == LAYOUT_STEPS
     machine.start()
@@ -342,14 +221,17 @@ def test_a_failure_half_way_is_told_card_by_card_and_stops_the_rollout(machine, 
 def test_a_mode_that_needs_a_reset_asks_for_a_reboot_and_is_finished_after_it(machine):
     machine.start()
     machine.offers({GPU: 2})
-    machine.trouble("mig-needs-reset")
-    message = machine.ask("second-in-two", "failed", "mig-reboot-required")
+    machine.trouble(f"mig-needs-reset@{SECOND.address}")
+    message = machine.ask("all-3g.40gb", "failed", "mig-reboot-required")
     assert f"needs a reboot: {SECOND.address} now has MIG off (on after a reboot)" in message
-    machine.offers({GPU: 1})
+    machine.offers({LARGE: 2})
+    machine.add_pod("survivor", LARGE, machine.healthy(LARGE)[0])
     machine.reboot()
+    machine.trouble("")
     machine.start()
-    machine.offers({GPU: 1, LARGE: 2})
+    machine.offers({LARGE: 4})
     machine.reaches("success")
+    assert machine.evicted() == []
     becomes(machine.leases, [])
 
 
@@ -418,3 +300,93 @@ def test_it_keeps_off_where_the_mig_manager_runs(machine, cluster):
     machine.label("nvidia.com/gpu.deploy.mig-manager-")
     machine.reaches("success")
     machine.offers({SMALL: 14})
+
+
+def test_a_mig_manager_that_only_its_process_shows_keeps_its_label(machine, cluster):
+    write(machine.root / "proc/1/comm", "systemd")
+    write(machine.root / "proc/77/comm", "nvidia-mig-mana")
+    machine.label(f"{LABEL}=all-1g.10gb", f"{STATE}=rebooting")
+    version = cluster.node(machine.name)["metadata"]["resourceVersion"]
+    machine.start()
+    machine.reaches("rebooting", "mig-manager")
+    machine.label(f"{LABEL}=all-balanced")
+    eventually(lambda: '"name": "all-balanced"' in (machine.agent.state_dir / "state.json").read_text())
+    machine.offers({GPU: 2})
+    assert {each["metadata"]["labels"].get(STATE) for each in cluster.history(machine.name, version)} == {
+        "rebooting"
+    }
+
+
+def test_a_hold_calls_it_off_and_gives_the_lease_back(machine, cluster):
+    machine.start()
+    machine.offers({GPU: 2})
+    machine.add_pod("user", GPU, FIRST.id)
+    machine.ask("all-balanced", "pending")
+    becomes(machine.evicted, ["user"])
+    cluster.annotate(machine.name, "accelnode.io/hold=debugging")
+    becomes(lambda: (machine.leases(), cluster.is_cordoned(machine.name)), ([], False))
+    machine.offers({GPU: 2})
+    machine.reaches("pending")
+
+
+def test_a_gpu_that_leaves_the_bus_gives_no_other_its_index_and_a_snapshot_agrees(machine, tmp_path):
+    machine.label(f"{LABEL}=second-in-two")
+    machine.start()
+    machine.offers({GPU: 1, LARGE: 2})
+    machine.reaches("success")
+    accelnode("snapshot", archive := tmp_path / "host.tar.gz", *machine.agent.common, check=True)
+    devices = report("status", "--host-root", archive)["vendors"][0]["devices"]
+    assert [each["state"] for each in devices] == ["ready", "ready"]
+
+    machine.host.plug(FIRST, False)
+    machine.offers({LARGE: 2})
+    assert machine.command("second-in-two", "--dry-run").stdout.endswith("2 x 3g.40gb\nNothing to change.\n")
+
+
+def test_instances_without_their_nodes_are_no_success(machine):
+    write(machine.root / "dev/nvidia-caps", "not a directory")
+    machine.label(f"{LABEL}=all-1g.10gb")
+    machine.start()
+    machine.says("their nodes are not all there yet")
+    machine.reboot()
+    for card in (FIRST, SECOND):  # as if another program had made them, so that there is no change to verify
+        mig.set_layout(machine.root / "trouble-nvml", card.address, *["1g.10gb"] * 7)
+    for path, minor in (("gi7", 66), ("gi7/ci0", 67)):
+        write(
+            machine.root / f"proc/driver/nvidia/capabilities/gpu0/mig/{path}/access",
+            f"DeviceFileMinor: {minor}",
+        )
+    machine.start()
+    machine.says("/dev/nvidia-caps/nvidia-cap66 is missing")
+    machine.reaches("pending")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "result", "offered"), [("", "done", 14), (f"mig-room=3@{SECOND.address}", "failed", 7)]
+)
+def test_a_reload_ends_when_the_layout_is_back_and_fails_without_it(
+    machine, cluster, trouble, result, offered
+):
+    machine.allow_reloads(trouble)
+    machine.label(f"{LABEL}=all-1g.10gb")
+    machine.start()
+    machine.reaches("success")
+    cluster.annotate(machine.name, "accelnode.io/reload.nvidia=one")
+    status = "accelnode.io/reload-status.nvidia"
+    eventually(lambda: cluster.annotations(machine.name).get(status, "").startswith(f"one: {result}: "), 90)
+    machine.offers({SMALL: offered})
+    becomes(
+        lambda: (len(machine.leases()), cluster.is_cordoned(machine.name)), (int(result == "failed"), False)
+    )
+
+
+def test_a_change_that_waits_for_a_reload_is_no_success_meanwhile(machine, cluster):
+    machine.label(f"{LABEL}=second-in-two")
+    machine.start()
+    machine.reaches("success")
+    take_the_turn(cluster)
+    cluster.annotate(machine.name, "accelnode.io/reload.nvidia=one")
+    eventually(lambda: machine.agent.reason("nvidia.reload") == "reloading")
+    machine.file.write_text(LAYOUTS.replace("3g.40gb: 2", "1g.10gb: 7"))
+    machine.agent.process.send_signal(1)
+    assert "after the reload" in machine.reaches("pending")["message"]

@@ -23,6 +23,7 @@ from agent.memory import KeptLayout
 from modules.systemd import runs_systemd, systemctl
 from probes.document import Document, DocumentError, Section
 from probes.layouts import Layout, LayoutError, SurveyedCard
+from probes.pci import PciAddress
 from probes.processes import NAME_LENGTH, find_users
 from probes.vendors import module_of
 
@@ -120,7 +121,8 @@ def users_of(subject: Subject, addresses: Collection[str]) -> Users:
     cards = [card for card in vendor.cards if str(card.address) in addresses]
     nodes = [node for card in cards for some in (card.nodes, *card.partitions.values()) for node in some]
     monitors = {name[:NAME_LENGTH] for name in vendor.profile.check.daemons}
-    processes = [each for each in find_users(subject.host, nodes) if each.name not in monitors]
+    units = {f"{name}.service" for name in vendor_module(vendor.name).SERVICES}
+    processes = [p for p in find_users(subject.host, nodes) if p.name not in monitors and p.unit not in units]
     users = sort_users(subject, list_pods(subject.api, subject.node) if subject.api else [], processes)
 
     on_these = {o[:2] for each in devices if str(each.device.address) in addresses for o in each.owners}
@@ -144,11 +146,12 @@ async def _survey(subject: Subject) -> tuple[list[SurveyedCard], dict[str, str]]
     cards = {str(card.address): card for card in partitionable(vendor)}
     asked = dict.fromkeys(address for address in cards if address not in silent)
     answers = await ask_cards(subject.host, vendor, asked, subject.config.metrics.timeout_seconds)
-    # An excluded card keeps its index, so that excluding one gives no other its layout.
+    # A card that is excluded or has left the bus keeps its index, so that no other gets its layout.
     driven = (
         each for each in vendor.devices if each.role in ("accelerator", "display") and not each.reserved
     )
-    order = [str(address) for address in sorted(each.address for each in driven)]
+    known = {str(each.address) for each in driven} | subject.state.missing.get(vendor.name, {}).keys()
+    order = sorted(known, key=lambda address: PciAddress.parse(address) or ())
     surveyed = [
         SurveyedCard(address, order.index(address), cards[address].function.modalias or "", answer.survey)
         for address, answer in answers.items()

@@ -57,26 +57,30 @@ def record(
     has_turn: bool = False,
 ) -> Memory:
     """Offers the cards that need no change, and opens the journal for the others if nothing objects."""
-    vendor, name = subject.vendor.name, found.plan.layout or ""
-    before = memory.boot.layouts.get(vendor, LayoutStatus())
+    vendor, name, reload = subject.vendor.name, found.plan.layout or "", memory.reload
+    before, kept = memory.boot.layouts.get(vendor, LayoutStatus()), memory.layouts.get(vendor, KeptLayout())
+    memory = memory.with_boot(relayout=None).with_kept_layout(vendor, answers=found.manager is None)
+    if failure := _earlier_failure(before, found):
+        return memory.with_layout_status(vendor, name=name, verdict=failure, failure=failure)
+
     changing = {address: found.wanted[address] for address in found.changing}
     bindings = {str(card.address): card.function.binding for card in partitionable(subject.vendor)}
     settled = {at: each for at, each in bindings.items() if at not in changing and at not in found.unread}
-    memory = memory.with_boot(relayout=None).with_layout_status(vendor, released=before.released | settled)
-    if found.wanted:
-        held = memory.layouts.get(vendor, KeptLayout()).held
-        holding = {address: each for address, each in found.wanted.items() if address not in changing}
-        memory = memory.with_kept_layout(vendor, held=held | holding)
+    holding = {address: each for address, each in found.wanted.items() if address not in changing}
+    memory = memory.with_layout_status(vendor, released=before.released | settled)
+    memory = memory.with_kept_layout(vendor, held=kept.held | holding)
+    if found.plan.objections:
+        return memory.with_layout_status(vendor, name=name, verdict=_verdict(name, found))
+    memory = memory.with_layout_status(vendor, name=name, verdict=None, attempted={}, failure=None)
+    if not changing:
+        return memory.with_layout_status(vendor, verdict=_verdict(name, found))
 
-    if changing and all(before.attempted.get(address) == each for address, each in changing.items()):
-        failure = before.failure or _failure(name, f"{', '.join(changing)} did not keep it")
-        return memory.with_layout_status(vendor, name=name, verdict=failure, failure=failure)
-    if found.plan.objections or not changing:
-        memory = memory.with_layout_status(vendor, name=name, verdict=_verdict(name, found))
-        is_over = not (found.plan.objections or found.unread)
-        return memory.with_layout_status(vendor, attempted={}, failure=None) if is_over else memory
-    if memory.reload and (found.disturbs or memory.reload.between("withdraw", "start")):
-        return memory  # it is compared again when the reload has ended
+    in_service = tuple(at for at in changing if before.released.get(at, -1) == bindings[at])
+    # A reload waits at `verify` for the cards that it has reset, and has the turn and the cordon.
+    is_awaited = reload is not None and reload.step == "verify" and not in_service
+    if reload and not is_awaited and (found.disturbs or reload.between("withdraw", "start")):
+        return memory  # it is compared again when the reload has gone on
+    takes_turn &= reload is None
     choices = ReloadOptions(**{key: getattr(options, key) for key in ReloadOptions.__struct_fields__})
     change = LayoutChange(
         *(vendor, name, changing, choices),
@@ -84,13 +88,22 @@ def record(
         disturbs=found.disturbs,
         takes_turn=takes_turn,
         services=services,
-        releases=tuple(
-            at for at in changing if at in before.released and before.released[at] == bindings[at]
-        ),
+        releases=in_service,
     )
-    if takes_turn and memory.layouts.get(vendor, KeptLayout()).lease is None:
+    if takes_turn and kept.lease is None:
         memory = memory.with_kept_layout(vendor, lease="taken")
     return write(change, memory)
+
+
+def _earlier_failure(status: LayoutStatus, found: Assessment) -> Verdict | None:
+    """The same change is not tried twice unless a person asks: it has cost pods, and would again."""
+    attempted, name = status.attempted, found.plan.layout or ""
+    if not attempted or any(found.wanted.get(address) != each for address, each in attempted.items()):
+        return None
+    if not attempted.keys() >= set(found.changing):
+        return None
+    did_not_last = _failure(name, f"{', '.join(found.changing)} did not keep it") if found.changing else None
+    return status.failure or did_not_last
 
 
 def _verdict(name: str, found: Assessment) -> Verdict:
@@ -119,6 +132,7 @@ def write(change: LayoutChange, memory: Memory) -> Memory:
     memory = memory.with_boot(relayout=change).with_layout_status(vendor, released=released)
     if change.step == "apply":
         memory = _forget_partitions(memory, change.cards).with_layout_status(vendor, attempted=change.cards)
+        memory = memory.with_kept_layout(vendor, held=memory.layouts[vendor].held | change.cards)
     return memory
 
 
@@ -140,7 +154,7 @@ def applied(change: LayoutChange, left: Mapping[str, Answer], message: str) -> L
     """The cards that are `left` stay withdrawn."""
     failure = _failure(change.name, message) if left else None
     if left and all(each.trouble == "needs-reboot" for each in left.values()):
-        remedy = "Reboot the host. The agent then finishes the layout."
+        remedy = f"Reboot, and the agent finishes it. Or reset the GPU and run `accelnode mig {change.name}`."
         failure = failed("mig-reboot-required", f"{change.name} needs a reboot: {message}", remedy)
     releases = tuple(address for address in change.cards if address not in left)
     return replace(ahead(change), applied=True, releases=releases, failure=failure)
@@ -189,10 +203,11 @@ def lease_duty(memory: Memory) -> LeaseDuty | None:
             continue
         if change:
             return LeaseDuty(vendor, "renew") if change.takes_turn and change.step != "turn" else None
-        if status and status.failure:
-            return LeaseDuty(vendor, "mark", status.failure.message) if kept.lease == "taken" else None
-        if status is None or status.verdict:
-            return LeaseDuty(vendor, "give-up", was_marked=kept.lease == "marked")
+        if kept.lease == "taken":
+            failure = status and status.failure
+            return LeaseDuty(vendor, "mark", failure.message) if failure else LeaseDuty(vendor, "give-up")
+        if status is None or (status.verdict and status.verdict.done):
+            return LeaseDuty(vendor, "give-up", was_marked=True)
     return None
 
 

@@ -95,6 +95,6 @@ class Steps(Struct, frozen=True):
         return None
 
     async def _uncordon(self) -> str | None:
-        if self.change.disturbs:
+        if self.change.disturbs and not self.subject.memory.reload:  # which has yet to verify the driver
             await write_node(self.subject, cordon.uncordon)
         return None

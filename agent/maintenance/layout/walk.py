@@ -100,7 +100,7 @@ class Repartitioner:
             )
             for card in (partitionable(found[0]) if found else ())
         ]
-        return self._request(vendor), cards, agent.memory.reload is None
+        return self._request(vendor), cards, agent.memory.reload and agent.memory.reload.step
 
     def _request(self, vendor: VendorState) -> object:
         config = self._agent.settings.config

@@ -18,7 +18,15 @@ MANAGER = "NVIDIA's MIG Manager"
 MANAGER_LABEL = "nvidia.com/gpu.deploy.mig-manager"  # the GPU Operator runs it where this is true
 MANAGER_PROGRAM = "nvidia-mig-manager"  # its process in a pod, and its unit on a host
 # They keep a GPU from changing its mode. The persistence daemon and Fabric Manager do not.
-SERVICES = ("nvsm", "nvidia-dcgm", "dcgm-exporter")
+SERVICES = (
+    "nvsm",
+    "nvsm-mqtt",
+    "nvsm-core",
+    "nvsm-api-gateway",
+    "nvsm-notifier",
+    "nvidia-dcgm",
+    "dcgm-exporter",
+)
 
 # By the card's slices, how many instances of each size all-balanced has.
 _BALANCED = {7: {1: 2, 2: 1, 3: 1}, 4: {1: 2, 2: 1}}
