@@ -59,7 +59,7 @@ class PciFunction(Struct, frozen=True):
     driver: str | None
     driver_module: str | None
     driver_override: str | None
-    binding: int | None  # differs each time a driver binds
+    binding: int | None  # differs each time a driver binds, except on old kernels
     physical_function: PciAddress | None  # a guest sees none, so there a VF is an ordinary device
     total_vfs: int | None
     active_vfs: int | None

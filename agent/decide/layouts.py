@@ -71,7 +71,8 @@ def note_layouts(
             memory = memory.with_kept_layout(name, held={}) if name in memory.layouts else memory
         elif not (own or vendor.loaded):  # loading it resets the cards, so what has failed may work then
             status = LayoutStatus(released=status.released)
-        statuses[name] = status
+        # On an old kernel a card's next binding can look like its last.
+        statuses[name] = replace(status, released={a: b for a, b in status.released.items() if a in bindings})
     if facts.bus_readable and statuses != memory.boot.layouts:
         memory = memory.with_boot(layouts=statuses)
     for vendor in facts.vendors:

@@ -89,6 +89,7 @@ class Machine:
 
     def allow_reloads(self, trouble):
         """Unloading removes the instances, and the new driver has that trouble."""
+        self.host.reuses_inodes = True  # so the new binding looks like the old
         (tools := self.root / "usr/sbin").mkdir()
         for name in ("rmmod", "modprobe"):
             subprocess.run(

@@ -380,6 +380,18 @@ def test_a_reload_ends_when_the_layout_is_back_and_fails_without_it(
     )
 
 
+def test_a_card_that_is_bound_again_is_compared_again_though_nothing_about_it_differs(machine):
+    machine.host.reuses_inodes = True
+    machine.label(f"{LABEL}=all-disabled")
+    machine.start()
+    machine.reaches("success")
+    for bound, offered in ((False, {}), (True, {GPU: 2})):
+        for card in (FIRST, SECOND):
+            machine.host.bind(card, bound)
+        machine.offers(offered)
+    machine.reaches("success")
+
+
 def test_a_change_that_waits_for_a_reload_is_no_success_meanwhile(machine, cluster):
     machine.label(f"{LABEL}=second-in-two")
     machine.start()

@@ -74,6 +74,8 @@ class Host:
         self._loaded = set(vendors_of(cards))
         self._garbage = {}  # by card and file name
         self._blocked, self._released, self._serials = {}, deque(maxlen=8), count()
+        self.reuses_inodes = False  # as sysfs does on old kernels
+        self._old_links = {}  # by card
         self._install()
         for card in cards:
             for name, text in _attributes(card).items():
@@ -168,14 +170,18 @@ class Host:
         directory, files = self._directory(card), _driver_files(card)
         if bound:
             self._bound.add(card)
-            _link(directory / "driver", self._sys / "bus/pci/drivers" / card.vendor.driver)
+            if self.reuses_inodes and card in self._old_links:
+                self._old_links[card].rename(directory / "driver")
+            else:
+                _link(directory / "driver", self._sys / "bus/pci/drivers" / card.vendor.driver)
             for name, text in files.items():
                 write(directory / name, text)
         else:
             self._bound.remove(card)
             for name in {name.partition("/")[0] for name in files}:
                 shutil.rmtree(directory / name)
-            (directory / "driver").unlink()
+            # Kept, or the file system might give its inode to the next link.
+            self._old_links[card] = (directory / "driver").rename(self._sys / f"link-{next(self._serials)}")
         self._write_information(card)
         self.announce(card, "bind" if bound else "unbind")
 

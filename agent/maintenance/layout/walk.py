@@ -16,14 +16,14 @@ from msgspec.structs import replace
 from agent.cluster.api import ApiError
 from agent.concurrency import backoff, first_of, in_thread
 from agent.config import ReloadOptions
-from agent.decide.layouts import partitionable
+from agent.decide.layouts import partitionable, withheld
 from agent.maintenance.assess import Subject
 from agent.maintenance.layout import journal
 from agent.maintenance.layout.assess import Assessment, Plan, assess, vendor_module
 from agent.maintenance.layout.steps import Steps
 from agent.maintenance.reload import Agent, subject_of, turns_of
 from agent.maintenance.steps import StepError, running_services
-from agent.memory import LayoutChange, Memory
+from agent.memory import LayoutChange, LayoutStatus, Memory
 from agent.state import NodeState, VendorState
 from modules.policy import keeps_off, left_alone
 from probes.document import file_stamp
@@ -100,7 +100,9 @@ class Repartitioner:
             )
             for card in (partitionable(found[0]) if found else ())
         ]
-        return self._request(vendor), cards, agent.memory.reload and agent.memory.reload.step
+        status = agent.memory.boot.layouts.get(vendor.name, LayoutStatus())
+        awaited = found and withheld(found[0], agent.memory), status.verdict is None
+        return self._request(vendor), cards, awaited, agent.memory.reload and agent.memory.reload.step
 
     def _request(self, vendor: VendorState) -> object:
         config = self._agent.settings.config
