@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -386,8 +387,10 @@ def test_a_card_that_is_bound_again_is_compared_again_though_nothing_about_it_di
     machine.start()
     machine.reaches("success")
     for bound, offered in ((False, {}), (True, {GPU: 2})):
+        machine.agent.process.send_signal(signal.SIGSTOP)  # one card alone would be a difference
         for card in (FIRST, SECOND):
             machine.host.bind(card, bound)
+        machine.agent.process.send_signal(signal.SIGCONT)
         machine.offers(offered)
     machine.reaches("success")
 
