@@ -14,9 +14,12 @@ IMAGE := dist/accelnode-$(VERSION)-image.tar
 run: $(VENV)/.ready
 	@$(BIN)/accelnode run --or-sample
 
+# The tests start hundreds of processes, each of which would compile its imports again.
+test test-lab soak: export PYTHONDONTWRITEBYTECODE :=
+
 # Four at a time on any machine: many tests wait for a deadline or a poll.
 test: lint
-	$(BIN)/pytest --ignore tests/lab --numprocesses 4
+	$(BIN)/pytest --ignore tests/lab --numprocesses 4 --dist worksteal -o tmp_path_retention_policy=failed
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

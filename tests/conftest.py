@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import tempfile
@@ -13,6 +14,10 @@ from tests.support.kubelet import FakeKubelet
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every module and test again
 
 
 @pytest.hookimpl(wrapper=True)
