@@ -54,17 +54,22 @@ def test_without_root_acs_is_unknown_and_nothing_is_broken(node):
     assert {resource["allocatable"] for resource in report["resources"]} == {None}
 
 
+def slow(*case):
+    """No kernel event announces these, so they wait for a rescan."""
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("code", "subject", "status", "damage", "repair"),
     [
-        ("acs-redirect", "0001:02:01.0", 1, f"{BUS} 0001:02:01.0 redirect=1", f"{BUS} 0001:02:01.0"),
-        ("link-degraded", "0002:04:00.0", 0, f"{BUS} 0002:04:00.0 generation=4", f"{BUS} 0002:04:00.0"),
-        (
+        slow("acs-redirect", "0001:02:01.0", 1, f"{BUS} 0001:02:01.0 redirect=1", f"{BUS} 0001:02:01.0"),
+        slow("link-degraded", "0002:04:00.0", 0, f"{BUS} 0002:04:00.0 generation=4", f"{BUS} 0002:04:00.0"),
+        slow(
             *("rdma-port-down", "mlx5_1/1", 1),
             "echo 0002:04:00.0 > /sys/module/mlx5_ib/parameters/port_down",
             "echo > /sys/module/mlx5_ib/parameters/port_down",
         ),
-        (
+        slow(
             "rdma-namespace-exclusive",
             "ib_core",
             1,
