@@ -24,12 +24,21 @@ def partitionable(vendor: VendorFacts) -> list[Device]:
     return [card for card in cards if card.function.driver and not card.identity.refusal]
 
 
+def bindings_of(vendor: VendorFacts) -> dict[str, int | None]:
+    return {str(card.address): card.function.binding for card in partitionable(vendor)}
+
+
+def awaits_layout(state: VendorState) -> bool:
+    """Whether a card is kept from pods until its layout holds."""
+    return any(each.verdict.reason == REPARTITIONING for each in state.devices)
+
+
 def withheld(vendor: VendorFacts, memory: Memory) -> set[str]:
     """A card that its driver has just taken has no instances, and waits until it has been compared."""
     status = memory.boot.layouts.get(vendor.name)
     if status is None:
         return set()
-    bindings = {str(card.address): card.function.binding for card in partitionable(vendor)}
+    bindings = bindings_of(vendor)
     # A snapshot keeps no binding.
     return {
         address for address, now in bindings.items() if status.released.get(address, -1) not in (None, now)
@@ -54,7 +63,7 @@ def note_layouts(
     """Offers the cards that no layout is asked for, and those that a change has finished with."""
     change, statuses = memory.boot.relayout, {}
     for vendor in facts.vendors:
-        name, bindings = vendor.name, {str(c.address): c.function.binding for c in partitionable(vendor)}
+        name, bindings = vendor.name, bindings_of(vendor)
         own = change if change and change.vendor == name else None
         if not (config.vendor(name).mig_layouts.enabled or own):
             continue
@@ -148,7 +157,7 @@ def _missing_nodes(vendor: VendorFacts) -> list[str]:
 def explain_offers(state: VendorState) -> VendorState:
     """A resource that has no usable device for want of the layout says so."""
     layout = state.components.get("mig")
-    if layout is None or not any(each.verdict.reason == REPARTITIONING for each in state.devices):
+    if layout is None or not awaits_layout(state):
         return state
 
     def explained(verdict: Verdict) -> Verdict:

@@ -18,9 +18,10 @@ from agent.cluster.service import ClusterService
 from agent.cluster.turns import Turns
 from agent.concurrency import Broadcast, backoff, in_thread
 from agent.decide.intents import is_still_asked
+from agent.decide.layouts import awaits_layout
 from agent.maintenance.assess import Subject, countermanded
 from agent.maintenance.install import KILL_AFTER
-from agent.maintenance.steps import StepError, Steps, awaits_layout
+from agent.maintenance.steps import StepError, Steps
 from agent.memory import RELOAD_STEPS, Memory, Outcome, Reload, ReloadStep
 from agent.settings import Settings
 from agent.state import NodeState
@@ -260,7 +261,8 @@ class Reloader:
         subject = subject_of(self._agent, reload.vendor)
         version = (subject and subject.vendor.driver.version) or "the driver"
         if reload.failure:
-            rest = ", without the GPUs that lack their layout" * bool(subject and awaits_layout(subject))
+            lacking = subject and awaits_layout(subject.verdicts)
+            rest = ", without the GPUs that lack their layout" if lacking else ""
             message = f"{reload.failure.rstrip('.')}. The node is back in service{rest}"
             await self._close(reload, "failed", message)
         else:

@@ -16,7 +16,7 @@ from agent.cluster.pods import Pod, evict, list_pods
 from agent.cluster.writes import Write
 from agent.concurrency import in_thread
 from agent.config import ReloadOptions
-from agent.decide.layouts import REPARTITIONING
+from agent.decide.layouts import awaits_layout
 from agent.maintenance.assess import DRIVER_POD, Subject, would_lose
 from agent.maintenance.install import InstallError
 from agent.memory import Reload, ReloadStep
@@ -144,17 +144,13 @@ class Steps(Struct, frozen=True):
         # Only the vendor's library can tell that the new driver has lost the cards.
         if (readings := components.get("metrics")) and readings.reason == "starting":
             return readings.message
-        if (layout := components.get("mig")) and awaits_layout(self.subject):
+        # Unloading removes the MIG instances.
+        if (layout := components.get("mig")) and awaits_layout(self.subject.verdicts):
             if layout.state == "failed":  # no other node should follow
                 raise StepError(layout.message)
             return layout.message
         plugin = components.get("device-plugin")
         return plugin.message if plugin and plugin.reason in ("registering", "no-devices") else None
-
-
-def awaits_layout(subject: Subject) -> bool:
-    """Unloading removes the MIG instances."""
-    return any(each.verdict.reason == REPARTITIONING for each in subject.verdicts.devices)
 
 
 async def write_node(subject: Subject, plan: Callable[[Node], Write | None]) -> None:

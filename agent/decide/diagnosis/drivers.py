@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from agent.decide import silence
 from agent.decide.diagnosis.case import Case
+from agent.decide.layouts import awaits_layout
 from agent.state import Finding, Severity, VendorState
 from modules.explain import SIGN_IT
 from modules.plan import Step, unusable_rule
@@ -107,8 +108,7 @@ def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Fin
 
 def _layout(case: Case, state: VendorState) -> Iterator[Finding]:
     if (layout := state.components.get("mig")) and layout.state == "failed":
-        costs_cards = any(each.verdict.reason == "repartitioning" for each in state.devices)
-        yield from_verdict(layout, state.name, "error" if costs_cards else "warning")
+        yield from_verdict(layout, state.name, "error" if awaits_layout(state) else "warning")
     served = (offer for offer in state.offers if state.resources[offer.resource].state == "ready")
     offered = {device.card for offer in served for device in offer.devices.values() if device.healthy}
     divided = [str(each.device.address) for each in state.devices if each.device.partitions]

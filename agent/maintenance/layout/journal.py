@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from agent.config import ReloadOptions
-from agent.decide.layouts import partitionable
+from agent.decide.layouts import bindings_of
 from agent.maintenance.assess import Subject, countermanded
 from agent.maintenance.layout.assess import Assessment, vendor_module
 from agent.memory import LAYOUT_STEPS, KeptLayout, LayoutChange, LayoutStatus, Memory
@@ -64,7 +64,7 @@ def record(
         return memory.with_layout_status(vendor, name=name, verdict=failure, failure=failure)
 
     changing = {address: found.wanted[address] for address in found.changing}
-    bindings = {str(card.address): card.function.binding for card in partitionable(subject.vendor)}
+    bindings = bindings_of(subject.vendor)
     settled = {at: each for at, each in bindings.items() if at not in changing and at not in found.unread}
     holding = {address: each for address, each in found.wanted.items() if address not in changing}
     memory = memory.with_layout_status(vendor, released=before.released | settled)
