@@ -42,7 +42,7 @@ def test_a_host_without_cards_idles_and_keeps_watching(host, agent):
 
 def test_wait_files_status_and_metrics_follow_the_kernel(healthy, agent):
     agent.start()
-    assert accelnode("status", *agent.common).returncode == 0
+    becomes(lambda: accelnode("status", *agent.common).returncode, 0)  # after the first readings
     assert agent.metrics()["accelnode_module_loaded{module=nvidia_peermem,vendor=nvidia}"] == 1
 
     healthy.unload("nvidia_peermem")

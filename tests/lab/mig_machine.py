@@ -19,6 +19,8 @@ from tests.support.waiting import becomes, eventually
 
 CARDS = FIRST, SECOND = [Card(NVIDIA, number, 0, 0x10 + 2 * number) for number in range(2)]
 LABEL, STATE = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
+# By the label's value. Only NVIDIA's MIG Manager writes `rebooting`.
+STATES = {"pending": "waiting", "success": "ready", "failed": "failed", "rebooting": "skipped"}
 GPU, SMALL, LARGE = "nvidia.com/gpu", "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
 LAYOUTS = """\
 version: v1
@@ -120,9 +122,13 @@ class Machine:
         self.cluster.kubectl("label", "node", self.name, "--overwrite", *labels)
 
     def reaches(self, state, reason=None):
+        """Waits for the label and for /status, since either can show a change first."""
+
         def holds():
             verdict = self.agent.component("nvidia.mig")
-            assert self.cluster.labels(self.name).get(STATE) == state, verdict
+            assert (self.cluster.labels(self.name).get(STATE), verdict["state"]) == (state, STATES[state]), (
+                verdict
+            )
             assert reason in (None, verdict["reason"]), verdict
             return verdict
 

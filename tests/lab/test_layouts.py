@@ -52,7 +52,8 @@ def take_the_turn(cluster):
 def test_a_label_changes_one_card_and_moves_only_its_pod(machine, cluster):
     machine.start()
     machine.offers({GPU: 2})
-    assert (machine.agent.reason("nvidia.mig"), STATE in cluster.labels(machine.name)) == ("no-layout", False)
+    becomes(lambda: machine.agent.reason("nvidia.mig"), "no-layout")
+    assert STATE not in cluster.labels(machine.name)
     machine.add_pod("stays", GPU, FIRST.id)
     machine.add_pod("moves", GPU, SECOND.id)
 
@@ -293,7 +294,7 @@ def test_it_keeps_off_where_the_mig_manager_runs(machine, cluster):
     eventually(lambda: subprocess.run(alone).returncode == 1)
     machine.label("nvidia.com/gpu.deploy.device-plugin=paused-for-mig-change")
     eventually(lambda: subprocess.run(alone).returncode == 0)
-    assert "MIG Manager is changing" in machine.agent.component("nvidia.driver")["message"]
+    eventually(lambda: "MIG Manager is changing" in machine.agent.component("nvidia.driver")["message"])
     machine.offers({})
     machine.label("nvidia.com/gpu.deploy.device-plugin=true")
     machine.offers({GPU: 2})
