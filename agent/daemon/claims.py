@@ -96,7 +96,8 @@ class ClaimService:
                 asked = printable(f"{namespace}/{name}")
                 raise AssignmentError(f"the claim {asked} is gone, or has no device of this node")
             others = await self._still_held(uid, claim)
-            devices = agent.state.claimable if agent.state else {}
+            state = self._state or agent.state  # the agent's own lags while its files are written
+            devices = state.claimable if state else {}
             if reason := objection(claim, others, devices, known=uid in agent.memory.claims):
                 raise AssignmentError(reason)
             if not await agent.commit(lambda memory: replace(memory, claims=others | {uid: claim})):

@@ -84,3 +84,35 @@ def test_a_pod_deleted_by_force_keeps_its_card_until_it_has_ended(start, world, 
     assert prepare(kubelet, second) == f"{GPU} is still held by the claim default/first"
     host.remove(f"/sys/fs/cgroup/kubepods/pod{pod}")
     assert prepare(kubelet, second) == [GPU]
+
+
+# The disk takes no bad news while the file `stall` is beside this one.
+SLOW_DISK = """
+import pathlib, sys, time
+if "run" in sys.orig_argv:
+    from agent.daemon.outputs import FileOutputs
+    write, stall = FileOutputs.write, pathlib.Path(__file__).with_name("stall")
+    def write_late(files, state, *rest):
+        while stall.exists() and any(each.trouble for each in state.claimable.values()):
+            time.sleep(0.05)
+        write(files, state, *rest)
+    FileOutputs.write = write_late
+"""
+
+
+def test_a_withdrawn_card_is_refused_before_the_disk_knows(start, world, cluster, host, kubelet, monkeypatch):
+    def is_published():
+        return GPU in cluster.kubectl("get", "resourceslices", "--output=json")
+
+    (world.agent.directory / "sitecustomize.py").write_text(SLOW_DISK)
+    monkeypatch.setenv("PYTHONPATH", str(world.agent.directory))
+    claim, _ = allocate(world, cluster, "late")
+    start()
+    becomes(is_published, True, 60)
+    (stall := world.agent.directory / "stall").touch()
+    try:
+        host.remove("/dev/nvidia0")
+        becomes(is_published, False, 60)
+        assert prepare(kubelet, claim).startswith(f"{GPU} is not usable: ")
+    finally:
+        stall.unlink()
