@@ -45,7 +45,7 @@ def test_a_new_boot_corrects_the_flags_at_once(world, cluster, host):
     host.unload("nvidia_peermem", "nvidia_uvm", "nvidia")
     world.start("labels: {graceSeconds: 3600}")
     world.reaches("accelnode.io/wait", "true")
-    becomes(lambda: cluster.condition(world.name)["status"], "False")
+    becomes(lambda: cluster.condition(world.name).get("status"), "False")
     assert cluster.labels(world.name)["network.nvidia.com/operator.mofed.wait"] == "false"
 
 
