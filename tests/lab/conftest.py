@@ -16,6 +16,7 @@ CLONE_NEWNET = 0x40000000
 SECOND_LAB = {
     *("test_chart_rendering", "test_claim_protocol", "test_cluster", "test_dashboard", "test_hami_protocol"),
     *(
+        "test_allocation",
         "test_chart",
         "test_check",
         "test_dra",

@@ -82,6 +82,7 @@ def test_soft_roce_carries_real_data_and_each_way_to_fail_is_its_cards_own(node,
     assert [each["name"] for each in json.loads(summary)["vendors"] if each.get("proven")] == ["nvidia"]
 
 
+@pytest.mark.slow
 def test_soft_roce_check_leaves_busy_cards_alone_and_gives_its_own_back_when_killed(node, cluster):
     node.start_pod("busy", {"nvidia.com/gpu": 1}, "true")
     busy = soon(lambda: [each["address"] for each in node.devices() if each["pods"]])[0]

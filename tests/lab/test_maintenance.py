@@ -71,6 +71,7 @@ def test_a_driver_is_upgraded_under_a_pod_and_goes_back_with_a_kill_at_every_ste
     turns(lambda: cluster.labels()["accelnode.io/nvidia.wait"], "false")
 
 
+@pytest.mark.slow
 def test_a_disruption_budget_blocks_it_cleanly_and_an_administrators_cordon_stays(node, cluster):
     node.start_pod("guarded", {"cambricon.com/mlu": 1})
     guarded, module = node.life("guarded"), node.sh("stat -c %i /sys/module/cambricon_drv")
@@ -122,6 +123,7 @@ def test_a_reload_is_refused_before_anything_changes(node, cluster, vendor, obst
     assert (node.is_healthy(), cluster.is_cordoned()) == (True, False)
 
 
+@pytest.mark.slow
 def test_the_rdma_stack_is_reloaded_with_no_agent_running(node):
     module = node.sh("systemctl stop accelnode; stat -c %i /sys/module/mlx5_core")
     assert "done: 24.10-1.1.4 is loaded and verified" in node.sh("accelnode reload mellanox")

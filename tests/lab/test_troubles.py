@@ -77,9 +77,9 @@ def slow(*case):
             "rdma system set netns shared",
         ),
         ("built-without-peer-api", "nvidia_peermem", 1, f"{use('stub')}; rmmod nvidia_peermem", ""),
-        ("peermem-conflict", "nvidia", 0, use("legacy"), ""),
-        ("reload-pending", "nvidia", 0, use("upgraded"), ""),
-        (
+        slow("peermem-conflict", "nvidia", 0, use("legacy"), ""),
+        slow("reload-pending", "nvidia", 0, use("upgraded"), ""),
+        slow(
             *("reboot-required", "nvidia", 1),
             f"touch {LIBRARY}.580.82.07; ln -sfr {LIBRARY}.580.82.07 {LIBRARY}.1",
             f"ln -sfr {LIBRARY}.570.133.20 {LIBRARY}.1; rm {LIBRARY}.580.82.07",
@@ -164,6 +164,7 @@ def test_all_in_use_and_a_stopped_agent_are_told_apart(node):
     assert step() == "kubelet-registration"
 
 
+@pytest.mark.slow
 def test_every_report_gives_the_same_answer_on_a_snapshot(node, monkeypatch):
     node.start_pod("holder", {"hygon.com/dcu": 2})
     node.sh(f"{BUS} 0001:02:01.0 redirect=1; {use('stale')}; {use('upgraded')}; rmmod nvidia_peermem")

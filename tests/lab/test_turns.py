@@ -79,6 +79,7 @@ def cordoned(cluster):
     return [name for name in DRIVERS if cluster.is_cordoned(name)]
 
 
+@pytest.mark.slow
 def test_a_rollout_installs_node_by_node_and_a_failed_install_stops_it(fleet, cluster):
     fleet.sh("touch /tmp/broken")
     stopped = cluster.plugin("rollout", "start", "acme", "-o", "json")
@@ -98,6 +99,7 @@ def test_a_rollout_installs_node_by_node_and_a_failed_install_stops_it(fleet, cl
     assert (cordoned(cluster), cluster.kubectl("get", *LEASES, "--output=name")) == ([], "")
 
 
+@pytest.mark.slow
 def test_silence_or_a_cancelled_reload_stops_the_rest_and_cancel_calls_them_off(fleet, cluster):
     def standing():
         return json.loads(cluster.plugin("rollout", "status", "acme", "-o", "json").stdout)
