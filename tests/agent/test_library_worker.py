@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from collections import Counter
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -183,10 +184,18 @@ def test_only_a_source_that_fails_as_a_whole_is_asked_less_often(nvidia, monkeyp
 
 
 def test_workers_leave_no_descriptor_behind(nvidia):
+    def descriptors():
+        """By target, since those of earlier tests may close meanwhile."""
+        found = Counter()
+        for name in os.listdir("/proc/self/fd"):
+            with suppress(FileNotFoundError):
+                found[os.readlink(f"/proc/self/fd/{name}")] += 1
+        return found
+
     sample(nvidia)
-    before = len(os.listdir("/proc/self/fd"))
+    before = descriptors()
     sample(nvidia, "", "crash", "no-driver", f"crash@{SECOND}")
-    assert len(os.listdir("/proc/self/fd")) == before
+    assert descriptors() <= before
 
 
 def test_a_sample_of_the_first_release_counts_as_checked():
