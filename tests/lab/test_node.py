@@ -162,7 +162,7 @@ def test_an_agent_restart_changes_nothing(node, cluster):
 @pytest.mark.parametrize(
     ("variant", "reason", "evidence"),
     [
-        pytest.param("stub", "built-without-peer-api", "Invalid argument", marks=pytest.mark.slow),
+        ("stub", "built-without-peer-api", "Invalid argument"),
         ("stale", "rdma-stack-mismatch", "disagrees about version of symbol ib_register_peer_memory_client"),
     ],
 )
