@@ -126,9 +126,8 @@ class Machine:
 
         def holds():
             verdict = self.agent.component("nvidia.mig")
-            assert (self.cluster.labels(self.name).get(STATE), verdict["state"]) == (state, STATES[state]), (
-                verdict
-            )
+            assert self.cluster.labels(self.name).get(STATE) == state, verdict
+            assert verdict["state"] == STATES[state], verdict
             assert reason in (None, verdict["reason"]), verdict
             return verdict
 
