@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import Empty
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 from agent import __version__
 from agent.cluster.backoff import Backoff
@@ -19,12 +19,13 @@ from agent.cluster.errors import ApiError as ApiError
 from agent.cluster.errors import from_response, from_status, printable
 
 if TYPE_CHECKING:
-    from kubernetes.client import ApiClient
+    from agent.cluster.lean_client import RESTClientObject
 
 Json = dict[str, Any]
 RequestMeter = Callable[[str, str], None]  # method, status code
 
 MERGE = "application/merge-patch+json"
+_USER_AGENT = f"accelnode/{__version__}"
 _DEADLINE = 10.0
 _CREDENTIALS_LIFETIME = 60.0
 _ANSWER_BYTES = 64 << 20  # of one answer, or of one event of a watch
@@ -37,7 +38,7 @@ class Api:
         self._kubeconfig = kubeconfig
         self._meter = meter
         self._lock = threading.Lock()
-        self._client: ApiClient | None = None
+        self._client: RESTClientObject | None = None
         self._connected_at = 0.0
 
     def request(
@@ -103,16 +104,16 @@ class Api:
         content_type: str,
         silence: float,
     ) -> Iterator[Any]:
-        # Imported here, in a worker thread: it takes half a second that the kubelet should not wait for.
-        from kubernetes.client.exceptions import ApiException
+        # Imported here, in a worker thread, so that the first device list does not wait for them.
         from urllib3.exceptions import HTTPError
 
-        def send(client: ApiClient) -> Any:
-            headers = {"Accept": "application/json", "Content-Type": content_type}
-            request = client.param_serialize(
-                method, path, None, list(query.items()), headers, body, auth_settings=["BearerToken"]
-            )
-            response = client.call_api(*request, _request_timeout=(_DEADLINE, silence)).response
+        from agent.cluster.lean_client import ApiException
+
+        def send(client: RESTClientObject) -> Any:
+            url = f"{client.configuration.host}{path}{'?' if query else ''}{urlencode(query)}"
+            headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": _USER_AGENT}
+            headers |= {each["key"]: each["value"] for each in client.configuration.auth_settings().values()}
+            response = client.request(method, url, headers, body, None, (_DEADLINE, silence)).response
             self._meter(method, str(response.status))
             return response
 
@@ -136,7 +137,7 @@ class Api:
             if response is not None:
                 response.close()
 
-    def _connect(self, *, afresh: bool = False) -> ApiClient:
+    def _connect(self, *, afresh: bool = False) -> RESTClientObject:
         """The client reads a kubeconfig's token file and certificates once, so it is built anew."""
         with self._lock:
             if (
@@ -161,23 +162,27 @@ def pages(api: Api, path: str, query: Mapping[str, str], size: int) -> Iterator[
         query = {**query, "continue": token}
 
 
-def _new_client(kubeconfig: Path | None) -> ApiClient:
-    from kubernetes import config
-    from kubernetes.client import ApiClient, Configuration
+def _new_client(kubeconfig: Path | None) -> RESTClientObject:
     from urllib3.util import create_urllib3_context
+
+    from agent.cluster.lean_client import (
+        Configuration,
+        RESTClientObject,
+        load_incluster_config,
+        load_kube_config,
+    )
 
     configuration = Configuration(retries=False)
     if kubeconfig and not kubeconfig.is_file():
         raise ApiError(f"the kubeconfig {kubeconfig} does not exist")
     try:
         if kubeconfig:
-            config.load_kube_config(str(kubeconfig), client_configuration=configuration, persist_config=False)
+            load_kube_config(str(kubeconfig), client_configuration=configuration, persist_config=False)
         else:
-            config.load_incluster_config(client_configuration=configuration)
+            load_incluster_config(client_configuration=configuration)
     except Exception as error:  # the loader lets through whatever a malformed file causes
         raise ApiError(f"{kubeconfig or 'the service account'} cannot be used: {printable(error)}") from None
-    client = ApiClient(configuration)
-    client.user_agent = f"accelnode/{__version__}"
+    client = RESTClientObject(configuration)
     if configuration.verify_ssl:
         # Python 3.13 refuses the certificates of older EKS and GKE clusters, which lack key identifiers
         # and which the kubelet accepts. The chain and the host name are still checked.
@@ -185,13 +190,13 @@ def _new_client(kubeconfig: Path | None) -> ApiClient:
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         if not configuration.ssl_ca_cert:
             context.load_default_certs()
-        client.rest_client.pool_manager.connection_pool_kw["ssl_context"] = context
+        client.pool_manager.connection_pool_kw["ssl_context"] = context
     return client
 
 
-def _close_idle_connections(client: ApiClient) -> None:
+def _close_idle_connections(client: RESTClientObject) -> None:
     """A watch keeps an old pool alive for minutes. Closing the whole pool could fail a request in flight."""
-    pools = client.rest_client.pool_manager.pools
+    pools = client.pool_manager.pools
     for pool in filter(None, map(pools.get, pools.keys())):
         with suppress(Empty):
             while pool.pool is not None:
