@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric
-from prometheus_client.registry import Collector
+from collections.abc import Mapping, Sequence
 
 from agent.config import MetricsConfig
 from agent.metrics import CONTENT_TYPE
@@ -14,18 +10,13 @@ from agent.metrics.compatible import compatible_families
 from agent.metrics.counters import Counter
 from agent.metrics.readings import health_metrics, measured, reading_metrics
 from agent.metrics.state import state_metrics
+from agent.metrics.text import PageWriter
 from agent.state import NodeState, Sample
 from modules.verdict import Verdict
 
 __all__ = ["CONTENT_TYPE", "node_page"]
 
-
-class _Families(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
-
-    def collect(self) -> Iterable[Metric]:
-        return (family for family in self._families if family.samples)
+_writer = PageWriter()
 
 
 def node_page(
@@ -55,7 +46,7 @@ def node_page(
             log_readable=log_readable,
         ),
     )
-    page = generate_latest(_Families(families))
+    page = _writer.write(family for family in families if family.samples)
     # The library would add _total to a counter's name, and the vendors' exporters do not.
     for name in (counter.field for counter in counters if counter.type == "counter"):
         page = page.replace(f"# TYPE {name} gauge\n".encode(), f"# TYPE {name} counter\n".encode())

@@ -149,12 +149,14 @@ def _family(name: str, about: str, labels: tuple[str, ...]) -> CounterMetricFami
 def _families(
     table: Sequence[Series], names: Sequence[str], rows: Sequence[tuple[list[str], Mapping[str, float]]]
 ) -> Iterator[Metric]:
+    labelled = [(dict(zip(names, labels, strict=True)), values) for labels, values in rows]
     for series in table:
-        family = _family(series.name, series.about, (*names, *filter(None, [series.label])))
-        for labels, values in rows:
+        family, name = _family(series.name, series.about, ()), f"accelnode_{series.name}"
+        for labels, values in labelled:
             for reading, label in series.readings.items():
                 if reading in values:
-                    family.add_metric([*labels, label], values[reading])
+                    own = labels | {series.label: label} if series.label else labels
+                    family.add_sample(name, own, values[reading])
         yield family
 
 
@@ -173,10 +175,11 @@ def reading_metrics(devices: list[Measured]) -> Iterator[Metric]:
             if counter in counts:
                 family.add_metric(labels, counts[counter])
         yield family
-    family = _family("rdma_port_errors_total", "The port's error counters.", (*_PORT, "counter"))
+    family = _family("rdma_port_errors_total", "The port's error counters.", ())
     for labels, counts in ports:
+        port = dict(zip(_PORT, labels, strict=True))
         for counter in (name for name in counts if name not in RDMA_TRAFFIC):
-            family.add_metric([*labels, counter], counts[counter])
+            family.add_sample(f"{family.name}_total", port | {"counter": counter}, counts[counter])
     yield family
 
 

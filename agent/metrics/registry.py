@@ -6,6 +6,7 @@ import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,8 @@ from agent import __version__
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
+
+    from agent.metrics.text import PageWriter
 
 _BUCKETS = (0.0001, 0.001, 0.01, 0.1, 1.0)
 _COUNTERS = {
@@ -30,11 +33,17 @@ class Metrics:
         self._rpc_seconds: dict[str, float] = defaultdict(float)
 
     def page(self) -> bytes:
-        from prometheus_client import PROCESS_COLLECTOR, generate_latest
+        from prometheus_client import PROCESS_COLLECTOR
 
         with self._lock:
-            own = generate_latest(self)
-        return generate_latest(PROCESS_COLLECTOR) + own
+            own = list(self.collect())
+        return self._writer.write([*PROCESS_COLLECTOR.collect(), *own])
+
+    @cached_property
+    def _writer(self) -> PageWriter:
+        from agent.metrics.text import PageWriter
+
+        return PageWriter()
 
     def collect(self) -> Iterator[Metric]:
         from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, InfoMetricFamily

@@ -13,10 +13,12 @@ from modules.verdict import State, Verdict
 
 def gauge(name: str, about: str, labels: str, rows: Iterable[tuple[object, ...]]) -> GaugeMetricFamily:
     """Each row is the label values, then the sample. An unknown label is empty."""
-    family = GaugeMetricFamily(f"accelnode_{name}", about, labels=labels.split())
+    family = GaugeMetricFamily(f"accelnode_{name}", about)
+    names = labels.split()
     for *values, sample in rows:
         assert isinstance(sample, (int, float))
-        family.add_metric(["" if value is None else str(value) for value in values], sample)
+        texts = ["" if value is None else str(value) for value in values]
+        family.add_sample(family.name, dict(zip(names, texts, strict=False)), sample)
     return family
 
 
