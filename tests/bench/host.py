@@ -39,9 +39,15 @@ class Server(FakeHost):
             self._add_pair(index)
         for index in range(virtual_functions):
             self._add_virtual_function(index)
-        for index in range(functions - len(os.listdir(root / "sys/bus/pci/devices"))):
-            self.function(_address(1, index), "8086:3251", "088000", numa_node=index % 2)
+        self._chipset = 0
+        self.fill(functions)
         self._add_modules()
+
+    def fill(self, functions):
+        """Adds the chipset's functions, until the bus has that many in all."""
+        for _ in range(functions - len(os.listdir(self.root / "sys/bus/pci/devices"))):
+            self.function(_address(1, self._chipset), "8086:3251", "088000", numa_node=self._chipset % 2)
+            self._chipset += 1
 
     def _add_pair(self, index):
         port, switch, to_gpu, to_nic, gpu, nic = (

@@ -13,9 +13,9 @@ from statistics import median
 from agent.kubelet.wire import device_plugin as wire
 from tests.bench import flood
 from tests.bench.cluster import Cluster
-from tests.bench.host import CARDS, DRIVER_VERSION, Server, announce
+from tests.bench.host import CARDS, DRIVER_VERSION, FUNCTIONS, Server, announce
 from tests.bench.kubelet import TimedKubelet
-from tests.bench.processes import cpu_seconds, family, pss
+from tests.bench.processes import cpu_seconds, family, kernel_pss, pss
 from tests.bench.registration import registration
 from tests.bench.report import Result, against, ms, progress
 from tests.lab.control_plane import end
@@ -74,14 +74,17 @@ class Bench:
         self.host.bring_to_life()
         self.kubelet, self.floor_kubelet = (TimedKubelet(directory / name) for name in ("kubelet", "floor"))
         (directory / "config.yaml").touch()
-        self.agent = Program(
-            directory / "agent.log",
+        on_any_host = (
             *(ACCELNODE, "run", "--require-live", "--host-root", self.host.root),
             *("--config", directory / "config.yaml", "--listen", f"127.0.0.1:{AGENT_PORT}"),
             *("--state-dir", directory / "state", "--run-dir", directory / "run"),
+        )
+        in_cluster = (
             *("--kubelet-dir", self.kubelet.root, "--device-plugin-dir", self.kubelet.directory),
             *("--kubeconfig", self.cluster.agents_kubeconfig, "--node-name", "bench"),
         )
+        self.agent = Program(directory / "agent.log", *on_any_host, *in_cluster)
+        self._lone_agent = Program(directory / "lone-agent.log", *on_any_host)
         self.floor = Program(
             directory / "floor.log", sys.executable, "-m", "tests.bench.floor", self.floor_kubelet.directory
         )
@@ -91,7 +94,14 @@ class Bench:
             # That collector would talk to this machine's systemd.
             *(f"--web.listen-address=127.0.0.1:{EXPORTER_PORT}", "--no-collector.systemd"),
         )
-        for each in (self.kubelet, self.floor_kubelet, self.agent, self.floor, self.exporter):
+        for each in (
+            self.kubelet,
+            self.floor_kubelet,
+            self.agent,
+            self._lone_agent,
+            self.floor,
+            self.exporter,
+        ):
             stack.callback(each.stop)
         self.exporter.start()
         for _ in range(2):  # the first start compiles the bytecode
@@ -126,7 +136,7 @@ class Bench:
 
     def restart(self):
         ours, floor = interleaved(RESTARTS, self._restart_agent, self._restart_floor)
-        yield against("Restart to first device list", ours, "floor", floor, 3)
+        yield against("Restart to first device list", ours, "floor", floor, 2)
 
     def _compare(self, what, limit, *call):
         timers = (kubelet.timer(*call) for kubelet in (self.kubelet, self.floor_kubelet))
@@ -136,7 +146,7 @@ class Bench:
     def calls(self):
         ids = [uuid_of(minor) for minor in range(CARDS)]
         request = wire.AllocateRequest(containers=[{"ids": ids[:1]}])
-        yield self._compare("Allocate", 1.3, "Allocate", request, wire.AllocateResponse)
+        yield self._compare("Allocate", 1.2, "Allocate", request, wire.AllocateResponse)
         for size in (2, 4):
             request = wire.PreferenceRequest(containers=[{"available": ids, "size": size}])
             what = f"GetPreferredAllocation, {size} of {CARDS}"
@@ -159,7 +169,7 @@ class Bench:
 
         ours, theirs = interleaved(SCRAPES, timer(AGENT_PORT), timer(EXPORTER_PORT))
         name = f"node exporter, {series[EXPORTER_PORT]} series"
-        yield against(f"Scrape, {series[AGENT_PORT]} series", ours, name, theirs, 1)
+        yield against(f"Scrape, {series[AGENT_PORT]} series", ours, name, theirs, 0.5)
 
     def _change(self, bound, events):
         """Seconds from the first event about a GPU's driver until the kubelet knows."""
@@ -171,6 +181,16 @@ class Bench:
         return self.kubelet.told(CARDS if bound else CARDS - 1) - began
 
     def event(self):
+        yield self._event("Kernel event to kubelet told")
+
+    def large(self):
+        """The same event among ten times as many PCI functions."""
+        self.agent.stop()
+        self.host.fill(10 * FUNCTIONS)
+        self._restart_agent()
+        yield self._event(f"Kernel event to kubelet told, among {10 * FUNCTIONS:,} PCI functions")
+
+    def _event(self, what):
         times = []
         for _ in range(15):
             time.sleep(0.5)
@@ -178,7 +198,7 @@ class Bench:
             self._change(True, 1)
             self._settle()
         figure = f"{ms(median(times))}, slowest {ms(max(times))}"
-        yield Result("Kernel event to kubelet told", figure, "", None, "at most 10 ms", median(times) <= 0.01)
+        return Result(what, figure, "", None, "at most 10 ms", median(times) <= 0.01)
 
     def registration(self):
         yield from registration(self, f"http://127.0.0.1:{AGENT_PORT}")
@@ -202,7 +222,7 @@ class Bench:
         before, later, floor = after(EVENTS // 5), after(EVENTS), pss(self.floor.pid)
         figure, comparison = f"{later:.1f} MiB", f"floor: {floor:.1f} MiB"
         yield Result(
-            "Memory, all three processes", figure, comparison, later / floor, "at most 90 MiB", later <= 90
+            "Memory, all three processes", figure, comparison, later / floor, "at most 75 MiB", later <= 75
         )
         yield Result(
             f"Memory over {EVENTS:,} events",
@@ -212,6 +232,24 @@ class Bench:
             "within 1 MiB",
             later - before <= 1,
         )
+
+    def bare_metal(self):
+        """No cluster, no kubelet and no vendor's library. It is scraped, as it would be."""
+        self.agent.stop()
+        self.floor.stop()  # or it would take a share of the libraries' pages
+        libraries = self.host.root / "usr/lib64"
+        hidden = libraries.rename(libraries.with_name("hidden"))
+        self._lone_agent.start()
+        time.sleep(5)
+        assert "accelnode_rdma_port_receive" in fetch(f"http://127.0.0.1:{AGENT_PORT}/metrics")[1]
+        assert len(family(self._lone_agent.pid)) == 2
+        used, alone = kernel_pss(self._lone_agent.pid), pss(self._lone_agent.pid)
+        self._lone_agent.stop()
+        hidden.rename(libraries)
+        self._restart_floor()
+        self._restart_agent()
+        figure, comparison = f"{used:.1f} MiB", f"as if nothing else ran: {alone:.1f} MiB"
+        yield Result("Memory on bare metal", figure, comparison, None, "at most 40 MiB", used <= 40)
 
     def flood(self):
         return flood.measure(self)
@@ -225,7 +263,7 @@ class Bench:
         self._restart_agent()
         request = wire.AllocateRequest(containers=[{"ids": [uuid_of(0)]}])
         yield self._compare(
-            "Allocate, with a driver's files", 1.3, "Allocate", request, wire.AllocateResponse
+            "Allocate, with a driver's files", 1.2, "Allocate", request, wire.AllocateResponse
         )
 
     def idle(self):
@@ -237,14 +275,18 @@ class Bench:
             (cpu_seconds(pid) - used) / IDLE_SECONDS for pid, used in zip(pids, before, strict=True)
         )
         assert family(self.agent.pid) == workers
-        yield Result("Idle", f"{ours:.2%} of a core", f"floor: {floor:.2%}", None, "under 0.3%", ours < 0.003)
+        figure, comparison = f"{ours:.3%} of a core", f"floor: {floor:.3%}"
+        yield Result("Idle", figure, comparison, ours / floor, "at most 3 x", ours <= 3 * floor)
         total, writes = (sum(each.writes for each in self.cluster.requests(at)) for at in (0, since))
         assert total, "the audit log missed the agent's first writes"
         yield Result(f"API writes in {IDLE_SECONDS} idle seconds", str(writes), "", None, "none", not writes)
 
 
-# Memory comes when the parts before it have left their mark. The last one changes the host.
-PARTS = "restart", "idle", "calls", "scrape", "event", "registration", "memory", "flood", "files"
+# Memory comes when the parts before it have left their mark. The last two change the host.
+PARTS = (
+    *("restart", "idle", "calls", "scrape", "event", "registration"),
+    *("memory", "bare-metal", "flood", "files", "large"),
+)
 
 
 def measure(directory, parts):
@@ -255,7 +297,7 @@ def measure(directory, parts):
             bench = Bench(directory, stack)
             for part in (each for each in PARTS if each in parts):
                 progress(part)
-                results += getattr(bench, part)()
+                results += getattr(bench, part.replace("-", "_"))()
         except Exception:
             for log in directory.glob("*.log"):
                 progress(f"{log.name} ends with:\n{log.read_text()[-3000:]}")

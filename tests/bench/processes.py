@@ -39,6 +39,12 @@ def pss(pid):
     return (anonymous + files.total()) / 1024
 
 
+def kernel_pss(pid):
+    """MiB, as the kernel counts it: a page that several processes map is divided among them."""
+    rollups = (Path(f"/proc/{each}/smaps_rollup").read_text() for each in family(pid))
+    return sum(int(re.search(r"(?m)^Pss: +(\d+)", text)[1]) for text in rollups) / 1024
+
+
 def cpu_seconds(pid):
     """Of every thread that the family's processes have had. /proc has it only to 10 ms."""
     seconds, clock = 0.0, ctypes.c_int()
