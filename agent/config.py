@@ -1,7 +1,5 @@
 """The configuration file. docs/configuration.md is its reference."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
@@ -217,7 +215,7 @@ class Config(Section, frozen=True):
     check: CheckConfig = CheckConfig()
     slurm: SlurmConfig = SlurmConfig()
 
-    def deciding(self, base: Config) -> Config:
+    def deciding(self, base: "Config") -> "Config":
         """`base` with those of our settings that shape a report. None of them is a place to write to."""
         labels = replace(self.labels, feature_file=base.labels.feature_file)
         return replace(

@@ -11,11 +11,12 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from probes.devices import AddressText
-from probes.document import MAX_BYTES, Document, Section, closest, read_bounded, shaped
+from probes.document import Document, Section, closest, shaped
 from probes.facts import Device
 from probes.pci import PciAddress
 from probes.rdma import RdmaName
 from probes.shapes import HexId, ResourceName, is_resource_name
+from probes.text_files import MAX_BYTES, read_bounded
 
 log = logging.getLogger(__name__)
 

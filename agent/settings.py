@@ -200,7 +200,7 @@ def _resolve(
     options: Mapping[str, str | None], config_path: Path, copy: Path, text: ConfigText, document: Document
 ) -> Settings:
     optional = not options.get("config")
-    config = document.decode(Config)
+    config = Config() if document.empty else document.decode(Config)
 
     def option(name: str) -> str | None:
         value: str | None = options.get(name) or getattr(config, name)

@@ -15,8 +15,8 @@ from modules.modprobe import Load
 from modules.policy import Policy, held, installer_at_work, keeps_off, left_alone, opted_out, paused
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.facts import HostFacts, ModuleFacts, VendorFacts
+from probes.globs import matches
 from probes.gpudirect import dmabuf_suffices, limit_of, needs_peer_memory, uses_peer_api
-from probes.profile import matches
 from probes.topology import Topology, work_out
 
 Part = Literal["driver", "optional", "peermem"]

@@ -9,9 +9,9 @@ from modules.plan import held_by
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.document import Section
 from probes.facts import Device, VendorFacts
+from probes.globs import matches
 from probes.kernel import Kernel
 from probes.nodes import DeviceNode
-from probes.profile import matches
 
 FABRIC_DEADLINE = 300.0
 

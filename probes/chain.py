@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 
 from probes.facts import Device, ModuleFacts, ModuleFile
+from probes.globs import matches
 from probes.install_rules import name_of_file
 from probes.kernel import Kernel, module_name
 from probes.modprobe_config import ModprobeConfig, read_modprobe_config
 from probes.module_lookup import Lookup, drivers_for, look_up
 from probes.module_tree import ModuleTree
 from probes.pci import PciFunction
-from probes.profile import Profile, matches
+from probes.profile import Profile
 from probes.root import HostRoot
 
 Configs = Mapping[str, ModprobeConfig]  # by driver root: each has a modprobe.d of its own

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from probes.facts import Device
+from probes.globs import matches
 from probes.pci import PciAddress
-from probes.profile import DisplayRule, Profile, matches
+from probes.profile import DisplayRule, Profile
 
 _VGA = "0300"
 _MOST_ALIKE = 2  # more cards of one model were bought to compute

@@ -7,9 +7,6 @@ zero. Keys and choices match in any letter case. A no-break space is a space, ex
 from __future__ import annotations
 
 import copy
-import difflib
-import io
-import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cache
@@ -20,10 +17,14 @@ import msgspec
 import yaml
 from msgspec import Struct, inspect
 
+from probes.moved import moved
 from probes.text import safe_name
+from probes.text_files import MAX_BYTES, check_size, read_bounded, text_of
+from probes.text_files import DocumentError as DocumentError
 from probes.yaml_nodes import TooDeepError, compose, is_merge, is_null
 
-MAX_BYTES = 256 << 10
+__getattr__ = moved("probes.text_files", "decode_text", "file_stamp")
+
 MAX_DEPTH = 16
 # Both are counted with aliases and merges expanded.
 MAX_VALUES = 50_000
@@ -35,10 +36,6 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 _type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
 
 T = TypeVar("T")
-
-
-class DocumentError(Exception):
-    """Names the file, the place and the cause."""
 
 
 class Section(Struct, frozen=True, rename="camel"):
@@ -64,7 +61,7 @@ def shaped(
     A value that is one of `spellings` in another letter case becomes that.
     """
     known = {word.lower(): word for word in spellings}
-    extra = {"shape": re.compile(pattern), "lower": lower, "prefix": prefix, "spellings": known}
+    extra = {"shape": pattern, "lower": lower, "prefix": prefix, "spellings": known}
     return msgspec.Meta(description=description, extra=extra)
 
 
@@ -85,6 +82,8 @@ def shortened(text: str) -> str:
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib  # only a mistake needs it
+
     known = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(shortened(word).lower(), known, n=1, cutoff=cutoff)
     return known[close[0]] if close else None
@@ -94,44 +93,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     known = dict.fromkeys(choices)
     close = closest(word, known)
     return f"did you mean {close!r}?" if close else f"choose from {', '.join(known)}"
-
-
-def read_bounded(path: Path, limit: int) -> bytes:
-    """At most one byte past `limit`, so that the parser can tell a file that is too large."""
-    try:
-        with path.open("rb") as file:
-            return file.read(limit + 1)
-    except OSError as error:
-        raise DocumentError(f"{path}: {error.strerror}") from None
-
-
-def check_size(source: str, data: bytes, limit: int = MAX_BYTES) -> None:
-    if len(data) > limit:
-        size = f"{limit >> 10} KiB" if limit % (1 << 20) else f"{limit >> 20} MiB"
-        raise DocumentError(f"{source}: larger than the limit of {size}")
-
-
-def file_stamp(path: Path) -> tuple[int, int, int] | None:
-    """Changes with the file, also when a ConfigMap's symlink is switched to another."""
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def text_of(source: str, data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with any line ends."""
-    try:
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DocumentError(f"{source}:{line}: not UTF-8 text") from None
-
-
-def decode_text(source: str, data: bytes) -> str:
-    """With every no-break space as a plain one, so not for a format that has quoted values."""
-    return text_of(source, data).replace("\xa0", " ")
 
 
 _FIELDS: dict[int, tuple[inspect.StructType, dict[str, inspect.Field], list[inspect.Field]]] = {}
@@ -158,7 +119,6 @@ def _below(node: yaml.Node) -> Iterator[yaml.Node]:
 
 class Document:
     _SYNTAX = "YAML"
-    _TESTED = False
     _SPACES = "\xa0"  # what else counts as a space outside quotes
 
     def __init__(self, source: str, data: bytes) -> None:
@@ -388,7 +348,7 @@ class Document:
                 raise self.error(place, f"the key {field.encode_name!r} is required")
         try:
             section = kind.cls(**values)
-            if isinstance(section, Costly) and not self._TESTED:
+            if isinstance(section, Costly):
                 section.check()
             return section
         except ValueError as error:
@@ -412,7 +372,7 @@ class Document:
             value = (
                 (text.lower() if extra["lower"] else text).removeprefix(extra["prefix"]).replace("\xa0", " ")
             )
-            if not extra["shape"].fullmatch(value):
+            if not re.fullmatch(extra["shape"], value):
                 description = (kind.extra_json_schema or {})["description"]
                 raise self.error(place, f"{shortened(text)!r} is not {description}")
             return extra["spellings"].get(value.lower(), value)
@@ -439,28 +399,3 @@ class Document:
         ):
             return int(text) if whole else float(text)
         raise self.error(place, f"{shortened(text)!r} is not a {'whole ' * whole}number from {low} to {high}")
-
-
-class _PlainLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """It tags only what `Document` asks about, where PyYAML tries several expressions on each scalar."""
-
-    _TAGS = dict.fromkeys(("", "~", "null"), "tag:yaml.org,2002:null") | {"<<": "tag:yaml.org,2002:merge"}
-
-    def resolve(self, kind: type, value: str | None, implicit: tuple[bool, bool]) -> str:
-        return self._TAGS.get(value, "") if value is not None and implicit[0] else ""
-
-
-class ShippedDocument(Document):
-    """A file of our own, without the limits and the costly checks. A test reads each as a `Document` too."""
-
-    _TESTED = True
-
-    def _parse(self, data: bytes) -> yaml.Node | None:
-        top: yaml.Node | None = yaml.compose(data, _PlainLoader)
-        return top
-
-    def _count(self, place: str, *nodes: yaml.Node) -> None:
-        pass
-
-    def _enter(self, place: str, node: yaml.Node) -> str:
-        return place

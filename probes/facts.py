@@ -11,6 +11,7 @@ from probes.cdi import PinnedMajor
 from probes.cdi_hooks import HookProgram
 from probes.driver_files import DriverFile
 from probes.file_search import Unusable
+from probes.globs import matches
 from probes.installers import FoundRoot
 from probes.kernel import RDMA_MODULES, Kernel
 from probes.modprobe_config import ModprobeConfig
@@ -21,7 +22,7 @@ from probes.other_nics import OtherNic
 from probes.pci import PciAddress, PciFunction
 from probes.pcie import Route
 from probes.platform import Platform
-from probes.profile import CardFilter, Profile, Role, matches
+from probes.profile import CardFilter, Profile, Role
 from probes.rdma import RdmaPort
 from probes.slow_reads import Silence
 from probes.unknown import NotRead, Unknown, Unreadable, Unsupported

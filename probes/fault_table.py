@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 from msgspec import Struct
 
-from probes.document import MAX_BYTES, DocumentError, check_size, compiled, read_bounded, text_of
+from probes.document import DocumentError, compiled
 from probes.fault_rules import FaultSeverity
+from probes.text_files import MAX_BYTES, check_size, read_bounded, text_of
 from probes.vendors import files_named
 
 if TYPE_CHECKING:

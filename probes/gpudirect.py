@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Literal
 
 from probes.facts import Device, HostFacts, VendorFacts
-from probes.profile import Limit, LimitEffect, matches
+from probes.globs import matches
+from probes.profile import Limit, LimitEffect
 from probes.topology import Pair, Topology
 
 

@@ -10,7 +10,8 @@ from typing import BinaryIO
 from msgspec import Struct
 from msgspec.structs import replace
 
-from probes.profile import Driver, DriverRoot, matches
+from probes.globs import matches
+from probes.profile import Driver, DriverRoot
 from probes.root import HostRoot
 
 _LOCKED = b"locked\n"

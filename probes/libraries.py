@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from probes.file_search import FileSearch
-from probes.profile import matches
+from probes.globs import matches
 from probes.root import HostRoot
 
 _64_BIT = re.compile(r"/(lib64|(x86_64|aarch64)-linux-gnu)(/|$)")

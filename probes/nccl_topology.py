@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from xml.parsers import expat
 
 from msgspec import Struct
 
-from probes.document import DocumentError, check_size, read_bounded
+from probes.document import DocumentError
 from probes.pci import PciAddress
+from probes.text_files import check_size, read_bounded
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -45,6 +45,8 @@ def read_topology_file(path: Path) -> dict[PciAddress, StatedPlace]:
 
 
 def parse_topology(source: str, data: bytes) -> dict[PciAddress, StatedPlace]:
+    from xml.parsers import expat  # few hosts have such a file
+
     check_size(source, data, MAX_BYTES)
     parser = expat.ParserCreate()
     places: dict[PciAddress, StatedPlace] = {}

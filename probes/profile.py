@@ -1,13 +1,12 @@
 """What a vendor profile can say. docs/profiles.md is the reference for those who write one."""
 
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from msgspec import Meta
 
 from probes.document import Section, Words, compiled, shaped
 from probes.fault_rules import HealthRules
+from probes.globs import matches
 from probes.moved import moved
 from probes.shapes import (
     AcsBits,
@@ -78,10 +77,6 @@ ENV_VARIABLES = ("uuid", "address", "minor")
 ID_VARIABLES = (*ENV_VARIABLES, "resource")
 
 Replicas = Annotated[int, Meta(ge=1, le=1000)]
-
-
-def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 class DeviceFilter(Section, frozen=True, kw_only=True):

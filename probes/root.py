@@ -7,7 +7,6 @@ Names and text come out safe to print, and reads below /sys and /proc have a dea
 from __future__ import annotations
 
 import errno
-import fnmatch
 import io
 import os
 import stat
@@ -19,6 +18,7 @@ from typing import BinaryIO
 from msgspec import Struct
 from msgspec.structs import replace
 
+from probes.globs import matching
 from probes.kernel_files import DEADLINE, NoAnswerError, read_files
 from probes.recording import Recording
 from probes.text import real_name, safe_name, safe_text
@@ -107,9 +107,7 @@ class HostRoot(Struct, frozen=True):
             every = list(map(safe_name, os.listdir(self._visit(path))))
         except OSError:
             return None
-        names = sorted(
-            {name for each in patterns for name in fnmatch.filter(every, each)} if patterns else every
-        )
+        names = sorted(matching(every, patterns) if patterns else every)
         for name in names if self.recording else ():
             self.stat(f"{path}/{name}", follow=False)
         return names
@@ -290,7 +288,7 @@ class HostRoot(Struct, frozen=True):
             return (*self.cwd, path)
         done = [] if path.startswith("/") else list(self.cwd)
         ahead = _names(path)[::-1]
-        links = 0
+        links, top = 0, self.directory.rstrip("/")
         while ahead:
             name = ahead.pop()
             if name == "..":
@@ -300,11 +298,11 @@ class HostRoot(Struct, frozen=True):
             if not ahead and not follow:
                 break
             try:
-                target = safe_name(os.readlink(self._local(done)))
+                target = safe_name(os.readlink(local := f"{top}/{real_name('/'.join(done))}"))
             except OSError:
                 continue
             if self.recording:
-                self.recording.saw(self.directory, self._local(done))
+                self.recording.saw(self.directory, local)
             links += 1
             if links > MAX_LINKS:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -18,7 +19,11 @@ from probes.kernel_files import NoAnswerError
 # Of a thread that does not run. Longer than a kernel file's own, which can name the file.
 DEADLINE = 3.0
 _TICK = 0.05
+IDLE_THREADS = 4  # kept for the next work: a scan would otherwise start a dozen, one after another
 _thread = threading.local()
+_Inbox = SimpleQueue[tuple[Future[Any], Callable[[], Any]]]
+_idle: list[_Inbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
@@ -114,13 +119,16 @@ def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Fut
     watchers = [*getattr(_thread, "watchers", ()), clocks]  # a part that waits for others moves while they do
 
     def take_turns() -> None:
-        _thread.watchers = watchers
+        _thread.watchers, clock = watchers, _user_time_clock()
         for each in watchers:
-            each.append(_user_time_clock())
+            each.append(clock)
         with suppress(IndexError):
             while True:
                 key = queue.popleft()
                 _settle(futures[key], reads[key])
+        for each in watchers:  # this thread's next work is no progress of theirs
+            each.remove(clock)
+        _thread.watchers = ()
 
     threads, progress, ran_at = [start_thread(take_turns)], (0, 0.0), time.monotonic()
     while deadline and wait(threads, min(_TICK, deadline)).not_done:
@@ -159,6 +167,19 @@ def _settle(future: Future[T], work: Callable[[], T]) -> None:
 def start_thread(work: Callable[[], T]) -> Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-    # Not a pool's thread: the interpreter joins those at exit, stuck or not.
-    threading.Thread(target=partial(_settle, future, work), daemon=True).start()
+    try:
+        _idle.pop().put((future, work))
+    except IndexError:
+        inbox: _Inbox = SimpleQueue()
+        inbox.put((future, work))
+        # Not a pool's thread: the interpreter joins those at exit, stuck or not.
+        threading.Thread(target=_serve, args=[inbox], daemon=True).start()
     return future
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        _settle(*inbox.get())
+        if len(_idle) >= IDLE_THREADS:
+            return
+        _idle.append(inbox)

@@ -8,8 +8,9 @@ from __future__ import annotations
 import re
 from typing import BinaryIO
 
+from probes.globs import matches
 from probes.pci import PciFunction
-from probes.profile import Profile, matches
+from probes.profile import Profile
 from probes.root import HostRoot, text_of
 
 _ETHERNET = "0200"

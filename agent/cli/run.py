@@ -10,12 +10,10 @@ from tempfile import TemporaryDirectory
 import click
 from msgspec.structs import replace
 
-from agent.cli import render
 from agent.cli.imports import importing
 from agent.cli.options import cluster_options, kubelet_options, option, with_settings
 from agent.config import Config
 from agent.report import Json
-from agent.sample import write_sample
 from agent.settings import DEFAULT_LISTEN, DEFAULT_RUN_DIR, Settings, SettingsError
 from probes import kernel_files
 from probes.root import HostRoot
@@ -44,6 +42,8 @@ def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
     if not or_sample or settings.observer(hurried=True).observe().vendors:
         run_daemon(settings, _greet if or_sample else None)
         return 0
+    from agent.sample import write_sample
+
     with TemporaryDirectory(prefix="accelnode-sample-") as directory:
         click.echo(f"No supported card was found on this host. Running on a sample host in {directory}.\n")
         write_sample(Path(directory))
@@ -66,6 +66,8 @@ def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
 
 
 def _greet(status: Json, url: str, run_dir: Path) -> None:
+    from agent.cli import render
+
     click.echo()
     render.draw_status(status)
     click.echo(

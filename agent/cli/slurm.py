@@ -23,8 +23,8 @@ from agent.slurm import drain, gres
 from agent.slurm import nccl as for_nccl
 from agent.slurm.scontrol import find_scontrol, read_node, update_node
 from probes.cpus import cpus_near, read_sockets
-from probes.document import text_of
 from probes.slow_reads import start_thread
+from probes.text_files import text_of
 from probes.topology import work_out
 
 # With 5 s for the agent and twice scontrol's deadline, 41 s of the 60 that Slurm allows.

@@ -12,7 +12,8 @@ from agent.cli.options import option
 from agent.cli.render_layout import print_error
 from agent.cluster.api import Api, ApiError
 from agent.cluster.sweep import PodTemplate, run_everywhere
-from probes.document import MAX_BYTES, DocumentError, check_size, read_bounded, text_of
+from probes.document import DocumentError
+from probes.text_files import MAX_BYTES, check_size, read_bounded, text_of
 
 _STRING_OR_NO_BREAK_SPACE = re.compile(r'("(?:[^"\\]|\\.)*"?)|\xa0')
 

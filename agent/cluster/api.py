@@ -29,6 +29,7 @@ _USER_AGENT = f"accelnode/{__version__}"
 _DEADLINE = 10.0
 _CREDENTIALS_LIFETIME = 60.0
 _ANSWER_BYTES = 64 << 20  # of one answer, or of one event of a watch
+_CONNECTIONS = 10  # that are kept open
 _CHUNK = 64 << 10
 
 
@@ -73,7 +74,7 @@ class Api:
 
         That is no error, because a server sends no bookmark while no object of the kind changes.
         """
-        from urllib3.exceptions import ReadTimeoutError
+        from agent.cluster.lean_client import ReadTimeoutError
 
         self._sit_out_pause()
         with self._response(
@@ -104,10 +105,8 @@ class Api:
         content_type: str,
         silence: float,
     ) -> Iterator[Any]:
-        # Imported here, in a worker thread, so that the first device list does not wait for them.
-        from urllib3.exceptions import HTTPError
-
-        from agent.cluster.lean_client import ApiException
+        # Imported here, in a worker thread, so that the first device list does not wait for it.
+        from agent.cluster.lean_client import ApiException, HTTPError
 
         def send(client: RESTClientObject) -> Any:
             url = f"{client.configuration.host}{path}{'?' if query else ''}{urlencode(query)}"
@@ -163,16 +162,15 @@ def pages(api: Api, path: str, query: Mapping[str, str], size: int) -> Iterator[
 
 
 def _new_client(kubeconfig: Path | None) -> RESTClientObject:
-    from urllib3.util import create_urllib3_context
-
     from agent.cluster.lean_client import (
         Configuration,
         RESTClientObject,
+        create_urllib3_context,
         load_incluster_config,
         load_kube_config,
     )
 
-    configuration = Configuration(retries=False)
+    configuration = Configuration(retries=False, connection_pool_maxsize=_CONNECTIONS)
     if kubeconfig and not kubeconfig.is_file():
         raise ApiError(f"the kubeconfig {kubeconfig} does not exist")
     try:

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime, timezone
-from email.utils import parsedate_to_datetime
 
 from probes.text import safe_name
 from probes.utf8 import cut_to_bytes
@@ -66,6 +65,8 @@ def _retry_after(headers: Mapping[str, str]) -> float:
 
 
 def _date(text: str) -> datetime | None:
+    from email.utils import parsedate_to_datetime  # not needed before the first device list
+
     try:
         date = parsedate_to_datetime(text)
     except (ValueError, OverflowError):

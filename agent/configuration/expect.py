@@ -1,7 +1,5 @@
 """What a node of some model should have, and how it is checked. docs/check.md is the reference."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Annotated, Literal
 

@@ -1,7 +1,5 @@
 """The settings for MIG layouts."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from probes.document import Section, shaped

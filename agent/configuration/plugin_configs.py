@@ -8,8 +8,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from agent.config import Config, PluginConfigs
-from probes.document import MAX_BYTES, DocumentError, read_bounded, suggest
+from probes.document import DocumentError, suggest
 from probes.text import safe_name
+from probes.text_files import MAX_BYTES, read_bounded
 from probes.vendors import module_of
 from probes.vendors.sharing import Sharing
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from probes.document import MAX_BYTES, Document, read_bounded
+from probes.document import Document
+from probes.text_files import MAX_BYTES, read_bounded
 
 KEPT_COPIES = "last-good-config-*.yaml"
 WRITER_PATIENCE = 10.0

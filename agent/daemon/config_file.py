@@ -11,7 +11,8 @@ from agent.config import READ_AT_START
 from agent.local.files import write_if_changed
 from agent.settings import Settings
 from modules.verdict import Verdict, failed, ready
-from probes.document import DocumentError, file_stamp
+from probes.document import DocumentError
+from probes.text_files import file_stamp
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from agent.daemon.listeners import CONTROL_SOCKET, Routes, listen_for_control
 from agent.local.locks import LOCK, STATE_LOCK, AgentRunningError, FileLock
 from agent.settings import Settings
 from modules.verdict import Verdict, failed
-from probes.document import file_stamp
+from probes.text_files import file_stamp
 
 log = logging.getLogger(__name__)
 

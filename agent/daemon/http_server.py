@@ -7,27 +7,19 @@ own. Only a route takes a thread, so a slow client costs a descriptor and its bu
 from __future__ import annotations
 
 import asyncio
-import gzip
-import logging
 import re
 import socket
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler
-from io import BytesIO
-from typing import Any
-from urllib.parse import parse_qs, urlsplit
-
-from msgspec import Struct
+from urllib.parse import urlsplit
 
 from agent.concurrency import from_thread
+from agent.daemon.http_routes import Reply, Routes
 from probes.slow_reads import start_thread
-
-log = logging.getLogger(__name__)
 
 CLIENT_SECONDS = 10.0  # to send a whole request, to wait for a thread, and to take a whole answer
 _ROUTE_SECONDS = 120.0  # a hold or a reload waits for the driver
@@ -40,55 +32,7 @@ _GRACE_SECONDS = 0.1  # a new connection has this long to send its request befor
 _PROBES = ("/healthz", "/readyz")
 _END_OF_HEADERS = re.compile(rb"\n\r?\n")
 
-
-class Reply(Struct, frozen=True):
-    body: bytes
-    status: HTTPStatus = HTTPStatus.OK
-    content_type: str = "text/plain; charset=utf-8"
-
-
-Query = Mapping[str, list[str]]
-Route = Callable[[Query], Reply]  # called in a thread, except a probe's, which must not block
-Routes = Mapping[tuple[str, str], Route]  # by method and path
 _Task = asyncio.Task[None]
-
-
-class _Request(BaseHTTPRequestHandler):
-    """The standard library's parser and formatter, on bytes in place of a socket."""
-
-    wfile: BytesIO
-    accepted = False  # otherwise `wfile` has the refusal
-
-    def __init__(self, data: bytes) -> None:
-        self.rfile, self.wfile = BytesIO(data), BytesIO()
-        self.handle_one_request()
-
-    def _accept(self) -> None:
-        self.accepted = True
-
-    do_GET = do_HEAD = do_POST = _accept
-
-    def answer(self, route: Route) -> bytes:
-        try:
-            reply = route(parse_qs(urlsplit(self.path).query))
-        except Exception:
-            log.exception("cannot answer %s %s", self.command, urlsplit(self.path).path)
-            reply = Reply(b"it failed; see the agent's log\n", HTTPStatus.INTERNAL_SERVER_ERROR)
-        return self.format(reply)
-
-    def format(self, reply: Reply) -> bytes:
-        body = reply.body
-        self.send_response(reply.status)
-        if len(body) > 1024 and "gzip" in self.headers.get("Accept-Encoding", ""):
-            body = gzip.compress(body, compresslevel=1)
-            self.send_header("Content-Encoding", "gzip")
-        self.send_header("Content-Type", reply.content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        return self.wfile.getvalue() + (b"" if self.command == "HEAD" else body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        return
 
 
 class Server:
@@ -185,12 +129,12 @@ class Server:
 
     async def _answer(self, task: _Task, connection: socket.socket, data: bytes | None) -> bytes:
         """What is left to send."""
+        from agent.daemon.http_request import Request  # http.server takes 8 ms, which a start can save
+
         if data is None:
             limit = f"a request may have {self._request_bytes} bytes\n".encode()
-            return _Request(b"GET / HTTP/1.0").format(
-                Reply(limit, HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE)
-            )
-        request = _Request(data)
+            return Request(b"GET / HTTP/1.0").format(Reply(limit, HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE))
+        request = Request(data)
         if not request.accepted:
             return request.wfile.getvalue()
         path = urlsplit(request.path).path

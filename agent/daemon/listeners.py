@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from agent.daemon.http_server import CLIENT_SECONDS, Query, Reply, Routes, Server
+from agent.daemon.http_routes import Query, Reply, Routes
+from agent.daemon.http_server import CLIENT_SECONDS, Server
 
 __all__ = ["CONTROL_SOCKET", "Query", "Reply", "Routes", "listen_for_control", "listen_on_network"]
 

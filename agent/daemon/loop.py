@@ -27,6 +27,7 @@ from agent.decide.actions import Action
 from agent.decide.ids import unit_ids
 from agent.decide.intents import remember_node
 from agent.decide.node import Decision, decide
+from agent.decide.unbound import newly_unbound
 from agent.local.store import Store
 from agent.local.under_test import cards_under_test
 from agent.maintenance.reload import Reloader
@@ -252,7 +253,10 @@ class Daemon:
             facts = self.state.facts
         else:
             facts = await in_thread(partial(self._observer.observe, changed))
-        kubelet = services.kubelet.facts if services.kubelet else None
+        if self.state and (unbound := newly_unbound(self.state.facts, facts)):
+            services.withdraw(self.state, unbound)
+            await asyncio.sleep(0)  # the kubelet's streams send it now: a decision takes milliseconds
+        kubelet = services.kubelet_facts
         cdi_directory = settings.host_cdi_dir if self._files.works("cdi") else None
         self._under_test = cards_under_test(self._run_dir)
         own = AgentFacts(

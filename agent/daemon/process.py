@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import json
 import logging
 import signal
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 _READY_DEADLINE = 30.0
 _GREETING_PATIENCE = 5.0
 _STOP_PATIENCE = 15.0
+_M_ARENA_MAX = -8  # from <malloc.h>
 
 T = TypeVar("T")
 Greeting = Callable[[Json, str, Path], None]  # the first status, the listener's URL, the run directory
@@ -42,6 +44,9 @@ Greeting = Callable[[Json, str, Path], None]  # the first status, the listener's
 
 def run_daemon(settings: Settings, greet: Greeting | None = None) -> None:
     """Returns on SIGTERM or SIGINT. Labels, wait files and modules stay, unless the host is shutting down."""
+    # glibc gives each thread a heap of its own, though the GIL lets only one of them allocate at a time.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 1)
     asyncio.run(_serve(settings, greet))
 
 

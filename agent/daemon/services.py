@@ -9,24 +9,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agent.cluster.hami import HamiAllocator
-from agent.cluster.monitors import MonitorService
 from agent.cluster.service import ClusterService
 from agent.concurrency import first_of, in_thread
 from agent.config import Config
 from agent.daemon.toolkit import ToolkitService
 from agent.daemon.udev import KernelEvents
 from agent.daemon.wakeups import Wakeups
+from agent.decide.holders import withhold
 from agent.decide.intents import stands_down
+from agent.kubelet.presence import KUBELET_SOCKET, first_kubelet, has_had_kubelet
 from agent.local.limiter import equip_container
 from agent.maintenance.reload import Agent
 from agent.metrics.counters import CountersFile
 from agent.metrics.registry import Metrics
+from agent.settings import KubeletPaths
 from agent.state import Change, KubeletFacts, NodeState, Sample
 from agent.telemetry.log import LogFollower
 from agent.telemetry.service import TelemetryService
 from modules.verdict import Verdict, failed, skipped, waiting
+from probes.lazy_imports import defer
 
 if TYPE_CHECKING:
+    from agent.cluster.monitors import MonitorService
     from agent.daemon.claims import ClaimService
     from agent.kubelet.service import KubeletService
 
@@ -59,24 +63,34 @@ class Services:
         self._claims: ClaimService | None = None
         self._monitors: MonitorService | None = None
         self.kubelet: KubeletService | None = None
-        if settings.kubelet:
-            from agent.kubelet.service import KubeletService  # gRPC is a third of the agent's memory
-
-            hami = cluster and HamiAllocator(
-                cluster.api,
-                settings.node_name,
-                lambda: agent.settings.config.allocation.hami,
-                partial(equip_container, settings.host),
-            )
-            self.kubelet = KubeletService(
-                settings.kubelet,
-                settings.host,
-                decide,
-                metrics.count_rpc,
-                hami.assign if hami else None,
-                hami.foresee if hami else None,
-            )
+        if settings.kubelet and (cluster or has_had_kubelet(settings.kubelet)):
+            self.kubelet = self._kubelet_service(settings.kubelet)
         self.configure(config)
+
+    def _kubelet_service(self, paths: KubeletPaths) -> KubeletService:
+        # Protobuf imports its pure-Python messages beside the compiled ones that it uses.
+        defer("google.protobuf.internal.python_message")
+        from agent.kubelet.service import KubeletService
+
+        agent, host = self._agent, self._agent.settings.host
+        assign = foresee = None
+        if agent.cluster:
+            hami = HamiAllocator(
+                agent.cluster.api,
+                agent.settings.node_name,
+                lambda: agent.settings.config.allocation.hami,
+                partial(equip_container, host),
+            )
+            assign, foresee = hami.assign, hami.foresee
+        return KubeletService(paths, host, self._wake, self._metrics.count_rpc, assign, foresee)
+
+    @property
+    def kubelet_facts(self) -> KubeletFacts | None:
+        """None if no kubelet is to be served."""
+        if self.kubelet:
+            return self.kubelet.facts
+        paths = self._agent.settings.kubelet
+        return KubeletFacts(str(paths.device_plugins / KUBELET_SOCKET)) if paths else None
 
     @property
     def verdicts(self) -> dict[str, Verdict]:
@@ -103,6 +117,11 @@ class Services:
         if self.counters.is_behind(name):
             await in_thread(partial(self.counters.refresh, name))
 
+    def withdraw(self, state: NodeState, cards: set[str]) -> None:
+        """Tells the kubelet that these cards of the last published `state` are unhealthy."""
+        if self.kubelet:
+            self.kubelet.publish({name: withhold(offer, cards) for name, offer in state.offers.items()})
+
     def publish(self, state: NodeState, changes: Iterable[Change], basis: KubeletFacts | None) -> None:
         if self.kubelet and basis:
             self.kubelet.publish(state.offers, basis)
@@ -120,6 +139,8 @@ class Services:
         if self.kubelet:
             await self.kubelet.look()  # and so must rivals and holders
             jobs.append(self.kubelet.run())
+        elif agent.settings.kubelet:
+            jobs.append(self._serve_first_kubelet(agent.settings.kubelet))
         if agent.cluster:
             # In a new boot under a running kubelet, the last boot's flags may be letting pods start.
             urgent = not agent.memory.boot.labels and self.kubelet and self.kubelet.facts.present
@@ -133,6 +154,16 @@ class Services:
         if agent.settings.host.live:
             jobs.append(self._after_the_kubelet(self.events.run))
         return jobs
+
+    async def _serve_first_kubelet(self, paths: KubeletPaths) -> None:
+        await first_kubelet(paths)
+        kubelet = self._kubelet_service(paths)
+        kubelet.runtime_socket = self._agent.settings.config.container_toolkit.socket
+        await kubelet.look()
+        self.kubelet = kubelet
+        self.configure(self._agent.settings.config)
+        self._wake()
+        await kubelet.run()
 
     async def _after_the_kubelet(self, job: Callable[[], Job]) -> None:
         """For jobs that begin by loading a library, which the first device list should not wait for."""
@@ -167,6 +198,8 @@ class Services:
 
         while agent.cluster and settings.usage_dir:
             await agent.cycles.until(wanted)
+            from agent.cluster.monitors import MonitorService
+
             self._monitors = monitors = MonitorService(
                 agent.cluster.api,
                 settings.node_name,

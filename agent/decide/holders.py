@@ -17,7 +17,7 @@ from agent.memory import Card
 from agent.offer import DRA_DRIVER, Offer
 from agent.state import DeviceState, Holding, KubeletFacts, Owner, VendorState
 from probes.facts import Device
-from probes.profile import matches
+from probes.globs import matches
 
 _AFTER_NO_HEX = re.compile("(?<![0-9a-f])")
 _HEX = frozenset("0123456789abcdef")

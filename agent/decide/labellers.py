@@ -9,7 +9,8 @@ from agent.decide.partitions import partitions_of
 from agent.memory import Card
 from agent.state import Labels
 from probes.facts import Device, HostFacts, VendorFacts
-from probes.profile import Profile, matches
+from probes.globs import matches
+from probes.profile import Profile
 from probes.readings import WHOLE
 from probes.vendors.labeller import LabelledCard, LabelledHost, labeller_of
 

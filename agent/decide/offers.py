@@ -22,7 +22,8 @@ from agent.offer import Offer, OfferedDevice
 from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed
 from probes.facts import Device, Unit, VendorFacts
-from probes.profile import Profile, Resource, matches
+from probes.globs import matches
+from probes.profile import Profile, Resource
 
 _REPLICA = "::"
 

@@ -15,7 +15,8 @@ from agent.decide.intents import EVERY_VENDOR, is_opted_out
 from agent.state import Sample, ShownHold, VendorState
 from modules.verdict import Verdict, failed, ready, waiting
 from probes.fault_table import table_of
-from probes.profile import Profile, matches
+from probes.globs import matches
+from probes.profile import Profile
 
 _RESET, _REBOOT, _REPLACE = REASONS = "reset-required", "reboot-required", "replacement-required"
 _BY_ACTION = {"reboot": _REBOOT, "inspect": _REPLACE}

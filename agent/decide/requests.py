@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from difflib import get_close_matches
 from functools import lru_cache
 from typing import Literal, get_args
 
 from agent.fleet.keys import DOMAIN
-from probes.document import suggest
+from probes.document import closest, suggest
 from probes.profile import Operand
 
 Kind = Literal["label", "annotation"]
@@ -41,7 +40,7 @@ def _misspelling(name: str, kind: Kind, vendors: tuple[str, ...]) -> str | None:
     if first in (*vendors, "reload-status"):  # the agent writes these
         return None
     verb = next((each for each in _KINDS if first.startswith(each)), None)
-    verb = verb or next(iter(get_close_matches(first, _KINDS, n=1, cutoff=0.75)), None)
+    verb = verb or closest(first, _KINDS, cutoff=0.75)
     if verb is None:
         return None
     names = _names(verb, vendors)

@@ -11,7 +11,7 @@ from agent.decide.hami import displaced
 from agent.decide.offers import Stock
 from agent.state import KubeletFacts
 from modules.verdict import Verdict, skipped, waiting
-from probes.profile import matches
+from probes.globs import matches
 
 _HAMI_PATIENCE = 15.0  # that plugin was an intruder, and not the resource's rightful owner
 

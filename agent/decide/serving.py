@@ -24,7 +24,8 @@ from agent.state import DeviceState, KubeletFacts, VendorState
 from modules.policy import Policy, opted_out
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.facts import HostFacts, VendorFacts
-from probes.profile import Resource, Role, matches
+from probes.globs import matches
+from probes.profile import Resource, Role
 from probes.topology import Topology
 
 

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from agent.concurrency import in_thread
 from agent.kubelet.cri import ask_runtime
 from agent.kubelet.deadline import in_time
+from agent.kubelet.presence import KUBELET_SOCKET as KUBELET_SOCKET
 from agent.kubelet.wire import call, device_plugin, pod_resources
 from agent.offer import DRA_DRIVER, OWN_PREFIX
 from agent.settings import KubeletPaths
@@ -29,7 +30,6 @@ from probes.processes import read_process
 from probes.root import HostRoot
 from probes.text import safe_name
 
-KUBELET_SOCKET = "kubelet.sock"
 _DEADLINE = 3.0
 _BRIEF_DEADLINE = 0.1
 

@@ -90,9 +90,9 @@ class KubeletService:
         self._stale = True
         self._look_again.set()
 
-    def publish(self, offers: Mapping[str, Offer], basis: KubeletFacts) -> None:
+    def publish(self, offers: Mapping[str, Offer], basis: KubeletFacts | None = None) -> None:
         """Every open stream sends the new list, if it differs. An offer that has gone lists nothing."""
-        self._known.basis = basis
+        self._known.basis = basis or self._known.basis
         for name in offers.keys() - self._plugins.keys():
             socket = self._paths.device_plugins / f"{OWN_PREFIX}{name}.sock"
             endpoint = Endpoint(socket, offers[name], self._changes, self._meter, self._assign, self._foresee)

@@ -10,7 +10,7 @@ import msgspec
 from agent.local.files import write_atomically
 from agent.memory import FORMAT_VERSION, Memory
 from agent.stored import read_stored, set_aside
-from probes.document import file_stamp
+from probes.text_files import file_stamp
 from probes.unknown import Unreadable
 
 

@@ -24,9 +24,9 @@ from modules.policy import installer_at_work, left_alone, opted_out
 from modules.unload import in_use_by_others, removal_order
 from probes.document import Section
 from probes.facts import VendorFacts
+from probes.globs import matches
 from probes.network import lifelines
 from probes.processes import Process, find_users
-from probes.profile import matches
 from probes.root import HostRoot
 from probes.versions import OnDisk, read_module_file
 

@@ -1,12 +1,12 @@
 """What a counters file may ask for, from each vendor's `counter_fields.yaml`."""
 
 from functools import cache
-from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from probes.document import Section, ShippedDocument
+from probes.document import Section
+from probes.shipped import read_shipped
 from probes.vendors import files_named
 from probes.vendors.exporter import Field
 
@@ -37,7 +37,7 @@ class CounterFields(Struct, frozen=True):
 def counter_fields() -> CounterFields:
     known = CounterFields()
     for vendor, path in files_named("counter_fields.yaml").items():
-        file = ShippedDocument.read(Path(path)).decode(FieldsFile)
+        file = read_shipped(path, FieldsFile)
         known.prefixes.append(file.prefixes)
         for name, each in file.fields.items():
             known.fields[name] = Field(vendor, each.reading, each.unit, each.fault)

@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from agent.metrics.counter_fields import counter_fields
 from modules.verdict import Verdict, failed, ready
-from probes.document import DocumentError, check_size, file_stamp, read_bounded, shortened, suggest, text_of
+from probes.document import DocumentError, shortened, suggest
 from probes.text import safe_text
+from probes.text_files import check_size, file_stamp, read_bounded, text_of
 from probes.vendors import files_named
 
 log = logging.getLogger(__name__)

@@ -14,16 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.runtime.toml import Keys, Tree, dotted, drafts, parse_toml, with_key
-from probes.document import (
-    MAX_BYTES,
-    MAX_DEPTH,
-    MAX_VALUES,
-    DocumentError,
-    check_size,
-    read_bounded,
-    shortened,
-)
+from probes.document import MAX_DEPTH, MAX_VALUES, DocumentError, shortened
 from probes.root import HostRoot
+from probes.text_files import MAX_BYTES, check_size, read_bounded
 
 Syntax = Literal["toml", "json"]
 

@@ -13,10 +13,11 @@ from agent.concurrency import wait_for_event
 from agent.memory import LogCursor, uptime
 from agent.state import LogNews
 from probes.fault_table import Action, Rule
+from probes.globs import matches
 from probes.incidents import Incident, IncidentMatcher, Minor
 from probes.kernel_log import BLOCK_RECORDS, KernelLog
 from probes.pci import PciAddress
-from probes.profile import Profile, matches
+from probes.profile import Profile
 from probes.root import HostRoot
 
 # The cursor is stored with each incident. Otherwise it has to move this far, and this much time has to pass.

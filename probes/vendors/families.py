@@ -4,7 +4,8 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from probes.document import Document, DocumentError, Section, ShippedDocument, shaped
+from probes.document import Document, DocumentError, Section, shaped
+from probes.shipped import read_shipped
 from probes.vendors import files_named, packages, shipped
 
 _OWN_PREFIX = "accelnode.io/"
@@ -41,7 +42,7 @@ def _read_all() -> tuple[dict[str, Family], dict[str, str]]:
     families, errors = {"nfd": Family(("feature.node.kubernetes.io/",), ("nfd.node.kubernetes.io/",))}, {}
     for vendor, path in files_named("labels.yaml").items():
         if vendor in shipped():
-            families |= ShippedDocument.read(Path(path)).decode(dict[_Name, Family])
+            families |= read_shipped(path, dict[str, Family])
             continue
         try:
             families |= _new_families(Document.read(Path(path)), families)

@@ -9,11 +9,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from probes.document import Document, DocumentError, ShippedDocument
+from probes.document import Document, DocumentError
 from probes.fault_rules import HealthRules
 from probes.fault_table import read_rules
 from probes.profile import Profile
 from probes.root import HostRoot
+from probes.shipped import read_shipped
 from probes.vendors import PROFILE, folders, module_of, packages, shipped
 from probes.vendors.clashes import shared_cards, shared_resource
 from probes.vendors.families import unreadable_families
@@ -74,6 +75,13 @@ def folder_profiles() -> dict[str, Profile]:
     return loader.profiles
 
 
+def _read_shipped(folder: Folder) -> Profile:
+    profile = read_shipped(Path(folder.path, PROFILE), Profile)
+    if "health.yaml" in folder.files:
+        return replace(profile, health=read_shipped(Path(folder.path, "health.yaml"), HealthRules))
+    return profile
+
+
 def _read_folder(folder: Folder, document: Document) -> Profile:
     profile = document.decode(Profile)
     if "health.yaml" in folder.files:
@@ -83,10 +91,7 @@ def _read_folder(folder: Folder, document: Document) -> Profile:
 
 class _Loader:
     def __init__(self) -> None:
-        self._shipped = {
-            name: _read_folder(folder, ShippedDocument.read(Path(folder.path, PROFILE)))
-            for name, folder in shipped().items()
-        }
+        self._shipped = {name: _read_shipped(folder) for name, folder in shipped().items()}
         self.profiles = dict(self._shipped)
         self._documents: dict[str, list[Document]] = {}  # by vendor, all but the shipped ones
         self._own: list[str] = []  # the vendors that only the user's files make

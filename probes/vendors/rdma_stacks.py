@@ -1,8 +1,7 @@
 """The RDMA stacks that vendors ship in place of the kernel's."""
 
-from pathlib import Path
-
-from probes.document import Section, ShippedDocument
+from probes.document import Section
+from probes.shipped import read_shipped
 from probes.vendors import files_named
 
 
@@ -12,6 +11,4 @@ class RdmaStack(Section, frozen=True):
     module_prefixes: tuple[str, ...]
 
 
-RDMA_STACKS = tuple(
-    ShippedDocument.read(Path(path)).decode(RdmaStack) for path in files_named("rdma_stack.yaml").values()
-)
+RDMA_STACKS = tuple(read_shipped(path, RdmaStack) for path in files_named("rdma_stack.yaml").values())

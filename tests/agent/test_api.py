@@ -1,8 +1,11 @@
 """The API client on the wire, against a server that misbehaves as real ones have."""
 
 import asyncio
+import base64
 import json
 import ssl
+import subprocess
+import sys
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -65,6 +68,51 @@ def server(tmp_path):
 
 def api_of(kubeconfig):
     return Api(kubeconfig, lambda *_: None)
+
+
+def modules_after_a_request(kubeconfig, then=""):
+    script = (
+        "import pathlib, sys; from agent.cluster.api import Api;"
+        f"Api(pathlib.Path(sys.argv[1])).request('GET', '/api/v1/nodes'); print(*sys.modules); {then}"
+    )
+    return set(subprocess.check_output([sys.executable, "-c", script, kubeconfig], text=True).split())
+
+
+def test_a_request_loads_little_of_the_client_and_the_rest_still_works(server):
+    rest = (
+        "import kubernetes, multiprocessing; from kubernetes.client import ApiClient;"
+        "assert isinstance(ApiClient(), ApiClient) and kubernetes.watch.Watch and multiprocessing.cpu_count()"
+    )
+    modules = modules_after_a_request(server.kubeconfig, rest)
+    assert "kubernetes.client.rest" in modules
+    assert not modules & {"pydantic", "requests", "websocket", "oauthlib.oauth2.rfc6749", "zipfile"}
+
+
+def test_an_expired_oidc_token_is_refreshed_by_the_parts_that_were_put_off(server, tmp_path):
+    class Issuer(Handler):
+        def do_GET(self):
+            if "openid" not in self.path:
+                return super().do_GET()
+            return self.answer(token_endpoint=f"{issuer}/token")
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.answer(id_token=server.token, access_token="access", refresh_token="next")
+
+        def answer(self, **fields):
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body := json.dumps(fields).encode())))
+            self.end_headers()
+            self.wfile.write(body)
+
+    server.RequestHandlerClass, issuer = Issuer, f"https://127.0.0.1:{server.server_port}"
+    claims = base64.urlsafe_b64encode(b'{"exp": 1}').decode().rstrip("=")
+    oidc = {"id-token": f"e30.{claims}.e30", "refresh-token": "old", "client-id": "a", "client-secret": "b"}
+    oidc |= {"idp-issuer-url": issuer, "idp-certificate-authority": str(tmp_path / "ca.crt")}
+    kubeconfig = json.loads(server.kubeconfig.read_text())
+    kubeconfig["users"][0]["user"] = {"auth-provider": {"name": "oidc", "config": oidc}}
+    server.kubeconfig.write_text(json.dumps(kubeconfig))
+    assert {"pydantic", "requests"} <= modules_after_a_request(server.kubeconfig)
 
 
 def test_renewing_the_client_under_a_watch_leaves_no_idle_connection(server, monkeypatch):

@@ -16,6 +16,7 @@ from probes.root import HostRoot
 from tests.support.agent import accelnode
 from tests.support.blocking import blocked
 from tests.support.host import uuid_of
+from tests.support.kubelet import FakeKubelet
 from tests.support.waiting import becomes, eventually
 
 GPU = "nvidia.com/gpu"
@@ -36,6 +37,23 @@ def plugin(start, agent, kubelet):
     start()
     becomes(lambda: (kubelet.health(GPU), agent.status()["ready"]), (HEALTHY, True))
     return kubelet.plugins[GPU]
+
+
+def test_grpc_is_loaded_only_once_the_host_has_a_kubelet(host, agent, tmp_path):
+    def has_grpc():
+        return "cygrpc" in Path(f"/proc/{agent.process.pid}/maps").read_text()
+
+    host.add_gpu("0000:0f:00.0", 0)
+    kubelet = FakeKubelet(tmp_path / "late")
+    agent.start("--kubelet-dir", kubelet.root)
+    assert (agent.reason("nvidia.device-plugin"), has_grpc()) == ("no-kubelet", False)
+    kubelet.start()
+    try:
+        becomes(lambda: kubelet.health(GPU), {uuid_of(0): "Healthy"})
+        becomes(lambda: agent.reason("nvidia.device-plugin"), "serving")
+        assert has_grpc()
+    finally:
+        kubelet.stop()
 
 
 def test_hints_health_and_refusals(plugin, host, kubelet, agent):

@@ -311,13 +311,17 @@ def test_another_plugins_socket_name_is_made_safe(kubelet):
 
 def test_a_read_that_is_stuck_is_not_started_again(monkeypatch):
     monkeypatch.setattr(deadline, "DEADLINE", 0.0)
-    release, threads = threading.Event(), set(threading.enumerate())
-    assert [deadline.in_time("stuck", release.wait) for _ in range(5)] == [None] * 5
-    (thread,) = set(threading.enumerate()) - threads
+    release, starts = threading.Event(), []
+
+    def read():
+        starts.append(None)
+        return release.wait()
+
+    assert [deadline.in_time("stuck", read) for _ in range(5)] == [None] * 5
     release.set()
-    thread.join()
     monkeypatch.setattr(deadline, "DEADLINE", NEVER)
-    assert deadline.in_time("stuck", release.wait) is True
+    eventually(lambda: deadline.in_time("stuck", read))
+    assert len(starts) == 2
 
 
 def test_a_stuck_process_list_holds_up_no_look(kubelet, short_path, monkeypatch):

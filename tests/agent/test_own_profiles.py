@@ -10,17 +10,21 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from agent.cli.config import _errors
+from agent.metrics.counter_fields import FieldsFile
 from agent.settings import resolve
 from agent.snapshot.settings_files import stored_profiles
-from probes.document import Document, DocumentError, ShippedDocument
+from probes.document import Document, DocumentError
 from probes.fault_rules import HealthRules
 from probes.fault_table import table_of
 from probes.incidents import leading_text
 from probes.profile import Match, Pci, Profile
+from probes.shipped import read_shipped
 from probes.vendors import PROFILE, files_named
 from probes.vendors.clashes import shared_cards, shared_resource
+from probes.vendors.families import Family
 from probes.vendors.mistakes import mistakes_of, undeclared_names
 from probes.vendors.profiles import load_catalog, reader_for
+from probes.vendors.rdma_stacks import RdmaStack
 from probes.vendors.reader import VendorReader
 from tests.support.host import PROFILES
 
@@ -60,9 +64,10 @@ def add_ve(host):
 
 
 def test_the_shipped_profiles_pass_the_checks_that_a_start_leaves_out():
-    for name, kind in ((PROFILE, Profile), ("health.yaml", HealthRules)):
+    kinds = {PROFILE: Profile, "health.yaml": HealthRules, "labels.yaml": dict[str, Family]}
+    for name, kind in (kinds | {"rdma_stack.yaml": RdmaStack, "counter_fields.yaml": FieldsFile}).items():
         for path in map(Path, files_named(name).values()):
-            assert Document.read(path).decode(kind) == ShippedDocument.read(path).decode(kind)
+            assert Document.read(path).decode(kind) == read_shipped(path, kind)
     for index, profile in enumerate(PROFILES):
         reads = profile.name in files_named("reader.py")
         assert [*undeclared_names(profile), *mistakes_of(profile, has_reader=reads, reads_minor=reads)] == []

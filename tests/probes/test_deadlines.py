@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 import time
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from probes.observer import Observer
 from probes.root import HostRoot
 from probes.text import real_name, safe_name, safe_text
 from probes.unknown import NotRead, Unreadable, Unsupported
-from tests.support.blocking import blocked
+from tests.support.blocking import blocked, busy_threads
 from tests.support.host import PROFILES
 from tests.support.waiting import becomes, eventually
 
@@ -43,7 +42,7 @@ def by_address(facts):
 def test_stuck_cards_keep_their_last_answers_at_one_thread_each_and_the_rest_is_read(host):
     gpu, nic, other = host.add_gpu(GPU), host.add_nic(NIC, 0), host.add_nic(OTHER_NIC, 1)
     observer = observer_of(host)
-    before, threads = by_address(observer.observe()), threading.active_count()
+    before, threads = by_address(observer.observe()), busy_threads()
     files = {NIC: f"{nic}/driver_override", OTHER_NIC: f"{other}/sriov_numvfs"}
     with blocked(host, *files.values(), f"{nic}/infiniband/mlx5_0/ports/1/state"):
         host.remove(f"{gpu}/driver")
@@ -56,7 +55,7 @@ def test_stuck_cards_keep_their_last_answers_at_one_thread_each_and_the_rest_is_
         devices = by_address(facts)
         assert devices[NIC] == before[NIC]
         assert devices[GPU].function.driver is devices[OTHER_NIC].function.driver is None
-        eventually(lambda: threading.active_count() <= threads)
+        eventually(lambda: busy_threads() <= threads)
         eventually(lambda: helper_threads() <= 1 + 2 + len(files))  # its own, and the idle connections'
 
         # As after a restart: the card is listed, and what is known of it is marked as incomplete.
@@ -107,7 +106,7 @@ def test_a_file_on_disk_that_blocks_costs_one_thread_and_no_other_vendor(host, m
     host.add_dcu()
     observer = observer_of(host)
     observer.observe()
-    threads = threading.active_count()
+    threads = busy_threads()
     monkeypatch.setattr(slow_reads, "DEADLINE", 0.5)
     with blocked(host, "/etc/modprobe.d/on-a-dead-mount.conf"):
         host.unload("hycu")
@@ -119,7 +118,7 @@ def test_a_file_on_disk_that_blocks_costs_one_thread_and_no_other_vendor(host, m
 
         for _ in range(5):
             eventually(only_that_part_is_old)
-        eventually(lambda: threading.active_count() <= threads + 1)
+        eventually(lambda: busy_threads() <= threads + 1)
     eventually(lambda: observer.observe().is_complete)
 
 

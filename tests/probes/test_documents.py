@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.config import Config
-from probes.document import Document, DocumentError, decode_text
+from probes.document import Document, DocumentError
 from probes.profile import Profile
+from probes.text_files import decode_text
 from probes.vendors import load_profiles
 from tests.support.host import parse_config
 

@@ -3,7 +3,10 @@
 import fcntl
 import os
 import signal
+import threading
 from contextlib import contextmanager
+
+from probes import slow_reads
 
 
 @contextmanager
@@ -30,3 +33,8 @@ def _lease(file):
             return descriptor
         except BlockingIOError:  # an agent is reading it
             continue
+
+
+def busy_threads():
+    """This process's threads, less those that are kept for the next work."""
+    return threading.active_count() - len(slow_reads._idle)

@@ -12,8 +12,9 @@ from agent.config import Config
 from agent.memory import Fault
 from probes.fault_rules import FaultSeverity
 from probes.fault_table import RESETS, Rule, rule_for
+from probes.globs import matches
 from probes.incidents import Incident
-from probes.profile import Profile, matches
+from probes.profile import Profile
 
 _MOST_CODES = 64
 

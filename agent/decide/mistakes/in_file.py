@@ -12,8 +12,9 @@ from agent.decide.mistakes.mistake import Mistake, suggestion
 from agent.decide.offers import resource_of
 from agent.pools import Selectors
 from probes.fault_table import table_of
+from probes.globs import matches
 from probes.kernel import module_name
-from probes.profile import Profile, matches
+from probes.profile import Profile
 from probes.vendors import module_of, packages
 from probes.vendors.clashes import is_left_out
 

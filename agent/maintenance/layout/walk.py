@@ -26,7 +26,7 @@ from agent.maintenance.steps import StepError, running_services
 from agent.memory import LayoutChange, LayoutStatus, Memory
 from agent.state import NodeState, VendorState
 from modules.policy import keeps_off, left_alone
-from probes.document import file_stamp
+from probes.text_files import file_stamp
 
 log = logging.getLogger(__name__)
 

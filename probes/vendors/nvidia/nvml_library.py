@@ -5,16 +5,20 @@ from __future__ import annotations
 import ctypes
 from collections import defaultdict
 
-import pynvml as nvml
-
+from probes.lazy_imports import defer, defer_callable
 from probes.readings import NOT_LISTED, Readings
-from probes.vendors.nvidia.nvml_calls import Gpu
-from probes.vendors.nvidia.nvml_health import check
-from probes.vendors.nvidia.nvml_instances import read_instances
-from probes.vendors.nvidia.nvml_partitions import read_partitions
-from probes.vendors.nvidia.nvml_rates import Rates
-from probes.vendors.nvidia.nvml_traits import read_cuda_version, read_traits
-from probes.vendors.nvidia.nvml_values import read_values
+
+# pynvml imports it and never calls it. It would bring subprocess, shutil and tempfile into the worker.
+with defer_callable(defer("ctypes.util"), "find_library"):
+    import pynvml as nvml
+
+    from probes.vendors.nvidia.nvml_calls import Gpu
+    from probes.vendors.nvidia.nvml_health import check
+    from probes.vendors.nvidia.nvml_instances import read_instances
+    from probes.vendors.nvidia.nvml_partitions import read_partitions
+    from probes.vendors.nvidia.nvml_rates import Rates
+    from probes.vendors.nvidia.nvml_traits import read_cuda_version, read_traits
+    from probes.vendors.nvidia.nvml_values import read_values
 
 
 class Library:
