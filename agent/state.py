@@ -7,9 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from agent.allocation.offer import CdiSpec, Claimable, Offer
 from agent.fleet.summary import NodeHealth, Trouble
-from agent.memory import Card, Exercised, Fault, LogCursor, Memory
-from agent.offer import CdiSpec, Claimable, Offer
+from agent.persistence.memory import Card, Exercised, Fault, LogCursor, Memory
 from modules.plan import Step
 from modules.policy import Policy
 from modules.verdict import Verdict
@@ -67,7 +67,7 @@ class Sample(Struct, frozen=True):
         return self.verdict, devices, self.silent
 
 
-class LogNews(Struct, frozen=True):
+class LogBatch(Struct, frozen=True):
     incidents: tuple[Incident, ...]
     cursor: LogCursor
     readable: bool
@@ -280,7 +280,7 @@ class KubeletFacts(Struct, frozen=True):
     runtime: Runtime | None = None
 
 
-class Look(Struct, frozen=True):
+class Scan(Struct, frozen=True):
     """A node state, with what it was decided from."""
 
     state: NodeState

@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 from msgspec import inspect
 
-from agent.config import Config
 from agent.configuration.groups import FIXED
+from agent.configuration.schema import Config
 from probes.document import Deferred
 from probes.vendors import files_named
 from probes.vendors.profiles import load_profiles

@@ -41,5 +41,5 @@ def _applies(rule: DisplayRule, profile: Profile, card: Device, cards: Sequence[
     if not any(other.fits(rule.beside) and not other.fits(rule) for other in others):
         return False
     alike = sum(other.function.device_id == card.function.device_id for other in cards)
-    # A card that the driver declines among its equals is a fault.
+    # A card that the driver declines among its peers is a fault.
     return alike == 1 and not is_taken(profile, card) if rule.declined else alike <= _MOST_ALIKE

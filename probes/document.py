@@ -17,13 +17,10 @@ import msgspec
 import yaml
 from msgspec import Struct, inspect
 
-from probes.moved import moved
 from probes.text import safe_name
 from probes.text_files import MAX_BYTES, check_size, read_bounded, text_of
 from probes.text_files import DocumentError as DocumentError
 from probes.yaml_nodes import TooDeepError, compose, is_merge, is_null
-
-__getattr__ = moved("probes.text_files", "decode_text", "file_stamp")
 
 MAX_DEPTH = 16
 # Both are counted with aliases and merges expanded.

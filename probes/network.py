@@ -11,7 +11,9 @@ from probes.root import HostRoot
 _NET = "/sys/class/net"
 
 
-def lifelines(host: HostRoot, api_server: str | None, own_addresses: Collection[str]) -> dict[str, str]:
+def essential_interfaces(
+    host: HostRoot, api_server: str | None, own_addresses: Collection[str]
+) -> dict[str, str]:
     """Interface -> what it carries. Routes are those of our network namespace, the host's. Raises OSError."""
     from pyroute2 import IPRoute, NetlinkError  # 25 MiB, which a resting agent does without
 

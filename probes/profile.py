@@ -7,7 +7,6 @@ from msgspec import Meta
 from probes.document import Section, Words, compiled, shaped
 from probes.fault_rules import HealthRules
 from probes.globs import matches
-from probes.moved import moved
 from probes.shapes import (
     AcsBits,
     Argument,
@@ -39,8 +38,6 @@ from probes.shapes import (
 from probes.shapes import is_resource_name as is_resource_name
 from probes.vendors import apis, sources
 from probes.vendors.families import family_choice
-
-__getattr__ = moved("probes.fault_rules", "FaultCode", "FaultSeverity", "LogEvent")
 
 Role = Literal["accelerator", "nic", "switch", "fabric-management", "display", "vm-network", "data-direct"]
 TrafficCounter = Literal["transmitBytes", "receiveBytes", "transmitPackets", "receivePackets"]

@@ -118,7 +118,7 @@ def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Fut
     queue, clocks = deque(reads), list[int]()
     watchers = [*getattr(_thread, "watchers", ()), clocks]  # a part that waits for others moves while they do
 
-    def take_turns() -> None:
+    def work_through_queue() -> None:
         _thread.watchers, clock = watchers, _user_time_clock()
         for each in watchers:
             each.append(clock)
@@ -130,13 +130,13 @@ def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Fut
             each.remove(clock)
         _thread.watchers = ()
 
-    threads, progress, ran_at = [start_thread(take_turns)], (0, 0.0), time.monotonic()
+    threads, progress, ran_at = [start_thread(work_through_queue)], (0, 0.0), time.monotonic()
     while deadline and wait(threads, min(_TICK, deadline)).not_done:
         before, progress = progress, (len(queue), sum(map(_cpu_seconds, clocks)))
         if progress != before:
             ran_at = time.monotonic()
         elif queue:
-            threads += [start_thread(take_turns) for _ in range(min(len(threads), len(queue)))]
+            threads += [start_thread(work_through_queue) for _ in range(min(len(threads), len(queue)))]
         elif time.monotonic() - ran_at >= deadline:
             break
     return futures

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from agent import logs
+from agent.reporting import logs
 from tests.support.agent import Agent
 from tests.support.host import FakeHost
 from tests.support.kubelet import FakeKubelet

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import inspect
 
 from agent.cli.main import accelnode
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.metrics.readings import SERIES
 from probes.fault_table import SEVERITIES, rule_for, table_of
 from probes.profile import Profile

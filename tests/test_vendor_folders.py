@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from agent.sample import SnapshotWriter
+from agent.snapshot.sample import SnapshotWriter
 from probes.vendors import PROFILE, files_named, sources
 
 ROOT = Path(__file__).parents[1]
@@ -16,7 +16,7 @@ VENDORS = files_named(PROFILE)
 WORDS = "|".join((*VENDORS, *sources(), "mlx", "cuda", "dcgm_fi", "dcsm_fi"))
 NAMES = re.compile(f"(?<![a-z])(?:{WORDS})", re.IGNORECASE)  # "default" does not name efa
 # A made-up host, and released names that stand for one vendor's source.
-EXEMPT = {"agent/sample.py", *(f"probes/readings/{name}.py" for name in ("nvml", "cndev", "mx_smi"))}
+EXEMPT = {"agent/snapshot/sample.py", "probes/released.py"}
 EXAMPLES = ("such as nvidia.com/gpu", "hardware.nvidia")
 
 

@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from agent.config import Config
 from agent.configuration.expect import Expect, ExpectedCards
+from agent.configuration.schema import Config
 from agent.decide.acceptance import results
 from agent.decide.acceptance.expectation import assign
 from agent.decide.acceptance.inventory import inventory_of
 from agent.decide.affinity import affinity_of
-from agent.memory import Check
+from agent.persistence.memory import Check
 from agent.state import NodeState
 from probes.cpus import cpus_near
 from probes.facts import Device, VendorFacts
@@ -31,7 +31,7 @@ class PortPlan(Struct, frozen=True):
     library: str
     device: str
     number: int
-    kind: tuple[object, ...]  # its equals have the same
+    kind: tuple[object, ...]  # its peers have the same
     cpus: tuple[int, ...] = ()
     address: str | None = None  # of its NIC
 

@@ -10,9 +10,9 @@ from msgspec import Struct
 from agent.configuration.expect import ExpectedCards
 from agent.decide.acceptance import results
 from agent.decide.acceptance.inventory import FLOORS
-from agent.memory import Check
+from agent.persistence.memory import Check
 
-SHARE_OF_EQUALS = 0.7  # a link of half the lanes, or of one generation less, gives half
+SHARE_OF_PEERS = 0.7  # a link of half the lanes, or of one generation less, gives half
 _REMEDY = "Look for a narrow or slow PCIe link in `accelnode topo`, for throttling, and for other load."
 _PEER_REMEDY = "Look for links between the cards that are down, and for ACS, in `accelnode doctor`."
 
@@ -20,7 +20,7 @@ _PEER_REMEDY = "Look for links between the cards that are down, and for ACS, in 
 class Measurement(Struct):
     name: str
     subject: str
-    kind: tuple[object, ...]  # its equals have the same
+    kind: tuple[object, ...]  # its peers have the same
     rates: dict[str, float]  # bytes a second, by direction
     expected: ExpectedCards | None = None
     about: str = ""
@@ -54,13 +54,13 @@ def _floors(own: Measurement, every: Sequence[Measurement]) -> Iterator[tuple[st
     """Each with its direction, and where it comes from."""
     key, scale = FLOORS.get(own.name, ("", 1.0))
     stated = getattr(own.expected, key, None)
-    equals = [each for each in every if each is not own and (each.name, each.kind) == (own.name, own.kind)]
+    peers = [each for each in every if each is not own and (each.name, each.kind) == (own.name, own.kind)]
     for way in own.rates:
         if stated is not None:
             yield way, stated / scale, "the floor is from `expect`"
-        if equals:
-            usual = median_high(each.rates[way] for each in equals)
-            yield way, SHARE_OF_EQUALS * usual, f"its equals have {_show(own, usual)} {way}"
+        if peers:
+            usual = median_high(each.rates[way] for each in peers)
+            yield way, SHARE_OF_PEERS * usual, f"its peers have {_show(own, usual)} {way}"
 
 
 def _show(measurement: Measurement, rate: float) -> str:

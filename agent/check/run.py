@@ -15,7 +15,7 @@ from agent.check.plan import CardPlan, Plan, PortPlan
 from agent.check.rates import Measurement
 from agent.check.worker import Answer, Worker
 from agent.decide.acceptance import results
-from agent.memory import Check
+from agent.persistence.memory import Check
 from probes.exercise import CARD_BYTES, RDMA_BYTES
 
 _TRIES = 3  # of a rate that is too low, in case other work disturbed it

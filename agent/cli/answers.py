@@ -12,11 +12,11 @@ from msgspec import Struct
 from agent.cli import render
 from agent.cli.control import NoAgentError, RefusedError, agent_run_dir, agent_status, ask
 from agent.cli.options import Options, with_settings
-from agent.config import Config
-from agent.daemon.once import look_once
+from agent.configuration.schema import Config
+from agent.configuration.settings import Settings, resolve
+from agent.daemon.once import scan_once
 from agent.daemon.reports import OF_FACTS, OF_STATE, Report, inputs_of
-from agent.report import Json, status_json
-from agent.settings import Settings, resolve
+from agent.reporting.documents import Json, status_json
 from probes.document import DocumentError
 
 
@@ -85,8 +85,8 @@ def report(settings: Settings, name: str, *, opens_devices: bool = True) -> Answ
     def from_host() -> Report:
         if name in OF_FACTS:
             return OF_FACTS[name](settings, settings.observer(hurried=True).observe())
-        look = look_once(settings, ask_kubelet=name == "doctor", opens_devices=opens_devices)
-        return OF_STATE[name](settings, look.state)
+        scan = scan_once(settings, ask_kubelet=name == "doctor", opens_devices=opens_devices)
+        return OF_STATE[name](settings, scan.state)
 
     return _first(settings, from_agent, from_host)
 
@@ -96,5 +96,5 @@ def status(settings: Settings) -> Answer:
 
 
 def _status_from_host(settings: Settings) -> Report:
-    look = look_once(settings, ask_kubelet=True)
-    return Report(status_json(look.state, {}, look.samples))
+    scan = scan_once(settings, ask_kubelet=True)
+    return Report(status_json(scan.state, {}, scan.samples))

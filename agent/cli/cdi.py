@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import click
 from msgspec.structs import replace
 
+from agent.allocation.offer import CdiSpec
 from agent.cli import render
 from agent.cli.options import check_vendors, option, output_option, with_settings
-from agent.daemon.once import look_once
+from agent.configuration.settings import Settings
+from agent.daemon.once import scan_once
 from agent.decide.diagnosis import driver_files
 from agent.local.cdi import COMPATIBLE, publish_specs, spec_json, spec_path
-from agent.offer import CdiSpec
-from agent.settings import Settings
 from agent.state import VendorState
 
 
@@ -36,7 +36,7 @@ def generate(
     settings: Settings, names: tuple[str, ...], vendor_kinds: bool, dry_run: bool, output: str
 ) -> int:
     """Write a spec for each vendor's devices, for Podman and Docker. The agent keeps them current itself."""
-    asked, state = check_vendors(settings, names), look_once(settings).state
+    asked, state = check_vendors(settings, names), scan_once(settings).state
     specs: dict[str, CdiSpec | None] = {}
     lacking = dict.fromkeys(asked, "this host has no such card")
     for facts, vendor in zip(state.facts.vendors, state.vendors, strict=False):
@@ -62,7 +62,7 @@ def generate(
     ]
     render.emit({"specs": report}, output, render.draw_specs)
     written = (facts for facts in state.facts.vendors if specs.get(facts.name))
-    for finding in (each for facts in written for each in driver_files.findings(facts, expected=True)):
+    for finding in (each for facts in written for each in driver_files.diagnose(facts, expected=True)):
         render.warn(f"{finding.evidence}. {finding.remedy}")
     for fault in (each for vendor in state.vendors if specs.get(vendor.name) for each in _faults(vendor)):
         render.warn(fault)

@@ -11,15 +11,15 @@ import msgspec
 
 from agent.cli import answers, render, render_check
 from agent.cli.options import duration, kubelet_options, option, output_option
-from agent.config import Config
 from agent.configuration.expect import Expect, check_expected_vendors
+from agent.configuration.schema import Config
+from agent.configuration.settings import Settings, SettingsError
 from agent.decide.acceptance import results
 from agent.decide.acceptance.expectation import compare
 from agent.decide.acceptance.inventory import describe
 from agent.decide.acceptance.passive import Passive
-from agent.memory import Check
-from agent.report import Json
-from agent.settings import Settings, SettingsError
+from agent.persistence.memory import Check
+from agent.reporting.documents import Json
 from probes.document import Document
 from probes.rdma import NAME_PATTERN
 

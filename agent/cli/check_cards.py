@@ -17,14 +17,14 @@ from agent.check.users import cards_in_use
 from agent.cli import render
 from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.configuration.expect import Expect
-from agent.daemon.once import look_once
+from agent.configuration.settings import Settings, SettingsError
+from agent.daemon.once import scan_once
 from agent.decide.acceptance import results
 from agent.decide.acceptance.idle import reasons_to_skip
 from agent.local.locks import AgentRunningError
 from agent.local.under_test import only_check
-from agent.memory import Check, Exercised
-from agent.settings import Settings, SettingsError
-from agent.state import Look
+from agent.persistence.memory import Check, Exercised
+from agent.state import Scan
 from probes.document import suggest
 from probes.facts import Device
 from probes.pci import PciAddress
@@ -47,29 +47,29 @@ def check_cards(
 
     if not settings.host.live or os.geteuid() != 0 or settings.run_dir is None:
         why = "only root can test a card" if settings.host.live else "a snapshot has no card to open"
-        cards = _chosen(settings, look_once(settings, opens_devices=False), names)
+        cards = _chosen(settings, scan_once(settings, opens_devices=False), names)
         return [Check(results.CONTEXT, address, "skipped", evidence=why) for address in cards]
     with only_check(settings.run_dir) as keep_from_pods:
         progress("looking for idle cards")
-        look, config = look_once(settings, ask_kubelet=True), settings.config
-        chosen = _chosen(settings, look, names)
-        reasons = cards_in_use(settings.host, look.state.facts, settings.run_dir)
-        reasons |= reasons_to_skip(look.state, config, look.memory, look.kubelet)
-        planner = Planner(settings.host, look.state, config, expect or config.expect, reasons, rdma_device)
+        scan, config = scan_once(settings, ask_kubelet=True), settings.config
+        chosen = _chosen(settings, scan, names)
+        reasons = cards_in_use(settings.host, scan.state.facts, settings.run_dir)
+        reasons |= reasons_to_skip(scan.state, config, scan.memory, scan.kubelet)
+        planner = Planner(settings.host, scan.state, config, expect or config.expect, reasons, rdma_device)
         keep_from_pods(planner.plan(chosen).addresses)
         # Only once they are off offer can it be known that no pod has got one.
         plan = replace(planner, reasons=reasons | _withhold(settings)).plan(chosen)
         keep_from_pods(plan.addresses)
         progress(f"testing {len(plan.cards)} of {len(chosen)} accelerators")
         checks = asyncio.run(Run(plan, deadline or config.check.timeout_seconds, progress).checks())
-        _store(settings, look, checks, progress)
+        _store(settings, scan, checks, progress)
     return sorted(checks, key=lambda each: (each.subject.partition(" ")[0] in chosen, each.subject))
 
 
-def _chosen(settings: Settings, look: Look, names: Sequence[str]) -> list[str]:
+def _chosen(settings: Settings, scan: Scan, names: Sequence[str]) -> list[str]:
     """The addresses of the accelerators that have these names, or with none of all."""
     cards = [
-        card for vendor in look.state.facts.vendors for card in vendor.cards if card.role == "accelerator"
+        card for vendor in scan.state.facts.vendors for card in vendor.cards if card.role == "accelerator"
     ]
     vendors = [profile.name for profile in settings.profiles]
     for name in names:
@@ -98,14 +98,14 @@ def _withhold(settings: Settings) -> dict[str, str]:
     return {}
 
 
-def _store(settings: Settings, look: Look, checks: Sequence[Check], progress: Callable[[str], None]) -> None:
-    facts, topology = look.state.facts, look.state.diagnosis.topology
+def _store(settings: Settings, scan: Scan, checks: Sequence[Check], progress: Callable[[str], None]) -> None:
+    facts, topology = scan.state.facts, scan.state.diagnosis.topology
     fresh = [
         (
             subject,
             Exercised(
                 tuple(replace(each, evidence=each.evidence.partition(" | ")[0]) for each in own),
-                *(round(time.time()), look.memory.boot.id, results.driver_versions(facts, card)),
+                *(round(time.time()), scan.memory.boot.id, results.driver_versions(facts, card)),
                 address=str(card.address) if card else None,
                 uuid=card.identity.uuid if card else None,
             ),

@@ -12,11 +12,11 @@ from agent.cli.control import NoAgentError, ask
 from agent.cli.options import cluster_options, kubelet_options, option, with_settings
 from agent.cli.render_layout import warn
 from agent.cluster.api import Api, ApiError
+from agent.configuration.settings import Settings
 from agent.daemon.once import remembered
 from agent.local.locks import LOCK, STATE_LOCK, host_lock
 from agent.local.store import Store
 from agent.maintenance.cleanup import clean_cluster, clean_host, clean_units
-from agent.settings import Settings
 from probes.kernel import read_boot_id
 
 _LOCK_PATIENCE = 60.0

@@ -14,14 +14,14 @@ import probes
 from agent.cli.imports import importing
 from agent.cli.options import config_argument, with_settings
 from agent.cli.render_layout import print_error
-from agent.config import Config
 from agent.configuration.by_node import ByNode
 from agent.configuration.groups import group_parts
+from agent.configuration.schema import Config
+from agent.configuration.settings import Settings, SettingsError
 from agent.decide.mistakes.in_file import in_file
 from agent.decide.mistakes.mistake import MAX_MISTAKES, Mistake
-from agent.memory import NodeChoice
 from agent.metrics.counters import read_counters
-from agent.settings import Settings, SettingsError
+from agent.persistence.memory import NodeChoice
 from probes.document import Document, DocumentError
 from probes.text import last_line, safe_name
 from probes.vendors import module_of, packages
@@ -140,10 +140,10 @@ def _on_host(settings: Settings) -> Iterator[Mistake]:
     if not any(v.exclude or v.device_nodes or v.resource_by_model or v.module_parameters for v in vendors):
         return
     with importing():
-        from agent.daemon.once import look_once
+        from agent.daemon.once import scan_once
         from agent.decide.cards import remember_cards
         from agent.decide.mistakes.on_host import on_host
 
-    look = look_once(settings)
-    cards = remember_cards(look.memory, look.state.vendors, look.samples).cards
-    yield from on_host(settings.config, look.state.facts, look.state.vendors, cards)
+    scan = scan_once(settings)
+    cards = remember_cards(scan.memory, scan.state.vendors, scan.samples).cards
+    yield from on_host(settings.config, scan.state.facts, scan.state.vendors, cards)

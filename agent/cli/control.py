@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
+from agent.configuration.settings import DEFAULT_RUN_DIR, Settings
 from agent.daemon.listeners import CONTROL_SOCKET
 from agent.local.locks import host_lock
 from agent.local.store import Store
-from agent.memory import Memory
-from agent.report import Json
-from agent.settings import DEFAULT_RUN_DIR, Settings
+from agent.persistence.memory import Memory
+from agent.reporting.documents import Json
 
 _DEADLINES = {"/status": 5.0, "/report": 15.0}
 _WORK_DEADLINE = 120.0

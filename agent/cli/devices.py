@@ -14,13 +14,13 @@ from agent.cli import answers, render_top
 from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import option, output_option
 from agent.cli.render_top import active_faults
-from agent.daemon.once import look_once
+from agent.configuration.settings import Settings, SettingsError
+from agent.daemon.once import scan_once
 from agent.daemon.reports import Report
 from agent.decide.acceptance import results
 from agent.decide.health import clear_faults
-from agent.memory import Memory
-from agent.report import Json
-from agent.settings import Settings, SettingsError
+from agent.persistence.memory import Memory
+from agent.reporting.documents import Json
 from probes.pci import PciAddress
 
 
@@ -91,9 +91,9 @@ def clear_fault(settings: Settings, names: tuple[str, ...], everything: bool) ->
 
 def _caught_up(settings: Settings) -> Memory:
     """With the log read to its end and the counters noted, or the next agent would raise the same faults."""
-    look = look_once(settings)
-    after = (look.memory_after or look.memory).boot
-    return look.memory.with_boot(faults=after.faults, log=after.log, counters=after.counters)
+    scan = scan_once(settings)
+    after = (scan.memory_after or scan.memory).boot
+    return scan.memory.with_boot(faults=after.faults, log=after.log, counters=after.counters)
 
 
 def _cleared(device: Json) -> str:

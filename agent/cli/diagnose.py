@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from agent.cli import answers, render, render_topology
 from agent.cli.options import kubelet_options, option, output_option, with_settings
-from agent.daemon.once import look_once
+from agent.configuration.settings import Settings, SettingsError
+from agent.daemon.once import scan_once
 from agent.local.files import write_atomically
-from agent.report import probe_json
-from agent.settings import Settings, SettingsError
+from agent.reporting.documents import probe_json
 from agent.snapshot.archive import pack
-from agent.snapshot.save import entries_of
+from agent.snapshot.save import snapshot_entries
 from probes.cpus import cpus_near, read_sockets
 from probes.pci import PciAddress
 from probes.recording import Recording
@@ -59,20 +59,20 @@ def snapshot(settings: Settings, file: Path, keep_identifiers: bool, cards: tupl
             raise SettingsError(
                 f"--card: {card!r} is no address on this host's PCI bus; `lspci -D` lists them"
             )
-    look = look_once(replace(settings, host=host), ask_kubelet=True)
-    for device in look.state.facts.devices:
+    scan = scan_once(replace(settings, host=host), ask_kubelet=True)
+    for device in scan.state.facts.devices:
         probe_json(
-            host, device, old=str(device.address) in look.state.facts.silent_cards
+            host, device, old=str(device.address) in scan.state.facts.silent_cards
         )  # for what it reads
     read_sockets(host)  # and these for `slurm gres`
-    for place in look.state.diagnosis.topology.accelerators:
+    for place in scan.state.diagnosis.topology.accelerators:
         cpus_near(host, place.device.function, place.numa_node)
-    entries = entries_of(settings, recording, look, redact=not keep_identifiers)
+    entries = snapshot_entries(settings, recording, scan, redact=not keep_identifiers)
     write_atomically(file, pack(entries, compress=file.suffix.lower() != ".tar"), durable=True, mode=0o600)
     if settings.host.live and os.geteuid() != 0:
         render.warn("without root, ACS and the kubelet's state are missing from it")
     replaced = "" if keep_identifiers else " Serial numbers, MACs and host names are replaced."
-    count = len(look.state.facts.devices)
+    count = len(scan.state.facts.devices)
     saved = [f"{count} device{'s' * (count != 1)}"] * bool(count or not cards)
     saved += (f"{card} with the cards like it" for card in cards)
     click.echo(f"Saved {' and '.join(saved)} to {file}.{replaced}")

@@ -11,10 +11,10 @@ import msgspec
 from agent.cli import answers, render
 from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import check_vendors, duration, option
+from agent.configuration.settings import Settings
 from agent.daemon.once import remembered
 from agent.decide.intents import EVERY_VENDOR, asked_holds, with_hold
-from agent.memory import Hold
-from agent.settings import Settings
+from agent.persistence.memory import Hold
 from agent.state import ShownHold
 from probes.text import safe_name
 

@@ -10,11 +10,11 @@ from agent.cli import render
 from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import check_vendors, option, output_option, with_settings
 from agent.cli.reports import warn_of_blind_spots
+from agent.configuration.settings import Settings
 from agent.daemon.once import involved, load_once
 from agent.local.locks import AgentRunningError
 from agent.local.store import Store
-from agent.report import device_json, step_json, verdict_json
-from agent.settings import Settings
+from agent.reporting.documents import device_json, step_json, verdict_json
 from modules.history import forgive
 
 

@@ -35,7 +35,8 @@ _MODULES = {  # of each command
     "cleanup": "cleanup",
     "cdi": "cdi",
     "runtime": "runtime",
-    "sweep": "sweep",
+    "cleanup-nodes": "cleanup_nodes",
+    "sweep": "cleanup_nodes",  # its released name
     "config": "config",
 }
 
@@ -65,8 +66,8 @@ def accelnode() -> None:
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     with importing():
+        from agent.configuration.settings import SettingsError
         from agent.local.locks import AgentRunningError
-        from agent.settings import SettingsError
         from probes.document import DocumentError
 
     try:

@@ -15,11 +15,11 @@ from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import cluster_options, kubelet_options, option, output_option, with_settings
 from agent.cli.reload import AGENT_PATIENCE, chosen_options, eviction_options, subject_here
 from agent.cli.render_layout import warn
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
+from agent.configuration.settings import Settings, SettingsError
 from agent.maintenance.layout.assess import Plan, assess
 from agent.maintenance.layout.journal import obstacle
-from agent.report import Json
-from agent.settings import Settings, SettingsError
+from agent.reporting.documents import Json
 from probes.vendors import files_named, shipped
 
 _POLL = 0.3
@@ -51,9 +51,9 @@ def mig(
     if forget:
         return _forget(settings, vendor)
     options = chosen_options(settings, choices)
-    errand = partial(_ask, settings, vendor, name, options, dry_run, output)
+    command = partial(_ask, settings, vendor, name, options, dry_run, output)
     try:
-        return errand()
+        return command()
     except NoAgentError as error:
         if settings.run_dir is None:
             raise OSError(f"only root can read and change MIG layouts ({error})") from None
@@ -69,10 +69,10 @@ def mig(
         )
         if dry_run or name is None or plan.objections:
             return _show(msgspec.to_builtins(plan), None, output, dry_run=dry_run)
-    from agent.daemon.process import run_errand
+    from agent.daemon.process import run_temporary_agent
 
     warn("no agent runs, and it takes one to restore the layout after a reboot")
-    return run_errand(settings, vendor, errand)
+    return run_temporary_agent(settings, vendor, command)
 
 
 def _forget(settings: Settings, vendor: str) -> int:

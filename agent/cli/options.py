@@ -12,9 +12,8 @@ from typing import Any, get_args
 import click
 from click.core import ParameterSource
 
-from agent import logs
-from agent.config import Config, LogFormat, LogLevel
-from agent.settings import (
+from agent.configuration.schema import Config, LogFormat, LogLevel
+from agent.configuration.settings import (
     DEFAULT_CONFIG,
     DEFAULT_RUN_DIR,
     DEFAULT_STATE_DIR,
@@ -22,6 +21,7 @@ from agent.settings import (
     SettingsError,
     resolve,
 )
+from agent.reporting import logs
 from modules import stuck
 from probes.devices import is_sought
 from probes.document import suggest

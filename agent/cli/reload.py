@@ -24,11 +24,11 @@ from agent.cli.options import (
     with_settings,
 )
 from agent.cluster.api import Api
-from agent.config import ReloadOptions
-from agent.daemon.once import look_once, remembered
+from agent.configuration.schema import ReloadOptions
+from agent.configuration.settings import Settings, SettingsError
+from agent.daemon.once import remembered, scan_once
 from agent.maintenance.assess import Plan, Subject
-from agent.report import Json
-from agent.settings import Settings, SettingsError
+from agent.reporting.documents import Json
 
 _POLL = 0.3
 AGENT_PATIENCE = 180.0  # for its supervisor to start it again
@@ -108,13 +108,13 @@ def reload(settings: Settings, name: str, dry_run: bool, cancel: bool, output: s
     options = chosen_options(settings, choices)
     if not (settings.host.live or dry_run or cancel):
         raise SettingsError(f"{settings.host.directory} is a snapshot, in which only --dry-run works")
-    errand = (
+    command = (
         partial(_cancel, settings, vendor, output)
         if cancel
         else partial(_reload, settings, vendor, options, dry_run, output)
     )
     try:
-        return errand()
+        return command()
     except NoAgentError as error:
         if dry_run:
             return _show(subject_here(settings, vendor).assess(options), output, dry_run=True)
@@ -122,9 +122,9 @@ def reload(settings: Settings, name: str, dry_run: bool, cancel: bool, output: s
             raise OSError(f"only root can reload a driver ({error})") from None
     if not cancel and (plan := _refused_without_agent(settings, vendor, options)):
         return _show(plan, output, dry_run=False)
-    from agent.daemon.process import run_errand
+    from agent.daemon.process import run_temporary_agent
 
-    return run_errand(settings, vendor, errand)
+    return run_temporary_agent(settings, vendor, command)
 
 
 def _refused_without_agent(settings: Settings, vendor: str, options: ReloadOptions) -> Plan | None:
@@ -140,11 +140,11 @@ def _refused_without_agent(settings: Settings, vendor: str, options: ReloadOptio
 
 def subject_here(settings: Settings, vendor: str) -> Subject:
     """Without an agent."""
-    look = look_once(settings, ask_kubelet=True)
-    if (found := look.state.vendor(vendor)) is None:
+    scan = scan_once(settings, ask_kubelet=True)
+    if (found := scan.state.vendor(vendor)) is None:
         raise OSError(f"this host has no {vendor} card")
     api = Api(settings.cluster.kubeconfig) if settings.cluster else None
-    return Subject(settings.host, settings.config, look.state, look.memory, *found, api, settings.node_name)
+    return Subject(settings.host, settings.config, scan.state, scan.memory, *found, api, settings.node_name)
 
 
 def _reload(settings: Settings, vendor: str, options: ReloadOptions, dry_run: bool, output: str) -> int:

@@ -11,10 +11,10 @@ import click
 from agent.cli import answers, render
 from agent.cli.control import NoAgentError, agent_run_dir, agent_status
 from agent.cli.options import check_vendors, option, output_option, with_settings
+from agent.configuration.settings import Settings, SettingsError
 from agent.daemon.reports import blind_spots
 from agent.local.wait_files import EVERYTHING, objection
-from agent.memory import uptime
-from agent.settings import Settings, SettingsError
+from agent.persistence.memory import uptime
 from agent.state import Component
 from probes.document import suggest
 from probes.facts import HostFacts

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from agent.cli.imports import importing
 from agent.cli.options import cluster_options, kubelet_options, option, with_settings
-from agent.config import Config
-from agent.report import Json
-from agent.settings import DEFAULT_LISTEN, DEFAULT_RUN_DIR, Settings, SettingsError
+from agent.configuration.schema import Config
+from agent.configuration.settings import DEFAULT_LISTEN, DEFAULT_RUN_DIR, Settings, SettingsError
+from agent.reporting.documents import Json
 from probes import kernel_files
 from probes.root import HostRoot
 
@@ -42,7 +42,7 @@ def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
     if not or_sample or settings.observer(hurried=True).observe().vendors:
         run_daemon(settings, _greet if or_sample else None)
         return 0
-    from agent.sample import write_sample
+    from agent.snapshot.sample import write_sample
 
     with TemporaryDirectory(prefix="accelnode-sample-") as directory:
         click.echo(f"No supported card was found on this host. Running on a sample host in {directory}.\n")

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from agent.cli.options import check_vendors, option, with_settings
 from agent.cli.render_layout import warn
-from agent.config import RuntimeName
-from agent.settings import Settings
+from agent.configuration.schema import RuntimeName
+from agent.configuration.settings import Settings
 
 
 @click.group()

@@ -9,14 +9,14 @@ import click
 from msgspec import Struct
 
 from agent.cli.render_layout import print_error, warn
-from agent.config import ToolkitConfig
+from agent.configuration.schema import ToolkitConfig
+from agent.configuration.settings import DEFAULT_STATE_DIR, Settings, SettingsError
 from agent.kubelet.cri import ask_runtime
-from agent.runtime import trial
+from agent.runtime import restart
 from agent.runtime.docker import ask_docker
 from agent.runtime.journal import Journal, write
 from agent.runtime.plan import FILES, Plan, make_plan
 from agent.runtime.wanted import RefusedError, vendor_handler, want
-from agent.settings import DEFAULT_STATE_DIR, Settings, SettingsError
 from modules.verdict import Verdict
 from probes.runtime import KNOWN_SOCKETS, Runtime
 
@@ -38,7 +38,9 @@ class Session(Struct, frozen=True):
             with nullcontext(journal.peek()) if self.dry_run else journal.locked():
                 if (unfinished := journal.record.trial) and not self.dry_run:
                     click.echo(f"Finishing an interrupted restart of {unfinished.runtime} first.")
-                    await trial.conclude(self.settings.host, journal, partial(self._ask, unfinished.runtime))
+                    await restart.conclude(
+                        self.settings.host, journal, partial(self._ask, unfinished.runtime)
+                    )
                 return await (self._undo(journal) if undo else self._configure(journal, cdi))
         except RefusedError as error:
             return _complain(error.verdict)
@@ -56,16 +58,16 @@ class Session(Struct, frozen=True):
         if self.dry_run or (not plan.edits and running and wanted.met_by(running)):
             return 0
         if self.restart:
-            await trial.begin(host, journal, name, plan, wanted, trial.fingerprint(plan, wanted, running))
+            await restart.begin(host, journal, name, plan, wanted, restart.fingerprint(plan, wanted, running))
         elif plan.edits:
-            journal.apply(host, name, plan)
+            journal.write(host, name, plan)
         if plan.edits:
             backup = journal.backup(journal.record.changes[-1])
             created = plan.before.data is None
             click.echo(
                 f"Created {plan.after.path}." if created else f"Changed {plan.after.path}. Backup: {backup}"
             )
-        if verdict := await trial.conclude(host, journal, partial(self._ask, name)):
+        if verdict := await restart.conclude(host, journal, partial(self._ask, name)):
             if not verdict.done:
                 return _complain(verdict)
             click.echo(f"{verdict.message}.")
@@ -85,7 +87,7 @@ class Session(Struct, frozen=True):
             click.echo(f"Nothing to undo: {journal.path} records no such change.")
         names = sorted({each.runtime for each in changes})
         for name in names if self.restart and not self.dry_run else ():
-            await trial.check_unit(host, name)
+            await restart.check_unit(host, name)
         for path in dict.fromkeys(each.path for each in changes):
             own = [each for each in changes if each.path == path]
             plan, kept = journal.reversal(host, own)
@@ -102,7 +104,7 @@ class Session(Struct, frozen=True):
         for name in () if self.dry_run else names:
             if not self.restart:
                 click.echo(f"It takes effect when {name} restarts: systemctl restart {name}")
-            elif isinstance(outcome := await trial.restart(host, name, partial(self._ask, name)), str):
+            elif isinstance(outcome := await restart.restart(host, name, partial(self._ask, name)), str):
                 print_error(f"{outcome}\nSee `journalctl -u {name}`.")
                 status = 1
             else:

@@ -16,9 +16,9 @@ from agent.cli import answers, render
 from agent.cli.control import NoAgentError, agent_status
 from agent.cli.options import option, output_option, with_settings
 from agent.cli.reports import warn_of_blind_spots
-from agent.daemon.once import look_once
-from agent.report import Json, status_json
-from agent.settings import Settings, SettingsError
+from agent.configuration.settings import Settings, SettingsError
+from agent.daemon.once import scan_once
+from agent.reporting.documents import Json, status_json
 from agent.slurm import drain, gres
 from agent.slurm import nccl as for_nccl
 from agent.slurm.scontrol import find_scontrol, read_node, update_node
@@ -28,7 +28,7 @@ from probes.text_files import text_of
 from probes.topology import work_out
 
 # With 5 s for the agent and twice scontrol's deadline, 41 s of the 60 that Slurm allows.
-_LOOK_SECONDS, _LIBRARY_SECONDS = 20.0, 12.0
+_SCAN_SECONDS, _LIBRARY_SECONDS = 20.0, 12.0
 
 
 def _node_name(text: str) -> str:
@@ -49,7 +49,7 @@ def slurm() -> None:
 @with_settings
 def print_gres(settings: Settings, node: str | None, output: str) -> int:
     """Print gres.conf, with a line for each accelerator. Exits 1 if one is left out."""
-    state, host = look_once(settings).state, settings.host
+    state, host = scan_once(settings).state, settings.host
     warn_of_blind_spots(settings, state.facts)
     places = state.diagnosis.topology.accelerators
     near = {str(p.device.address): cpus_near(host, p.device.function, p.numa_node) for p in places}
@@ -114,10 +114,10 @@ def _verdict(settings: Settings) -> drain.Verdict:
         )
     try:
         hurried = replace(settings, config=replace(config, metrics=metrics))
-        look = start_thread(partial(look_once, hurried)).result(_LOOK_SECONDS)
+        scan = start_thread(partial(scan_once, hurried)).result(_SCAN_SECONDS)
     except LateError:
-        return drain.Verdict(None, f"no agent answers, and the host was not read in {_LOOK_SECONDS:g} s")
-    return drain.judge(status_json(look.state, {}, look.samples), config.slurm.drain_on, has_agent=False)
+        return drain.Verdict(None, f"no agent answers, and the host was not read in {_SCAN_SECONDS:g} s")
+    return drain.judge(status_json(scan.state, {}, scan.samples), config.slurm.drain_on, has_agent=False)
 
 
 @click.command()

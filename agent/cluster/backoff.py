@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from msgspec import Struct
 
 from agent.cluster.errors import ApiError, DisruptionBudgetError, PausedError
-from agent.concurrency import backoff
+from agent.concurrency.tasks import backoff
 
 LONGEST_BACKOFF = 30.0
 _SPREAD = 1.25  # nodes that were given the same Retry-After must not return together

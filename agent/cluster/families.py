@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from agent.cluster.node import Node
-from probes.moved import moved
 from probes.vendors.families import label_families
-
-__getattr__ = moved("probes.vendors.families", "Family")
 
 _NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
 _FAMILIES = label_families()

@@ -12,7 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from agent import hami
+from agent.allocation import hami
+from agent.allocation.offer import Assignment, AssignmentError, Mount, Offer
 from agent.cluster.api import MERGE, Api, ApiError, Json
 from agent.cluster.errors import printable
 from agent.cluster.hami_pods import (
@@ -24,9 +25,9 @@ from agent.cluster.hami_pods import (
     name_of,
     next_slot,
 )
-from agent.concurrency import backoff, in_thread
-from agent.config import HamiConfig
-from agent.offer import Assignment, AssignmentError, Mount, Offer
+from agent.concurrency.tasks import backoff
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import HamiConfig
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from agent import hami
+from agent.allocation import hami
+from agent.allocation.offer import AssignmentError
 from agent.cluster.api import Json
 from agent.cluster.errors import printable
-from agent.offer import AssignmentError
 
 _TRUE = frozenset(("1", "t", "T", "true", "True", "TRUE"))  # as Go reads a boolean
 

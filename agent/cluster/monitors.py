@@ -16,8 +16,9 @@ from msgspec import Struct
 from agent.cluster.api import MERGE, Api, ApiError, Json
 from agent.cluster.errors import printable
 from agent.cluster.watch import Watch
-from agent.concurrency import in_thread, wait_for_event
-from agent.config import MonitorsConfig
+from agent.concurrency.tasks import wait_for_event
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import MonitorsConfig
 from agent.state import NodeState, Sample
 from agent.usage.logs import LogError, UsageLogs, log_name
 from agent.usage.recorder import MIRROR_ANNOTATION, Readings, Recorder

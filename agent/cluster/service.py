@@ -13,10 +13,11 @@ from agent.cluster.api import Api, ApiError, Json, RequestMeter
 from agent.cluster.node import Node
 from agent.cluster.summary import summary_of
 from agent.cluster.watch import Watch
-from agent.concurrency import Broadcast, in_thread, wait_for_event
-from agent.config import Config
+from agent.concurrency.tasks import Broadcast, wait_for_event
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import Config
+from agent.configuration.settings import ClusterAccess
 from agent.fleet.keys import DOMAIN, SUMMARY
-from agent.settings import ClusterAccess
 from agent.state import Change, NodeState
 from modules.verdict import Verdict, failed, ready, waiting
 from probes.text import timestamp

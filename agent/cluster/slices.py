@@ -7,12 +7,13 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
+from agent.allocation.offer import DRA_DRIVER, Claimable
 from agent.cluster.api import Api, ApiError, Json
 from agent.cluster.node import Node
 from agent.cluster.watch import Watch
 from agent.cluster.writes import Write
-from agent.concurrency import in_thread, wait_for_event
-from agent.offer import DRA_DRIVER, Claimable
+from agent.concurrency.tasks import wait_for_event
+from agent.concurrency.threads import in_thread
 from modules.verdict import Verdict, failed, waiting
 
 log = logging.getLogger(__name__)

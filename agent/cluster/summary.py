@@ -10,10 +10,10 @@ from collections import Counter
 from msgspec.structs import replace
 
 from agent import __version__
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.fleet.keys import RELOAD
 from agent.fleet.summary import FORMAT_VERSION, Cards, Summary, Vendor
-from agent.memory import Card
+from agent.persistence.memory import Card
 from agent.state import NodeState, VendorState
 from probes.facts import Device
 from probes.utf8 import cut_to_bytes

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from agent.cluster.api import Api, ApiError, Json, pages
 from agent.cluster.backoff import LONGEST_BACKOFF
-from agent.concurrency import from_thread, in_thread
+from agent.concurrency.threads import from_thread, in_thread
 
 _PAGE = 100
 WATCH_SECONDS = 300

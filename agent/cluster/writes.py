@@ -7,11 +7,11 @@ from contextlib import nullcontext
 
 from msgspec import Struct
 
-from agent import hami
+from agent.allocation import hami
 from agent.cluster.api import MERGE, Api, Json
 from agent.cluster.families import families_with_owners, family_of
 from agent.cluster.node import Node
-from agent.config import ClusterConfig, Config
+from agent.configuration.schema import ClusterConfig, Config
 from agent.fleet.keys import READY_CONDITION, SUMMARY
 from agent.fleet.summary import Summary, encode
 from agent.state import OWN_FAMILY, Change, Labels, NodeState

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from agent.config import Config
 from agent.configuration.groups import Group
 from agent.configuration.plugin_configs import NamedConfigs
-from agent.memory import NodeChoice
+from agent.configuration.schema import Config
+from agent.persistence.memory import NodeChoice
 from probes.vendors import module_of
 from probes.vendors.sharing import Sharing
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from agent.config import READ_AT_START, Config
+from agent.configuration.schema import READ_AT_START, Config
 from agent.configuration.selector import Selector, read_selector
 from agent.fleet.keys import DOMAIN
 from probes.document import Document
@@ -17,7 +17,7 @@ from probes.vendors.labeller import Labeller, labeller_of
 MAX_GROUPS = 64
 
 _EARLY = "an agent needs it before it has read its Node"
-_SHARED = "all nodes take their turns through the same Leases"
+_SHARED = "all nodes share the same Leases"
 _ONE_POD = "the chart makes one pod for all nodes"
 FIXED = {
     **dict.fromkeys(READ_AT_START.values(), _EARLY),

@@ -13,7 +13,7 @@ from probes.vendors import packages
 from probes.vendors.clashes import is_pooled, leaving_cards_to, resource_names
 
 if TYPE_CHECKING:
-    from agent.config import Config
+    from agent.configuration.schema import Config
 
 _POOLED = "the pooled vendors"
 

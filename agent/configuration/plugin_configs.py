@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from agent.config import Config, PluginConfigs
+from agent.configuration.schema import Config, PluginConfigs
 from probes.document import DocumentError, suggest
 from probes.text import safe_name
 from probes.text_files import MAX_BYTES, read_bounded

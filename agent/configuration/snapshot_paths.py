@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from agent.config import DEFAULT_USAGE_DIR, Config
+from agent.configuration.schema import DEFAULT_USAGE_DIR, Config
 
 _OPTIONS = {
     "state_dir": "stateDir",

@@ -6,9 +6,9 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 from agent.decide.actions import Action, CheckFirmware, RepairNodes, Unload
-from agent.memory import Memory, uptime
+from agent.persistence.memory import Memory, uptime
 from modules.firmware import check_firmware
 from modules.history import note_attempt
 from modules.modprobe import Attempt, Load, attempt_load

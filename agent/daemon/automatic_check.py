@@ -17,7 +17,7 @@ from tempfile import TemporaryFile
 import probes
 from agent.local.under_test import is_check_running
 from agent.maintenance.reload import Agent
-from agent.memory import Memory
+from agent.persistence.memory import Memory
 from modules.channel import describe_end
 from modules.child import Child
 from probes.text import last_line, safe_name

@@ -12,19 +12,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from agent.allocation.offer import DRA_DRIVER, AssignmentError, Prepared
 from agent.cluster.api import Api, ApiError, Json
 from agent.cluster.errors import printable
 from agent.cluster.service import ClusterService
 from agent.cluster.slices import GROUP, SliceService
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 from agent.daemon.kubelet_gate import KubeletGate
 from agent.decide.claims import CLAIM_KIND, is_lost, objection
 from agent.decide.extended import with_resources
 from agent.kubelet.dra import ClaimHandlers, DraEndpoint
 from agent.kubelet.endpoint import RpcMeter
 from agent.maintenance.reload import Agent
-from agent.memory import Claim
-from agent.offer import DRA_DRIVER, AssignmentError, Prepared
+from agent.persistence.memory import Claim
 from agent.state import NodeState
 from modules.verdict import Verdict
 from probes.cgroups import pod_cgroups

@@ -6,10 +6,10 @@ import asyncio
 import logging
 from functools import partial
 
-from agent.concurrency import in_thread
-from agent.config import READ_AT_START
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import READ_AT_START
+from agent.configuration.settings import Settings
 from agent.local.files import write_if_changed
-from agent.settings import Settings
 from modules.verdict import Verdict, failed, ready
 from probes.document import DocumentError
 from probes.text_files import file_stamp

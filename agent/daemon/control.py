@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from agent.concurrency import in_thread
-from agent.config import ReloadOptions
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import ReloadOptions
 from agent.daemon.listeners import Query, Reply, Routes
 from agent.daemon.loop import Amendment, Daemon
 from agent.daemon.reports import OF_FACTS, OF_STATE, Report, inputs_of, report_on
@@ -23,7 +23,7 @@ from agent.decide.acceptance.results import store
 from agent.decide.health import clear_faults
 from agent.decide.intents import asked_holds, can_begin, open_journal, with_hold
 from agent.maintenance.reload import cancel, dismiss, subject_of
-from agent.memory import Exercised, Hold, Memory
+from agent.persistence.memory import Exercised, Hold, Memory
 from modules.history import forgive
 
 _HANDS_OFF_PATIENCE = 45.0

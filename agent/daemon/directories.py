@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from agent.configuration.settings import Settings
 from agent.daemon.listeners import CONTROL_SOCKET, Routes, listen_for_control
 from agent.local.locks import LOCK, STATE_LOCK, AgentRunningError, FileLock
-from agent.settings import Settings
 from modules.verdict import Verdict, failed
 from probes.text_files import file_stamp
 

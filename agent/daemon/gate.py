@@ -7,7 +7,7 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from agent.concurrency import wait_for_event
+from agent.concurrency.tasks import wait_for_event
 from agent.daemon.loop import Daemon
 from agent.local.locks import AgentRunningError, FileLock
 from agent.maintenance.shutdown_hook import LOCK, NOTICE, PATIENCE, ShutdownHook

@@ -17,7 +17,7 @@ from functools import partial
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
-from agent.concurrency import from_thread
+from agent.concurrency.threads import from_thread
 from agent.daemon.http_routes import Reply, Routes
 from probes.slow_reads import start_thread
 

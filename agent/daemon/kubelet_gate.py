@@ -11,7 +11,8 @@ from collections.abc import Callable
 from functools import partial
 
 from agent.cluster.api import Api, ApiError
-from agent.concurrency import in_thread, wait_for_event
+from agent.concurrency.tasks import wait_for_event
+from agent.concurrency.threads import in_thread
 from agent.decide.extended import GATE, GATES, kubelet_serves
 from agent.maintenance.reload import Agent
 from probes.kubelet_gates import kubelet_gates

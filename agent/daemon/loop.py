@@ -14,10 +14,12 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from agent.cluster.service import ClusterService
-from agent.concurrency import Broadcast, in_thread, wait_for_event
+from agent.concurrency.tasks import Broadcast, wait_for_event
+from agent.concurrency.threads import in_thread
+from agent.configuration.settings import Settings
 from agent.daemon.act import Actor
+from agent.daemon.change_log import log_changes
 from agent.daemon.config_file import ConfigFile
-from agent.daemon.news import log_news
 from agent.daemon.once import involved
 from agent.daemon.outputs import FileOutputs
 from agent.daemon.services import Services
@@ -31,10 +33,9 @@ from agent.decide.unbound import newly_unbound
 from agent.local.store import Store
 from agent.local.under_test import cards_under_test
 from agent.maintenance.reload import Reloader
-from agent.memory import Memory, NodeChoice, uptime
 from agent.metrics.registry import Metrics
-from agent.report import Json, labels_json, status_json
-from agent.settings import Settings
+from agent.persistence.memory import Memory, NodeChoice, uptime
+from agent.reporting.documents import Json, labels_json, status_json
 from agent.snapshot.context import read_context, resume
 from agent.state import OWN_FAMILY, NodeState
 from modules.verdict import Verdict
@@ -82,7 +83,7 @@ class Daemon:
         self.settings = settings = self._written.following(self._choice())
         self._observer = settings.observer(hurried=True)
         self._changes: list[tuple[Amendment, asyncio.Future[bool]]] = []
-        self._rivals_gone: Mapping[str, float] = {}
+        self._others_gone: Mapping[str, float] = {}
         self._run_dir, self._under_test = run_dir, frozenset[str]()
         self._files = FileOutputs(store, run_dir, settings.cdi_dir)
         self.actor = Actor(
@@ -158,7 +159,7 @@ class Daemon:
         """The node state after a scan that leaves nothing out, as fresh as a command's own would be."""
         self._observer.expire()
         if self.services.kubelet:
-            await self.services.kubelet.look()
+            await self.services.kubelet.scan()
         await self.commit(lambda memory: memory)
         assert self.state
         return self.state
@@ -172,7 +173,7 @@ class Daemon:
         reloader = Reloader(self)
         others = await self.services.jobs()
         others += [self._follow_layouts(), *([] if self._only else [self._check_cards()])]
-        return [self._loop(), self._follow_files(), reloader.run(), reloader.renew_turn(), *others]
+        return [self._loop(), self._follow_files(), reloader.run(), reloader.renew_lease(), *others]
 
     @cached_property
     def repartitioner(self) -> Repartitioner:
@@ -263,7 +264,7 @@ class Daemon:
             cdi_directory,
             services.toolkit.verdict,
             services.dra_trouble,
-            self._rivals_gone,
+            self._others_gone,
             self.shutting_down,
             self._under_test,
         )
@@ -271,7 +272,7 @@ class Daemon:
             settings, facts, own, kubelet=kubelet, samples=samples, log=services.log.take()
         )
         decision = decide(situation, self._with_node(memory))
-        state, memory, self._rivals_gone = decision.state, decision.memory, decision.rivals_gone
+        state, memory, self._others_gone = decision.state, decision.memory, decision.rivals_gone
 
         # A new id or spec is on disk before the kubelet hears of it. Bad news does not wait for a disk.
         write_files = partial(self._files.write, state, memory, settings.config.labels)
@@ -292,7 +293,7 @@ class Daemon:
             await in_thread(write_files)
         if self._files.works("cdi") != (situation.cdi_directory is not None) and settings.cdi_dir:
             self.wakeups.decide()
-        log_news(self.state, state, decision.changes)
+        log_changes(self.state, state, decision.changes)
         self.state, self.memory = state, memory
         return decision
 

@@ -11,16 +11,16 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
+from agent.configuration.settings import DEFAULT_STATE_DIR, Settings
 from agent.daemon.act import Actor
 from agent.daemon.situation import recall, situation_of
 from agent.decide.actions import CheckFirmware
 from agent.decide.node import Situation, decide
 from agent.local.store import Store
-from agent.memory import Memory
-from agent.settings import DEFAULT_STATE_DIR, Settings
+from agent.persistence.memory import Memory
 from agent.snapshot.context import read_context
-from agent.state import KubeletFacts, Look, NodeState, Sample
+from agent.state import KubeletFacts, NodeState, Sample, Scan
 from agent.telemetry.log import LogFollower
 from agent.telemetry.sampler import Sampler
 from modules.firmware import check_firmware
@@ -68,7 +68,7 @@ def _situation(
     return situation_of(settings, facts, own, kubelet=kubelet, as_recorded=_store(settings) is None)
 
 
-def look_once(settings: Settings, *, ask_kubelet: bool = False, opens_devices: bool = True) -> Look:
+def scan_once(settings: Settings, *, ask_kubelet: bool = False, opens_devices: bool = True) -> Scan:
     """Changes nothing, and needs no daemon: what one knows is in its state file and the kubelet's books."""
     facts = settings.observer().observe()
     memory = remembered(settings).in_boot(facts.kernel.boot_id)
@@ -88,7 +88,7 @@ def look_once(settings: Settings, *, ask_kubelet: bool = False, opens_devices: b
         situation = replace(situation, kubelet=_with_registrations(situation.kubelet, first.state, memory))
     memory = memory.with_boot(faults=first.memory.boot.faults, log=first.memory.boot.log)
     last = decide(replace(situation, samples=samples), memory)
-    return Look(last.state, memory, situation.kubelet, samples, last.memory)
+    return Scan(last.state, memory, situation.kubelet, samples, last.memory)
 
 
 def _with_firmware(settings: Settings, situation: Situation, memory: Memory) -> Memory:
@@ -123,10 +123,12 @@ def _kubelet(settings: Settings, facts: HostFacts) -> KubeletFacts | None:
         return read_context(settings.host).kubelet
     if not facts.vendors or (facts.live and os.geteuid() != 0):
         return None
-    from agent.kubelet.neighbours import locate, look
+    from agent.kubelet.scan import locate, scan_kubelet
 
     host = replace(settings.host, recording=None)
-    return asyncio.run(look(locate(settings.kubelet, host), host, settings.config.container_toolkit.socket))
+    return asyncio.run(
+        scan_kubelet(locate(settings.kubelet, host), host, settings.config.container_toolkit.socket)
+    )
 
 
 def _with_registrations(seen: KubeletFacts, state: NodeState, memory: Memory) -> KubeletFacts:

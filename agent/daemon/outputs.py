@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.config import LabelsConfig
+from agent.configuration.schema import LabelsConfig
 from agent.local.cdi import publish_specs
 from agent.local.feature_file import publish_features
 from agent.local.store import Store
 from agent.local.wait_files import WaitFiles
-from agent.memory import Memory, uptime
+from agent.persistence.memory import Memory, uptime
 from agent.state import NodeState
 from modules.verdict import Verdict, failed, ready
 

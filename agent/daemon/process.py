@@ -16,7 +16,9 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from agent import __version__
-from agent.concurrency import first_of, in_thread
+from agent.concurrency.tasks import first_of
+from agent.concurrency.threads import in_thread
+from agent.configuration.settings import Settings
 from agent.daemon import systemd
 from agent.daemon.control import Control
 from agent.daemon.directories import Directories, owned_directories
@@ -27,8 +29,7 @@ from agent.daemon.services import Job
 from agent.decide.boot import pods_await_devices
 from agent.local.locks import AgentRunningError
 from agent.metrics import CONTENT_TYPE
-from agent.report import Json
-from agent.settings import Settings
+from agent.reporting.documents import Json
 from agent.state import NodeState
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def run_daemon(settings: Settings, greet: Greeting | None = None) -> None:
     asyncio.run(_serve(settings, greet))
 
 
-def run_errand(settings: Settings, vendor: str, errand: Callable[[], T]) -> T:
+def run_temporary_agent(settings: Settings, vendor: str, command: Callable[[], T]) -> T:
     """A daemon for one vendor that serves nobody, for as long as a command needs to talk to one."""
 
     async def stay(directories: Directories) -> T:
@@ -59,7 +60,7 @@ def run_errand(settings: Settings, vendor: str, errand: Callable[[], T]) -> T:
         with directories.serving(Control(daemon, lambda: None).routes):
             if directories.trouble:
                 raise OSError(directories.trouble.message)
-            done = asyncio.create_task(in_thread(errand))
+            done = asyncio.create_task(in_thread(command))
             await _supervise(daemon, done)
             return done.result()
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 import msgspec
 from msgspec import Struct
 
-from agent.report import Json, diagnosis_json, labels_json, probe_json, topology_json
-from agent.settings import Settings
+from agent.configuration.settings import Settings
+from agent.reporting.documents import Json, diagnosis_json, labels_json, probe_json, topology_json
 from agent.state import NodeState
 from probes.facts import HostFacts
 from probes.pci import DEVICES

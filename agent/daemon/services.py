@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from agent.cluster.hami import HamiAllocator
 from agent.cluster.service import ClusterService
-from agent.concurrency import first_of, in_thread
-from agent.config import Config
+from agent.concurrency.tasks import first_of
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import Config
+from agent.configuration.settings import KubeletPaths
 from agent.daemon.toolkit import ToolkitService
 from agent.daemon.udev import KernelEvents
 from agent.daemon.wakeups import Wakeups
@@ -22,7 +24,6 @@ from agent.local.limiter import equip_container
 from agent.maintenance.reload import Agent
 from agent.metrics.counters import CountersFile
 from agent.metrics.registry import Metrics
-from agent.settings import KubeletPaths
 from agent.state import Change, KubeletFacts, NodeState, Sample
 from agent.telemetry.log import LogFollower
 from agent.telemetry.service import TelemetryService
@@ -137,7 +138,7 @@ class Services:
         await in_thread(self.log.read)
         jobs = [self._after_the_kubelet(self.telemetry.run), self.log.run(self._wake), self.toolkit.run()]
         if self.kubelet:
-            await self.kubelet.look()  # and so must rivals and holders
+            await self.kubelet.scan()  # and so must rivals and holders
             jobs.append(self.kubelet.run())
         elif agent.settings.kubelet:
             jobs.append(self._serve_first_kubelet(agent.settings.kubelet))
@@ -159,7 +160,7 @@ class Services:
         await first_kubelet(paths)
         kubelet = self._kubelet_service(paths)
         kubelet.runtime_socket = self._agent.settings.config.container_toolkit.socket
-        await kubelet.look()
+        await kubelet.scan()
         self.kubelet = kubelet
         self.configure(self._agent.settings.config)
         self._wake()
@@ -186,7 +187,7 @@ class Services:
 
         while True:  # a kubelet that starts later may have another root
             root = kubelet.root
-            self._claims = ClaimService(agent, cluster, root, kubelet.look_soon, self._metrics.count_rpc)
+            self._claims = ClaimService(agent, cluster, root, kubelet.scan_soon, self._metrics.count_rpc)
             self._wake()  # the next turn gives it the devices
             await first_of(self._claims.run(), agent.cycles.until(partial(moved, root)))
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from agent.allocation.offer import DRA_DRIVER
+from agent.configuration.settings import Settings
 from agent.decide.node import Situation
-from agent.memory import Memory, uptime
-from agent.offer import DRA_DRIVER
-from agent.settings import Settings
-from agent.state import KubeletFacts, LogNews, Sample
+from agent.persistence.memory import Memory, uptime
+from agent.state import KubeletFacts, LogBatch, Sample
 from modules.verdict import Verdict, failed, skipped, waiting
 from probes.cdi import DIRECTORIES
 from probes.facts import HostFacts
@@ -36,7 +36,7 @@ def situation_of(
     *,
     kubelet: KubeletFacts | None = None,
     samples: Mapping[str, Sample] | None = None,
-    log: LogNews | None = None,
+    log: LogBatch | None = None,
     as_recorded: bool = False,
 ) -> Situation:
     """A snapshot's own memory is judged `as_recorded`: at the moment when it was taken."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from agent.config import ToolkitConfig
+from agent.configuration.schema import ToolkitConfig
 from agent.maintenance.reload import Agent
 from modules.verdict import Verdict, waiting
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from agent.concurrency import wait_for_event
+from agent.concurrency.tasks import wait_for_event
 
 _SPACING = 0.02  # folds a burst of events into one scan
 _MOST_PATHS = 256

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from itertools import combinations
 
-from agent.memory import Card
+from agent.persistence.memory import Card
 from probes.topology import Distance, Place, Topology, distance
 
 # Any direct link beats any PCIe path, and the chips of one board belong together whatever else they have.

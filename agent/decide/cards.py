@@ -9,12 +9,12 @@ from collections.abc import Container, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.exclusions import excludes_by_uuid
 from agent.decide.ids import UNITS, assign_ids
 from agent.decide.minors import NUMBERED_FOR, binding_of
 from agent.decide.roles import REMEMBERED_ROLES, remembered_role, uncounted_card
-from agent.memory import Card, Memory
+from agent.persistence.memory import Card, Memory
 from agent.state import Sample, VendorState
 from modules.verdict import skipped, waiting
 from probes.devices import is_sought

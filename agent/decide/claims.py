@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from agent.allocation.offer import CdiDevice, CdiSpec, Claimable, environment, joined
 from agent.decide.ids import on_host, unit_ids, variables_of
 from agent.decide.partitions import Partition, partitions_of
-from agent.memory import Card, Claim, Memory
-from agent.offer import CdiDevice, CdiSpec, Claimable, environment, joined
+from agent.persistence.memory import Card, Claim, Memory
 from agent.state import DeviceState, Diagnosis, VendorState
 from probes.profile import Profile
 from probes.topology import Topology

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.intents import RELOAD_STATUS
 from agent.decide.silence import NOT_ANSWERING, silent_card, silent_driver
-from agent.memory import Memory
+from agent.persistence.memory import Memory
 from agent.state import Component, DeviceState, GpuDirect, Sample, VendorState
 from modules.history import History
 from modules.plan import Step
@@ -193,7 +193,7 @@ def judge_reload(state: VendorState, memory: Memory) -> VendorState:
         note = f"{outcome.token}: {outcome.result}: {outcome.message}"
         verdict = ready("reloaded", outcome.message)
         if outcome.result != "done":
-            remedy = f"Mend that, and run `accelnode reload {state.name}`. With --cancel it forgets this."
+            remedy = f"Fix that, and run `accelnode reload {state.name}`. With --cancel it forgets this."
             verdict = failed(
                 "reload-refused" if outcome.result == "refused" else "reload-failed", outcome.message, remedy
             )

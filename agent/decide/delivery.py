@@ -12,10 +12,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agent.allocation.offer import CdiDevice, CdiHook, CdiSpec, Mount, Offer
 from agent.decide.ids import unit_ids
 from agent.decide.partitions import partitions_of
-from agent.memory import Card
-from agent.offer import CdiDevice, CdiHook, CdiSpec, Mount, Offer
+from agent.persistence.memory import Card
 from probes.cdi import DIRECTORIES
 from probes.driver_files import LOADER_DIRECTORIES, DriverFile
 from probes.facts import VendorFacts

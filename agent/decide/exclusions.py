@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from agent.config import Config
-from agent.memory import Memory
+from agent.configuration.schema import Config
+from agent.persistence.memory import Memory
 from agent.state import Sample
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.pci import PciAddress

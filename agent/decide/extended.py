@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from agent.config import Config
-from agent.decide.offers import Stock, card_stock, resource_of
-from agent.memory import Card, Memory
-from agent.offer import Claimable
+from agent.allocation.offer import Claimable
+from agent.configuration.schema import Config
+from agent.decide.offers import OfferGroup, card_group, resource_of
+from agent.persistence.memory import Card, Memory
 from agent.state import NodeState, VendorState
 from probes.facts import VendorFacts
 
@@ -32,9 +32,9 @@ def kubelet_serves(gates: Mapping[str, bool], version: str) -> bool:
     return gates.get(GATE, release > _BETA or gates.get("AllBeta", True))
 
 
-def unshared_stock(
+def unshared_group(
     vendor: VendorFacts, state: VendorState, config: Config, cards: Mapping[str, Card]
-) -> Stock | None:
+) -> OfferGroup | None:
     """What the device plugin would offer without replicas. None for NICs that it offers only as a pool."""
     resource = resource_of(vendor.profile, config)
     if resource is None or resource.pooled:
@@ -42,14 +42,14 @@ def unshared_stock(
     wanted = replace(config.vendor(vendor.name), replicas_by_resource={})
     config = replace(config, vendors={vendor.name: wanted})
     memory = Memory(cards=dict(cards)).with_boot(seen=frozenset(str(d.address) for d in vendor.devices))
-    return card_stock(vendor, state, replace(resource, replicas=1), config, memory)
+    return card_group(vendor, state, replace(resource, replicas=1), config, memory)
 
 
 def with_resources(state: NodeState, config: Config) -> Iterator[Claimable]:
     for facts, vendor in zip(state.facts.vendors, state.vendors, strict=False):
         offers = any(device.offered for device in vendor.claimable)
-        stock = unshared_stock(facts, vendor, config, state.cards) if offers else None
-        served = stock.offers if stock and not stock.trouble else ()
+        group = unshared_group(facts, vendor, config, state.cards) if offers else None
+        served = group.offers if group and not group.trouble else ()
         names = {unit: _attribute(offer.resource) for offer in served for unit in offer.devices}
         for device in vendor.claimable:
             name = names.get(_unit_of(device))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 
-from agent.config import LabelsConfig
+from agent.configuration.schema import LabelsConfig
 from agent.decide.labellers import partition_labels
 from agent.decide.labels import setbacks
-from agent.memory import BootMemory
+from agent.persistence.memory import BootMemory
 from agent.state import Change, Labels, VendorState
 from modules.verdict import Verdict, skipped
 from probes.facts import HostFacts
@@ -63,8 +63,8 @@ class Grace:
         for name, before in self._boot.reported.items():
             if name not in current:
                 continue
-            no_news = _after_restart(before, current[name]) or _not_checked_yet(name, before, current)
-            if no_news and self.holds(name):
+            expected = _after_restart(before, current[name]) or _not_checked_yet(name, before, current)
+            if expected and self.holds(name):
                 reported[name] = before
         return reported
 

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent import hami
-from agent.config import Config, HamiConfig
+from agent.allocation import hami
+from agent.allocation.offer import Offer
+from agent.configuration.schema import Config, HamiConfig
 from agent.decide.list_size import too_many
-from agent.decide.offers import Stock, cards_of, make_offer
-from agent.memory import Card, Memory
-from agent.offer import Offer
+from agent.decide.offers import OfferGroup, cards_of, make_offer
+from agent.persistence.memory import Card, Memory
 from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed, waiting
 from probes.facts import HostFacts, VendorFacts
@@ -23,14 +23,14 @@ def uses_hami(vendor: str, config: Config) -> bool:
     return config.allocation.mode == "hami" and hami.divides(vendor)
 
 
-def hami_stock(
+def hami_group(
     facts: HostFacts,
     vendor: VendorFacts,
     state: VendorState,
     resource: Resource,
     config: HamiConfig,
     memory: Memory,
-) -> Stock:
+) -> OfferGroup:
     cards = list(cards_of(state, memory))
     # With a NUMA node, the kubelet's topology manager would choose a card, and not the one that HAMi chose.
     units = [
@@ -43,7 +43,7 @@ def hami_stock(
         make_offer(vendor, resource.name, () if excess else shares), env=resource.env, assigned=True
     )
     if excess:
-        return Stock(resource, [offer], excess)
+        return OfferGroup(resource, [offer], excess)
     missing = [path for path in hami.limiter_files(config.directory) if path not in facts.found_files]
     trouble = None
     if missing:
@@ -56,7 +56,7 @@ def hami_stock(
         trouble = waiting(
             "identifying", f"HAMi needs each card's UUID and memory, which {hami.CARDS.LIBRARY} has not given"
         )
-    return Stock(resource, [offer], trouble)
+    return OfferGroup(resource, [offer], trouble)
 
 
 def _is_known(card: Card) -> bool:
@@ -90,10 +90,10 @@ def _type(product: str) -> str:
     return re.sub("[,:;]", "", hami.CARDS.card_type(product))
 
 
-def displaced(resource: str, rival: str) -> Verdict:
+def displaced_by(resource: str, other_plugin: str) -> Verdict:
     return failed(
         "displaced",
-        f"{rival} has taken {resource}, so new pods get whole cards without HAMi's limits",
+        f"{other_plugin} has taken {resource}, so new pods get whole cards without HAMi's limits",
         "Keep that plugin off this node: switch off the cloud's GPU add-on, or add a node affinity to its "
         "DaemonSet. The agent registers again when it has left.",
     )

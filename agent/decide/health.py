@@ -8,14 +8,14 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.acceptance.results import forget_failures
 from agent.decide.components import is_reloading
 from agent.decide.faults import advice, below_par, port_counters
 from agent.decide.faults.concerned import Concerned
 from agent.decide.faults.ledger import Ledger, severity_by
-from agent.memory import Fault, Memory, Tally
-from agent.state import DeviceState, Finding, LogNews, Sample, VendorState
+from agent.persistence.memory import Fault, Memory, Tally
+from agent.state import DeviceState, Finding, LogBatch, Sample, VendorState
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.fault_rules import FaultSeverity
@@ -41,10 +41,10 @@ class Health(Struct, frozen=True):
     unsampled: Container[str] = ()  # vendors whose readings nobody wants
     topology: Topology = Topology((), (), ())
 
-    def note(self, memory: Memory, news: LogNews | None) -> Memory:
+    def record(self, memory: Memory, batch: LogBatch | None) -> Memory:
         memory, excesses = self._note_ports(memory)
         faults = dict(memory.boot.faults)
-        if incidents := (*(news.incidents if news else ()), *excesses):
+        if incidents := (*(batch.incidents if batch else ()), *excesses):
             faults |= self._with_incidents(memory, incidents)
         links, found = self._below_par(memory)
         for vendor in self.facts.vendors:
@@ -57,7 +57,7 @@ class Health(Struct, frozen=True):
                 self._check(vendor, device, ledger, found.get(address, {}))
                 if ledger.codes:
                     faults[address] = ledger.codes
-        return memory.with_boot(faults=faults, log=news.cursor if news else memory.boot.log, links=links)
+        return memory.with_boot(faults=faults, log=batch.cursor if batch else memory.boot.log, links=links)
 
     def _readings(self, device: Device) -> Readings | None:
         sample = self.samples.get(device.vendor)

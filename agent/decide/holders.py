@@ -8,13 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from agent.allocation.hami import is_share
+from agent.allocation.offer import DRA_DRIVER, Offer
 from agent.decide.claims import device_name, instance_name, is_of
 from agent.decide.ids import unit_ids
-from agent.decide.offers import Stock
+from agent.decide.offers import OfferGroup
 from agent.decide.partitions import partitions_of
-from agent.hami import is_share
-from agent.memory import Card
-from agent.offer import DRA_DRIVER, Offer
+from agent.persistence.memory import Card
 from agent.state import DeviceState, Holding, KubeletFacts, Owner, VendorState
 from probes.facts import Device
 from probes.globs import matches
@@ -54,12 +54,12 @@ class _Index:
         return {address for path in paths for address in self._by_node.get(path, ())}
 
 
-def held_by_others(
-    stock: Stock, state: VendorState, holdings: Sequence[Holding], cards: Mapping[str, Card]
+def held_under_other_ids(
+    group: OfferGroup, state: VendorState, holdings: Sequence[Holding], cards: Mapping[str, Card]
 ) -> set[str]:
     """The cards that pods hold under ids that the kubelet cannot tie to ours."""
-    offers = {offer.resource: offer for offer in stock.offers}
-    offered = {device.card for offer in stock.offers for device in offer.devices.values()}
+    offers = {offer.resource: offer for offer in group.offers}
+    offered = {device.card for offer in group.offers for device in offer.devices.values()}
     index = _Index((each.device for each in state.devices if str(each.device.address) in offered), cards)
     held: set[str] = set()
     for holding in holdings:
@@ -75,7 +75,7 @@ def held_by_others(
         if not foreign:
             continue
         named = [index.named_in(name) for name in foreign]
-        if not matches(holding.resource, stock.resource.aliases):  # a name that an earlier configuration had
+        if not matches(holding.resource, group.resource.aliases):  # a name that an earlier configuration had
             held.update(*named)
         elif by_node:
             held |= by_node
@@ -111,13 +111,13 @@ def withhold(offer: Offer, cards: set[str] | None) -> Offer:
     return replace(offer, devices=devices)
 
 
-def attribute(
-    state: VendorState, stocks: Sequence[Stock], kubelet: KubeletFacts, cards: Mapping[str, Card]
+def with_owners(
+    state: VendorState, groups: Sequence[OfferGroup], kubelet: KubeletFacts, cards: Mapping[str, Card]
 ) -> VendorState:
     """Gives each device the containers that hold it, through us or through another plugin."""
-    offers = {offer.resource: offer for stock in stocks for offer in stock.offers}
-    aliases = [alias for stock in stocks for alias in stock.resource.aliases]
-    pools = {stock.resource.name for stock in stocks if stock.resource.pooled}
+    offers = {offer.resource: offer for group in groups for offer in group.offers}
+    aliases = [alias for group in groups for alias in group.resource.aliases]
+    pools = {group.resource.name for group in groups if group.resource.pooled}
     answered = {(each.resource, each.ids): each.nodes for each in kubelet.holdings}
     ours = [holding for holding in kubelet.containers if matches(holding.resource, (*aliases, DRA_DRIVER))]
 

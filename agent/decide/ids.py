@@ -6,8 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 
-from agent.memory import Card
-from agent.offer import filled
+from agent.allocation.offer import filled
+from agent.persistence.memory import Card
 from agent.state import VendorState
 from probes.facts import Device, Unit
 from probes.profile import Resource

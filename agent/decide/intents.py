@@ -7,11 +7,11 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from agent.config import Config, ReloadOptions
+from agent.configuration.schema import Config, ReloadOptions
 from agent.decide.requests import Kind, objection
 from agent.fleet.keys import RELOAD as RELOAD
 from agent.fleet.keys import RELOAD_STATUS as RELOAD_STATUS
-from agent.memory import Hold, Memory, Reload
+from agent.persistence.memory import Hold, Memory, Reload
 from agent.state import ShownHold
 from modules.policy import Policy, installer_at_work, left_alone, opted_out
 from probes.facts import HostFacts, VendorFacts

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.partitions import partitions_of
-from agent.memory import Card
+from agent.persistence.memory import Card
 from agent.state import Labels
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.globs import matches

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
-from agent.config import Config
+from agent.allocation.offer import filled
+from agent.configuration.schema import Config
 from agent.decide.ids import variables_of
 from agent.decide.labellers import labelled_host, replicas_of
 from agent.fleet.keys import DOMAIN, HEALTH, NODE_GROUP
-from agent.memory import Card, Memory, Reload
-from agent.offer import filled
+from agent.persistence.memory import Card, Memory, Reload
 from agent.state import OWN_FAMILY, GpuDirect, Labels, PathVerdict, VendorState
 from modules.policy import Policy, installer_at_work
 from modules.verdict import Verdict

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from agent.config import Config
-from agent.memory import KeptLayout, LayoutStatus, Memory, NodeChoice
+from agent.configuration.schema import Config
+from agent.persistence.memory import KeptLayout, LayoutStatus, Memory, NodeChoice
 from agent.state import AskedLayout, Component, VendorState
 from modules.policy import Policy, keeps_off
 from modules.verdict import Verdict, skipped, waiting

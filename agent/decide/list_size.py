@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from agent.offer import OfferedDevice
+from agent.allocation.offer import OfferedDevice
 from modules.verdict import Verdict, failed
 
 MAX_LIST_BYTES = 4 << 20  # gRPC's default for a received message, which the kubelet does not raise

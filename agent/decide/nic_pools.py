@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from agent.allocation.offer import Offer, OfferedDevice, environment, joined
+from agent.configuration.rdma_pools import RdmaConfig, Selectors, SharedPool
 from agent.decide.delivery import by_mounts
 from agent.decide.ids import variables_of
-from agent.decide.offers import Stock, address_variable, make_offer, socket_name
-from agent.memory import Card
-from agent.offer import Offer, OfferedDevice, environment, joined
-from agent.pools import RdmaConfig, Selectors, SharedPool
+from agent.decide.offers import OfferGroup, address_variable, make_offer, socket_name
+from agent.persistence.memory import Card
 from agent.state import VendorState
 from modules.verdict import Verdict, failed
 from probes.facts import Device, HostFacts, VendorFacts
@@ -48,7 +48,7 @@ class _Member(NamedTuple):
 
 
 class Pool(NamedTuple):
-    stock: Stock
+    group: OfferGroup
     vendors: tuple[str, ...]  # whose NICs it has
     addresses: frozenset[str]
 
@@ -78,15 +78,17 @@ def pools_of(
         )
         resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=tuple(sockets))
         excess = _too_many() if listed > MAX_POOL_REPLICAS else None
-        seats = () if excess else _seats(some, pool.replicas, _named_nodes(pool, named))
+        slots = () if excess else _slots(some, pool.replicas, _named_nodes(pool, named))
         if any(each.state.components["driver"].reason in _ON_ITS_WAY for each in makers):
-            seats = [replace(seat, healthy=False) for seat in seats]
-        yield _pool(resource, makers, some, seats, excess)
+            slots = [replace(slot, healthy=False) for slot in slots]
+        yield _pool(resource, makers, some, slots, excess)
 
 
-def beside_pools(whole: Stock, vendor: VendorFacts, pools: Sequence[Pool], config: RdmaConfig) -> list[Stock]:
+def beside_pools(
+    whole: OfferGroup, vendor: VendorFacts, pools: Sequence[Pool], config: RdmaConfig
+) -> list[OfferGroup]:
     """What is left of a vendor's whole NICs. A pool that has a NIC, or the resource's name, comes first."""
-    names = {pool.stock.resource.name for pool in pools}
+    names = {pool.group.resource.name for pool in pools}
     names |= {pool.resource_name for pool in config.pools} | {pool.resource_name for pool in config.sriov}
     pooled, offers = {address for pool in pools for address in pool.addresses}, []
     own = {str(card.address) for card in vendor.cards}
@@ -94,18 +96,18 @@ def beside_pools(whole: Stock, vendor: VendorFacts, pools: Sequence[Pool], confi
         devices = {name: each for name, each in offer.devices.items() if each.card not in pooled}
         offers += [replace(offer, devices=devices)] if devices or not (pooled & own) else []
     aliases = tuple(alias for alias in whole.resource.aliases if alias not in names)
-    return [Stock(replace(whole.resource, aliases=aliases), offers, whole.trouble)] if offers else []
+    return [OfferGroup(replace(whole.resource, aliases=aliases), offers, whole.trouble)] if offers else []
 
 
-def nic_stocks(
+def nic_groups(
     vendor: VendorFacts,
     state: VendorState,
     usual: Resource,
     config: RdmaConfig,
     named: Sequence[NamedRdmaDevice] = (),
-) -> Iterator[Stock]:
+) -> Iterator[OfferGroup]:
     """For a host with this one NIC vendor. A released name."""
-    return (pool.stock for pool in pools_of([NicVendor(vendor, state, usual)], config, named))
+    return (pool.group for pool in pools_of([NicVendor(vendor, state, usual)], config, named))
 
 
 def _members(vendor: NicVendor) -> Iterator[_Member]:
@@ -198,7 +200,7 @@ def _pool(
         env={**(env or {}), **{key: value for _, more in files for key, value in more.items()}},
     )
     return Pool(
-        Stock(resource, [offer], trouble),
+        OfferGroup(resource, [offer], trouble),
         tuple(each.name for each in every),
         frozenset(str(each.nic.address) for each in members),
     )
@@ -213,16 +215,16 @@ def _env(members: Sequence[_Member]) -> dict[str, str]:
     )
 
 
-def named_stocks(facts: HostFacts, config: RdmaConfig) -> Iterator[Stock]:
+def named_groups(facts: HostFacts, config: RdmaConfig) -> Iterator[OfferGroup]:
     """Each pool that names an RDMA device without a profile, as if it had no other."""
     listed = 0
     for pool in config.pools if facts.named_rdma else ():
         if pool.replicas and (nodes := _named_nodes(pool, facts.named_rdma)):
             name, listed = pool.resource_name, listed + pool.replicas
             excess = _too_many() if listed > MAX_POOL_REPLICAS else None
-            seats = {each.id: each for each in _seats((), 0 if excess else pool.replicas, nodes)}
-            offer = Offer(name, seats, name=socket_name(NO_VENDOR, name))
-            yield Stock(Resource(name, pooled=True, aliases=(name,)), [offer], excess)
+            slots = {each.id: each for each in _slots((), 0 if excess else pool.replicas, nodes)}
+            offer = Offer(name, slots, name=socket_name(NO_VENDOR, name))
+            yield OfferGroup(Resource(name, pooled=True, aliases=(name,)), [offer], excess)
 
 
 def shares(pool: Offer, nics: Sequence[Device]) -> bool:
@@ -242,7 +244,7 @@ def _too_many() -> Verdict:
     )
 
 
-def _seats(members: Sequence[_Member], count: int, more: tuple[str, ...]) -> list[OfferedDevice]:
+def _slots(members: Sequence[_Member], count: int, more: tuple[str, ...]) -> list[OfferedDevice]:
     working = [each for each in members if each.works]
     nodes, env = (*(node for each in working for node in each.nodes), *more), _env(working)
     listed = more or any(each.nic.nodes for each in members)

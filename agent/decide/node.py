@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide import layouts
 from agent.decide.acceptance import idle, results
 from agent.decide.actions import Action, possible_actions
@@ -16,8 +16,8 @@ from agent.decide.cards import await_identity, forget_unmatched, remember_cards
 from agent.decide.claims import claim_spec, with_verdicts
 from agent.decide.components import judge_metrics, judge_reload, judge_vendor, no_readings, summarise
 from agent.decide.delivery import Delivery, cdi_spec
-from agent.decide.diagnosis import diagnose
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis import diagnose_node
+from agent.decide.diagnosis.context import Context
 from agent.decide.diagnosis.gpudirect import with_promises
 from agent.decide.exclusions import with_exclusions
 from agent.decide.grace import Grace, changes
@@ -26,9 +26,9 @@ from agent.decide.intents import policy_of, shown_holds, take_requests
 from agent.decide.labels import disproved_labels, flags_at_shutdown, lowered_flags, wait_flags, wanted_labels
 from agent.decide.minors import with_minors
 from agent.decide.node_health import judge_node
+from agent.decide.other_plugins import OtherPlugins
 from agent.decide.packages import forget_vendors, retired_vendors, with_reader_failure
 from agent.decide.repair import judge_repair
-from agent.decide.rivals import Rivals
 from agent.decide.roles import vendors_away, with_roles
 from agent.decide.serving import Serving
 from agent.decide.silence import (
@@ -39,8 +39,8 @@ from agent.decide.silence import (
     with_unread_labels,
 )
 from agent.fleet.keys import HEALTH, NODE_GROUP
-from agent.memory import Memory, NodeChoice
-from agent.state import OWN_FAMILY, Change, KubeletFacts, LogNews, NodeState, Sample, ShownHold, VendorState
+from agent.persistence.memory import Memory, NodeChoice
+from agent.state import OWN_FAMILY, Change, KubeletFacts, LogBatch, NodeState, Sample, ShownHold, VendorState
 from modules.history import note_modules
 from modules.plan import Step, plan
 from modules.policy import Policy, held, installer_at_work, keeps_off, opted_out
@@ -65,7 +65,7 @@ class Situation(Struct, frozen=True):
     rivals_gone: Mapping[str, float] = {}
     force_peermem: bool = False
     samples: Mapping[str, Sample] | None = None  # None: nothing is being sampled
-    log: LogNews | None = None
+    log: LogBatch | None = None
     stated_places: Mapping[PciAddress, StatedPlace] = {}
     wall: float = 0.0  # Unix time
     cdi_directory: str | None = None  # as the host names it; None while specs cannot be written
@@ -114,14 +114,14 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     health = Health(facts, config, situation.samples or {}, now, unsampled, topology)
     present = [vendor.profile for vendor in facts.vendors]
     booked = {name for holding in (kubelet.holdings if kubelet else ()) for name in holding.ids}
-    memory = health.note(remember_cards(memory, verified, health.samples, present, booked), situation.log)
+    memory = health.record(remember_cards(memory, verified, health.samples, present, booked), situation.log)
     delivery = Delivery(
         config.allocation.delivery, kubelet.runtime if kubelet else None, situation.cdi_directory
     )
-    rivals = Rivals(config, now, dict(memory.rivals), situation.rivals_gone)
+    others = OtherPlugins(config, now, dict(memory.rivals), situation.rivals_gone)
     due = idle.due_vendors(facts, config, policy, memory)
     serving = Serving(
-        *(facts, config, policy, kubelet, topology, delivery, rivals, situation.dra),
+        *(facts, config, policy, kubelet, topology, delivery, others, situation.dra),
         choice=situation.choice,
         wanted_for_test=idle.wanted_for_test(facts, situation.under_test, due),
     )
@@ -139,7 +139,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     ]
 
     missing = missing_cards(facts, config, memory)
-    case = Case(
+    context = Context(
         facts,
         config,
         policy,
@@ -161,21 +161,21 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     )
     grace = Grace(config.labels, memory.boot, now)
     holds = shown_holds(facts, policy, memory, situation.wall)
-    state, reported = _node_state(case, grace, holds, unidentified, serving.serve_named_devices(memory))
-    node_health, troubles, kept = judge_node(case, state.vendors, state.diagnosis, grace)
-    repair = judge_repair(case, state.holds, health.samples, grace)
+    state, reported = _node_state(context, grace, holds, unidentified, serving.serve_named_devices(memory))
+    node_health, troubles, kept = judge_node(context, state.vendors, state.diagnosis, grace)
+    repair = judge_repair(context, state.holds, health.samples, grace)
     state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair.verdict), config)
     # Their CDI specs go, with any copy that `accelnode cdi` has made under the vendor's own kind.
     removed = {name + copy: None for name in retired for copy in ("", ".compat")}
     state = replace(state, checks_due=due, specs={**removed, **state.specs})
     times = [step.wake_at for step in steps if step.wake_at]
     times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
-    times += [*grace.deadlines(), *rivals.deadlines, *health.deadlines(memory)]
+    times += [*grace.deadlines(), *others.deadlines, *health.deadlines(memory)]
     changed = changes(memory.boot.reported, reported)
     new_findings, announced = announce(state, changed, memory.boot.announced, now)
     return Decision(
         state=state,
-        memory=replace(memory, rivals=rivals.known).with_boot(
+        memory=replace(memory, rivals=others.known).with_boot(
             labels=state.labels,
             setbacks=grace.since,
             reported=reported,
@@ -188,7 +188,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
             v.name: possible_actions(v, _steps_of(v, steps), policy) for v in current.vendors if facts.live
         },
         changes=(*changed, *new_findings),
-        rivals_gone=rivals.gone,
+        rivals_gone=others.gone,
         wake_at=min((time for time in times if time > now), default=None),
     )
 
@@ -230,30 +230,30 @@ def _with_toolkit(
 
 
 def _node_state(
-    case: Case,
+    context: Context,
     grace: Grace,
     holds: tuple[ShownHold, ...],
     unidentified: Mapping[str, Sequence[str]],
     named_rdma: VendorState | None,
 ) -> tuple[NodeState, dict[str, Verdict]]:
     """Also returns each component's verdict as it is reported."""
-    facts, memory, kubelet, diagnosis = case.facts, case.memory, case.kubelet, diagnose(case)
-    vendors = with_promises(case, diagnosis.paths)
+    facts, memory, kubelet, diagnosis = context.facts, context.memory, context.kubelet, diagnose_node(context)
+    vendors = with_promises(context, diagnosis.paths)
     vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]
     vendors = [with_lost_ports(vendor, diagnosis.findings, facts, memory) for vendor in vendors]
-    awaited = ("driver", "peermem") if case.config.labels.wait_for_peermem else ("driver",)
+    awaited = ("driver", "peermem") if context.config.labels.wait_for_peermem else ("driver",)
     parts = {f"{v.name}.{n}": part for v in vendors for n, part in v.components.items() if n in awaited}
     drivers = summarise(facts, parts)
-    wanted = wanted_labels(facts, vendors, drivers, case.config, memory, case.policy)
+    wanted = wanted_labels(facts, vendors, drivers, context.config, memory, context.policy)
     silent = {vendor.name for vendor in facts.vendors if is_unread(facts, vendor)}
-    profiles = case.profiles or [vendor.profile for vendor in facts.vendors]
-    away = vendors_away(facts, memory, (*case.missing, *unidentified))
+    profiles = context.profiles or [vendor.profile for vendor in facts.vendors]
+    away = vendors_away(facts, memory, (*context.missing, *unidentified))
     for profile in (each for each in profiles if each.name in away):
-        for family, flags in lowered_flags(profile, case.config).items():
+        for family, flags in lowered_flags(profile, context.config).items():
             wanted.setdefault(family, {}).update(flags)
     wanted = with_unread_labels(wanted, facts, memory, profiles, {*silent, *unidentified})
-    raised = flags_at_shutdown(facts, vendors) if case.shutting_down else _reload_flags(case)
-    if raised and case.shutting_down:
+    raised = flags_at_shutdown(facts, vendors) if context.shutting_down else _reload_flags(context)
+    if raised and context.shutting_down:
         for keys in wanted.values():
             keys.update(dict.fromkeys(keys.keys() & raised, "true"))
     labels = grace.labels(wanted, facts, vendors, raised, disproved_labels(diagnosis.paths))
@@ -263,9 +263,9 @@ def _node_state(
     }
 
     # A vendor whose last card has gone has nothing left but that.
-    for name in sorted(case.missing.keys() - {vendor.name for vendor in vendors}):
+    for name in sorted(context.missing.keys() - {vendor.name for vendor in vendors}):
         vendors.append(
-            VendorState(name, None, (), {"health": summary(list(case.missing[name].values()))}, None)
+            VendorState(name, None, (), {"health": summary(list(context.missing[name].values()))}, None)
         )
     for name in sorted(unidentified.keys() - {vendor.name for vendor in vendors}):
         vendors.append(judge_silence(facts, VendorState(name, None, (), {}, None), unidentified[name]))
@@ -280,21 +280,21 @@ def _node_state(
     state = NodeState(
         facts=facts,
         vendors=tuple(vendors),
-        steps=tuple(case.steps),
+        steps=tuple(context.steps),
         labels=labels,
         drivers=drivers,
         condition=summarise(facts, needed),
         diagnosis=diagnosis,
         faults=memory.boot.faults,
-        missing=case.missing,
+        missing=context.missing,
         attributed=kubelet.missing_socket is None if kubelet and kubelet.present else None,
         specs={**specs, "claim": claim_spec(memory.claims, vendors)},
         holds=holds,
-        policy=case.policy,
+        policy=context.policy,
         cards=memory.cards,
         tokens=memory.tokens,
-        node_group=case.choice.group,
-        links=case.links,
+        node_group=context.choice.group,
+        links=context.links,
     )
     return state, reported
 
@@ -308,9 +308,9 @@ def _with_labels(state: NodeState, config: Config) -> NodeState:
     )
 
 
-def _reload_flags(case: Case) -> set[str] | None:
-    reload = case.memory.reload
+def _reload_flags(context: Context) -> set[str] | None:
+    reload = context.memory.reload
     if reload is None or not reload.between("withdraw", "verify"):
         return None
-    reloaded = (vendor for vendor in case.facts.vendors if vendor.name == reload.vendor)
-    return {key for vendor in reloaded for key in wait_flags(case.facts, vendor, case.config)}
+    reloaded = (vendor for vendor in context.facts.vendors if vendor.name == reload.vendor)
+    return {key for vendor in reloaded for key in wait_flags(context.facts, vendor, context.config)}

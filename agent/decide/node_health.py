@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.decide.grace import Grace
 from agent.decide.silence import NOT_ANSWERING
 from agent.fleet.summary import NodeHealth, Trouble, rank, worst
@@ -28,18 +28,18 @@ Troubles = dict[str, tuple[Trouble, ...]]  # by vendor, of those that have had a
 
 
 def judge_node(
-    case: Case, vendors: Sequence[VendorState], diagnosis: Diagnosis, grace: Grace
+    context: Context, vendors: Sequence[VendorState], diagnosis: Diagnosis, grace: Grace
 ) -> tuple[NodeHealth | None, tuple[Trouble, ...], Troubles]:
     """The health, which is None before the first verdict; the findings; and those to remember."""
-    before = case.memory.boot.troubles
-    unsettled = {vendor.name for vendor in vendors if _is_unsettled(case, vendor, grace)}
-    if not case.facts.bus_readable:
+    before = context.memory.boot.troubles
+    unsettled = {vendor.name for vendor in vendors if _is_unsettled(context, vendor, grace)}
+    if not context.facts.bus_readable:
         unsettled |= {*before, _HOST}
     if unsettled or any(map(_is_registering, vendors)):
         unsettled.add(_HOST)
     certain: list[Trouble] = []
     current: dict[str, list[Trouble]] = {_HOST: [], **{vendor.name: [] for vendor in vendors}}
-    for name, trouble in _troubles(case, vendors, diagnosis):
+    for name, trouble in _troubles(context, vendors, diagnosis):
         (certain if trouble.code in _CERTAIN else current[name]).append(trouble)
     for name in (v.name for v in vendors if _is_partly_seen(v) and v.name not in unsettled):
         # What is new is added, and nothing that was found before is known to have ended.
@@ -57,16 +57,16 @@ def _worst_first(troubles: Sequence[Trouble]) -> tuple[Trouble, ...]:
     return tuple(ordered[:_MOST_TROUBLES])
 
 
-def _is_unsettled(case: Case, vendor: VendorState, grace: Grace) -> bool:
-    reload, parts = case.memory.reload, vendor.components
+def _is_unsettled(context: Context, vendor: VendorState, grace: Grace) -> bool:
+    reload, parts = context.memory.reload, vendor.components
     driver = parts.get("driver")
     if reload and reload.vendor == vendor.name and reload.step != "turn":
         return not reload.stranded
-    if case.shutting_down:
+    if context.shutting_down:
         return True
-    if driver and vendor.name in case.policy.holds:
+    if driver and vendor.name in context.policy.holds:
         # A driver that works can have its first verdict, though its library is closed.
-        return vendor.name in case.memory.boot.troubles or not driver.done
+        return vendor.name in context.memory.boot.troubles or not driver.done
     if driver and driver.reason == "installer-at-work":
         return grace.holds(f"{vendor.name} is installed", _INSTALLER_PATIENCE)
     if (driver and driver.state == "failed") or any(part.reason == NOT_ANSWERING for part in parts.values()):
@@ -91,12 +91,12 @@ def _is_registering(vendor: VendorState) -> bool:
 
 
 def _troubles(
-    case: Case, vendors: Sequence[VendorState], diagnosis: Diagnosis
+    context: Context, vendors: Sequence[VendorState], diagnosis: Diagnosis
 ) -> Iterator[tuple[str, Trouble]]:
     """Each with its vendor."""
     alarms = [finding for finding in diagnosis.findings if finding.severity != "info"]
-    owners = _owners(case, vendors) if alarms else {}
-    broken = {vendor.name: _broken_driver(case, vendor) for vendor in vendors}
+    owners = _owners(context, vendors) if alarms else {}
+    broken = {vendor.name: _broken_driver(context, vendor) for vendor in vendors}
     told = set()
     for finding in alarms:
         name = owners.get(finding.device or finding.subject, _HOST)
@@ -111,16 +111,16 @@ def _troubles(
             yield name, _trouble("failed", Finding(driver.reason, "error", name, driver.message, ""))
 
 
-def _owners(case: Case, vendors: Sequence[VendorState]) -> Mapping[str, str]:
+def _owners(context: Context, vendors: Sequence[VendorState]) -> Mapping[str, str]:
     """The vendor of each subject that a finding may have."""
     owners = {vendor.name: vendor.name for vendor in vendors}
-    owners |= {module.name: vendor.name for vendor in case.facts.vendors for module in vendor.all_modules}
-    return owners | {str(device.address): device.vendor for device in case.facts.devices}
+    owners |= {module.name: vendor.name for vendor in context.facts.vendors for module in vendor.all_modules}
+    return owners | {str(device.address): device.vendor for device in context.facts.devices}
 
 
-def _broken_driver(case: Case, vendor: VendorState) -> Verdict | None:
+def _broken_driver(context: Context, vendor: VendorState) -> Verdict | None:
     """A GPU on a switch does no work without its fabric, so that counts as a part of the driver."""
-    reload = case.memory.reload
+    reload = context.memory.reload
     names = ["driver", "fabric"] + ["reload"] * bool(reload and reload.stranded)
     parts = (part for name, part in vendor.components.items() if name in names)
     return next((part for part in parts if part.state == "failed"), None)

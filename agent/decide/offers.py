@@ -11,14 +11,14 @@ from functools import lru_cache
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.allocation.offer import Offer, OfferedDevice
+from agent.configuration.schema import Config
 from agent.decide.ids import on_host, unit_ids, variables_of
 from agent.decide.labels import sanitise
 from agent.decide.layouts import REPARTITIONING
 from agent.decide.list_size import too_many
 from agent.decide.partitions import Partition, partitions_of
-from agent.memory import Card, Memory
-from agent.offer import Offer, OfferedDevice
+from agent.persistence.memory import Card, Memory
 from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed
 from probes.facts import Device, Unit, VendorFacts
@@ -28,7 +28,7 @@ from probes.profile import Profile, Resource
 _REPLICA = "::"
 
 
-class Stock(Struct, frozen=True):
+class OfferGroup(Struct, frozen=True):
     """Devices that one plugin owns whole, and the resources that they are offered as."""
 
     resource: Resource
@@ -37,23 +37,23 @@ class Stock(Struct, frozen=True):
 
 
 def resource_of(profile: Profile, config: Config) -> Resource | None:
-    """The profile's resource as configured. Its stock name still stands for the same cards."""
+    """The profile's resource as configured. Its default name still stands for the same cards."""
     name = config.resource_name(profile)
     if name is None:
         return None
-    stock = profile.resource or Resource(name)
+    default = profile.resource or Resource(name)
     wanted = config.vendor(profile.name)
-    names = (name, *wanted.resource_by_model.values(), stock.name, *stock.name_by_device.values())
+    names = (name, *wanted.resource_by_model.values(), default.name, *default.name_by_device.values())
     # Two pools can share a NIC, but two resources cannot both own a card.
-    prefixed = stock.partition_name not in (None, "{shape}")  # a bare * would take the whole domain
-    partitions = [_partition_resource(replace(stock, name=name), "*")] if prefixed else []
-    aliases = (*names, *(f"{each}.shared" for each in names), *partitions, *stock.aliases)
+    prefixed = default.partition_name not in (None, "{shape}")  # a bare * would take the whole domain
+    partitions = [_partition_resource(replace(default, name=name), "*")] if prefixed else []
+    aliases = (*names, *(f"{each}.shared" for each in names), *partitions, *default.aliases)
     return replace(
-        stock,
+        default,
         name=name,
-        name_by_device={} if wanted.resource_name else stock.name_by_device,
+        name_by_device={} if wanted.resource_name else default.name_by_device,
         replicas=config.replicas(profile),
-        aliases=(name,) if stock.pooled else aliases,
+        aliases=(name,) if default.pooled else aliases,
     )
 
 
@@ -87,9 +87,9 @@ def socket_name(vendor: str, resource: str) -> str:
     return f"{vendor}-{zlib.crc32(resource.encode()):08x}"
 
 
-def card_stock(
+def card_group(
     vendor: VendorFacts, state: VendorState, resource: Resource, config: Config, memory: Memory
-) -> Stock:
+) -> OfferGroup:
     wanted = config.vendor(vendor.name)
     units: dict[str, list[OfferedDevice]] = {}
     shapes, modes, divided = set(), set(), False
@@ -139,14 +139,14 @@ def card_stock(
         trouble = trouble or excess
     if wanted.mig_strategy == "single" and len(shapes) > 1:
         message = f"migStrategy is single, but this host has {' and '.join(sorted(shapes))}"
-        return Stock(
+        return OfferGroup(
             resource, offers, failed("mig-not-uniform", message, "Partition all alike, or use mixed.")
         )
     if wanted.partition_strategy == "single" and len(modes) > 1:
         message = f"partitionStrategy is single, but this host's cards are in {' and '.join(sorted(modes))}"
         remedy = f"Partition all alike, or set vendors.{vendor.name}.partitionStrategy to mixed."
         trouble = failed("partitions-not-uniform", message, remedy)
-    return Stock(resource, offers, trouble)
+    return OfferGroup(resource, offers, trouble)
 
 
 def units_of(card: Card, state: DeviceState | None, whole: OfferedDevice) -> list[OfferedDevice]:

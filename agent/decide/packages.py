@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.labels import vendor_of
 from agent.fleet.keys import DOMAIN
-from agent.memory import Memory
+from agent.persistence.memory import Memory
 from agent.state import OWN_FAMILY, VendorState
 from modules.verdict import Verdict, failed
 from probes.devices import is_sought
@@ -18,13 +18,13 @@ from probes.facts import VendorFacts
 from probes.profile import Profile
 from probes.vendors.failure import FailedDriver, FailedIdentity
 
-MEND_PACKAGE = "Mend or uninstall the vendor's package, and restart the agent."
+REPAIR_PACKAGE = "Repair or uninstall the vendor's package, and restart the agent."
 _PCI_LABEL = re.compile(r"/pci-(?:[0-9a-f]{4}_)?([0-9a-f]{4})\.")
 
 
 def _failure(answer: object) -> Verdict | None:
     if isinstance(answer, (FailedDriver, FailedIdentity)):
-        return failed("package-failed", answer.failure, MEND_PACKAGE)
+        return failed("package-failed", answer.failure, REPAIR_PACKAGE)
     return None
 
 

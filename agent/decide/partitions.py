@@ -7,7 +7,7 @@ import zlib
 
 from msgspec import Struct
 
-from agent.memory import Card
+from agent.persistence.memory import Card
 from probes.facts import Device
 from probes.readings import WHOLE
 

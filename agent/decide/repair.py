@@ -1,4 +1,4 @@
-"""Whether the hardware has a lasting fault, and what mends it.
+"""Whether the hardware has a lasting fault, and what fixes it.
 
 Cluster API and medik8s reboot or destroy a node for this, so every doubt counts as no fault.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.decide.faults.ledger import Ledger
 from agent.decide.grace import Grace
 from agent.decide.intents import EVERY_VENDOR, is_opted_out
@@ -44,16 +44,16 @@ class Repair(NamedTuple):
 
 
 def judge_repair(
-    case: Case, holds: Sequence[ShownHold], samples: Mapping[str, Sample], grace: Grace
+    context: Context, holds: Sequence[ShownHold], samples: Mapping[str, Sample], grace: Grace
 ) -> Repair:
-    boot, reload = case.memory.boot, case.memory.reload
-    if not case.facts.bus_readable:
+    boot, reload = context.memory.boot, context.memory.reload
+    if not context.facts.bus_readable:
         return Repair(waiting("unknown", "the PCI bus cannot be read"), boot.to_repair, boot.doubted)
     busy = {hold.vendor for hold in holds} | ({reload.vendor} if reload and reload.step != "turn" else set())
     busy |= {change.vendor} if (change := boot.relayout) and change.between("stop", "verify") else set()
     lasting, doubted = [], set()
-    for fault in _faults(case, samples):
-        interrupted = case.shutting_down or not busy.isdisjoint((fault.vendor, EVERY_VENDOR))
+    for fault in _faults(context, samples):
+        interrupted = context.shutting_down or not busy.isdisjoint((fault.vendor, EVERY_VENDOR))
         # A reset or an unload can log the very lines that a fault does, and the driver logs no reset. So a
         # line from such a time, or from before the agent first looked, may be about a card that works.
         if interrupted or fault.key in boot.doubted or fault.vendor not in boot.troubles:
@@ -70,11 +70,11 @@ def judge_repair(
     return Repair(verdict, frozenset(fault.address for fault in lasting), frozenset(doubted))
 
 
-def _faults(case: Case, samples: Mapping[str, Sample]) -> Iterator[_Fault]:
-    config, boot, grace = case.config, case.memory.boot, case.config.labels.grace_seconds
+def _faults(context: Context, samples: Mapping[str, Sample]) -> Iterator[_Fault]:
+    config, boot, grace = context.config, context.memory.boot, context.config.labels.grace_seconds
     if config.health.observe_only:
         return
-    for vendor, state in case.in_use():
+    for vendor, state in context.in_use():
         for address in (str(each.device.address) for each in state.devices if each.healthy is False):
             active = Ledger(boot.faults.get(address, {}), vendor.profile, config).active
             if fatal := [each for each in active if each.severity == "fatal"]:
@@ -85,13 +85,13 @@ def _faults(case: Case, samples: Mapping[str, Sample]) -> Iterator[_Fault]:
                     lines=sum(each.fault.count for each in fatal),
                     seems_mended=_seems_mended(state, samples.get(vendor.name), address),
                 )
-    if not case.missing:
+    if not context.missing:
         return
-    skipped = {vendor.name for vendor in case.vendors} - {vendor.name for vendor, _ in case.in_use()}
-    skipped |= {profile.name for profile in case.profiles if is_opted_out(profile, config, case.memory)}
-    is_early = (case.facts.kernel.uptime or _LATE_CARDS) < _LATE_CARDS
-    for name in sorted(case.missing.keys() - skipped):
-        for address, verdict in case.missing[name].items():
+    skipped = {vendor.name for vendor in context.vendors} - {vendor.name for vendor, _ in context.in_use()}
+    skipped |= {profile.name for profile in context.profiles if is_opted_out(profile, config, context.memory)}
+    is_early = (context.facts.kernel.uptime or _LATE_CARDS) < _LATE_CARDS
+    for name in sorted(context.missing.keys() - skipped):
+        for address, verdict in context.missing[name].items():
             if address in boot.seen:
                 yield _Fault(name, address, _REBOOT, verdict.message, grace)
             elif not is_early:

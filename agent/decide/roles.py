@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.offers import is_model, model_of
-from agent.memory import Card, Memory
+from agent.persistence.memory import Card, Memory
 from probes.display import is_taken
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.profile import Role

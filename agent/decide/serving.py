@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.allocation.offer import DRA_DRIVER, Offer
+from agent.configuration.schema import Config
 from agent.decide.acceptance.idle import used_by_pods
 from agent.decide.affinity import affinity_of
 from agent.decide.claims import claimable, claims_of
 from agent.decide.delivery import Delivery
-from agent.decide.hami import hami_stock, registration, uses_hami
-from agent.decide.holders import attribute, held_by_others, withhold
+from agent.decide.hami import hami_group, registration, uses_hami
+from agent.decide.holders import held_under_other_ids, with_owners, withhold
 from agent.decide.intents import stands_down
-from agent.decide.nic_pools import NO_VENDOR, NicVendor, Pool, beside_pools, named_stocks, pools_of, shares
-from agent.decide.offers import Stock, card_stock, resource_of
-from agent.decide.rivals import Rivals
-from agent.memory import Memory, NodeChoice
-from agent.offer import DRA_DRIVER, Offer
+from agent.decide.nic_pools import NO_VENDOR, NicVendor, Pool, beside_pools, named_groups, pools_of, shares
+from agent.decide.offers import OfferGroup, card_group, resource_of
+from agent.decide.other_plugins import OtherPlugins
+from agent.persistence.memory import Memory, NodeChoice
 from agent.state import DeviceState, KubeletFacts, VendorState
 from modules.policy import Policy, opted_out
 from modules.verdict import Verdict, failed, ready, skipped, waiting
@@ -36,7 +36,7 @@ class Serving(Struct):
     kubelet: KubeletFacts | None
     topology: Topology
     delivery: Delivery
-    rivals: Rivals
+    rivals: OtherPlugins
     dra: Verdict | None  # what is wrong with publishing slices or with serving claims
     taken: set[str] = set()  # the names of the pools that have a vendor's NICs
     choice: NodeChoice = NodeChoice()
@@ -52,7 +52,7 @@ class Serving(Struct):
         served = [each for each in nics if not self._unwanted(each.state)]
         self._pools = list(pools_of(served, self.config.rdma, self.facts.named_rdma))
         self._nics = [device for each in served for device in each.state.devices]
-        self.taken.update(pool.stock.resource.name for pool in self._pools)
+        self.taken.update(pool.group.resource.name for pool in self._pools)
         judged = [self.judge(memory, *pair) for pair in pairs]
         return _with_one_offer_each(judged) if self.wanted_for_test else judged
 
@@ -61,42 +61,42 @@ class Serving(Struct):
 
     def judge(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
         """Adds the offers, the owners of their devices, and the `device-plugin` component."""
-        stocks = self._stocks(memory, vendor, state)
-        if stocks is None:
+        groups = self._groups(memory, vendor, state)
+        if groups is None:
             return state
         kubelet, by_claims = self.kubelet, self.config.allocation.mode == "dra"
         if kubelet and kubelet.containers:
-            state = attribute(state, stocks, kubelet, memory.cards)
+            state = with_owners(state, groups, kubelet, memory.cards)
         if by_claims or memory.claims:
             state = replace(state, claimable=tuple(claimable(state, memory, self.topology, vendor.profile)))
         idle = self._unwanted(state) or (None if by_claims else _awaits_claims(vendor.name, memory))
         if idle or kubelet is None:
             idle = idle or skipped("no-kubelet", "no kubelet is served")
             names = (
-                [DRA_DRIVER] if by_claims else [offer.resource for stock in stocks for offer in stock.offers]
+                [DRA_DRIVER] if by_claims else [offer.resource for group in groups for offer in group.offers]
             )
             state = replace(state, resources=dict.fromkeys(names, idle))
         elif by_claims:
-            state = self._offer_to_claims(state, stocks, kubelet)
+            state = self._offer_to_claims(state, groups, kubelet)
         else:
-            for stock in stocks:
-                state = self._offer(state, stock, kubelet, memory)
+            for group in groups:
+                state = self._offer(state, group, kubelet, memory)
         verdict = idle or _overall(list(state.resources.values()))
         state = replace(state, components={**state.components, "device-plugin": verdict})
         return self._keep_for_test(memory, vendor, state) if self.wanted_for_test else state
 
     def serve_named_devices(self, memory: Memory) -> VendorState | None:
         """The pools that have only RDMA devices of no vendor. Call it after `judge` has had every vendor."""
-        stocks = [s for s in named_stocks(self.facts, self.config.rdma) if s.resource.name not in self.taken]
+        groups = [s for s in named_groups(self.facts, self.config.rdma) if s.resource.name not in self.taken]
         unserved = (
             self.config.allocation.mode in ("dra", "off") or stands_down(memory) or not self.choice.known
         )
-        if not stocks or unserved or self.kubelet is None:
+        if not groups or unserved or self.kubelet is None:
             return None
         usable = ready("verified", "its verbs device is there")
         state = VendorState(NO_VENDOR, None, (), {"driver": usable, "health": usable}, None)
-        for stock in stocks:
-            state = self._offer(state, stock, self.kubelet, memory)
+        for group in groups:
+            state = self._offer(state, group, self.kubelet, memory)
         return replace(state, components={"device-plugin": _overall(list(state.resources.values()))})
 
     def _keep_for_test(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
@@ -116,29 +116,31 @@ class Serving(Struct):
         annotations = registration(offer, memory.cards, self.config.allocation.hami, state.devices)
         return replace(state, annotations=annotations)
 
-    def _offer(self, state: VendorState, stock: Stock, kubelet: KubeletFacts, memory: Memory) -> VendorState:
-        first = not all(offer.resource in self._served for offer in stock.offers)
-        left = self.rivals.left_to(state.name, stock, kubelet) if first else None
-        pooled = any(stock is pool.stock for pool in self._pools)
+    def _offer(
+        self, state: VendorState, group: OfferGroup, kubelet: KubeletFacts, memory: Memory
+    ) -> VendorState:
+        first = not all(offer.resource in self._served for offer in group.offers)
+        left = self.rivals.verdict_on(state.name, group, kubelet) if first else None
+        pooled = any(group is pool.group for pool in self._pools)
         owners = replace(state, devices=tuple(self._nics)) if pooled else state
-        held = held_by_others(stock, owners, kubelet.holdings, memory.cards)
-        for offer in stock.offers:
-            offer = replace(withhold(offer, None if stock.trouble else held), yielded=left is not None)
-            verdict = left or stock.trouble or _progress(offer, state, kubelet, held)
+        held = held_under_other_ids(group, owners, kubelet.holdings, memory.cards)
+        for offer in group.offers:
+            offer = replace(withhold(offer, None if group.trouble else held), yielded=left is not None)
+            verdict = left or group.trouble or _progress(offer, state, kubelet, held)
             if pooled:
                 offer, verdict = self._served.setdefault(offer.resource, (offer, verdict))
             state = replace(
                 state, offers=(*state.offers, offer), resources={**state.resources, offer.resource: verdict}
             )
-            if offer.assigned and (left or not stock.trouble):
+            if offer.assigned and (left or not group.trouble):
                 state = self._register(state, offer, memory)
         return state
 
     def _offer_to_claims(
-        self, state: VendorState, stocks: Sequence[Stock], kubelet: KubeletFacts
+        self, state: VendorState, groups: Sequence[OfferGroup], kubelet: KubeletFacts
     ) -> VendorState:
-        rivals = (self.rivals.left_to(state.name, stock, kubelet) for stock in stocks)
-        obstacle = next(filter(None, rivals), None) or _awaits_pods(stocks, kubelet)
+        others = (self.rivals.verdict_on(state.name, group, kubelet) for group in groups)
+        obstacle = next(filter(None, others), None) or _awaits_pods(groups, kubelet)
         if obstacle is None and self.delivery.reads_our_specs is False:
             message = "claims are delivered by CDI, and the container runtime does not read our specs"
             obstacle = failed("cdi-disabled", message, "Run `accelnode runtime configure --restart`.")
@@ -148,39 +150,39 @@ class Serving(Struct):
         verdict = obstacle or self.dra or (serving if count else _none_usable("device", state))
         return replace(state, claimable=devices, resources={DRA_DRIVER: verdict})
 
-    def _stocks(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> list[Stock] | None:
+    def _groups(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> list[OfferGroup] | None:
         resource, config = resource_of(vendor.profile, self.config), self.config
         pools = self._pools
         if self._unwanted(state) or not pools:  # the pools that it would be in are listed, and not served
             pools = list(pools_of([self._nic_vendor(vendor, state)], config.rdma, self.facts.named_rdma))
-        stocks = [pool.stock for pool in pools if vendor.name in pool.vendors]
+        groups = [pool.group for pool in pools if vendor.name in pool.vendors]
         if resource is None or not _has_role(vendor, "accelerator", "nic"):
-            return stocks or None
+            return groups or None
         if resource.pooled:
-            return stocks
-        own = self._own_stock(memory, vendor, state, resource)
+            return groups
+        own = self._own_group(memory, vendor, state, resource)
         return (
-            [*stocks, *beside_pools(own, vendor, pools, config.rdma)]
+            [*groups, *beside_pools(own, vendor, pools, config.rdma)]
             if vendor.profile.provides_rdma
             else [own]
         )
 
-    def _own_stock(
+    def _own_group(
         self, memory: Memory, vendor: VendorFacts, state: VendorState, resource: Resource
-    ) -> Stock:
+    ) -> OfferGroup:
         config = self.config
         if uses_hami(vendor.name, config):
-            stock = hami_stock(self.facts, vendor, state, resource, config.allocation.hami, memory)
+            group = hami_group(self.facts, vendor, state, resource, config.allocation.hami, memory)
         else:
-            stock = card_stock(vendor, state, resource, config, memory)
+            group = card_group(vendor, state, resource, config, memory)
         delivery = self.delivery
         if opted_out(vendor.name, "container-toolkit", self.policy):
             delivery = replace(delivery, wanted="runtime")
         affinity = affinity_of(vendor.name, self.topology, memory.cards)
         offers = [
-            delivery.equip(replace(offer, affinity=affinity), vendor, state.cdi) for offer in stock.offers
+            delivery.equip(replace(offer, affinity=affinity), vendor, state.cdi) for offer in group.offers
         ]
-        return replace(stock, offers=offers)
+        return replace(group, offers=offers)
 
     def _unwanted(self, state: VendorState) -> Verdict | None:
         if state.components["driver"].state == "skipped":
@@ -222,8 +224,8 @@ def _awaits_claims(vendor: str, memory: Memory) -> Verdict | None:
     return waiting("mode-change", message, "Let their pods end, or go back to dra.") if names else None
 
 
-def _awaits_pods(stocks: Sequence[Stock], kubelet: KubeletFacts) -> Verdict | None:
-    aliases = [alias for stock in stocks for alias in stock.resource.aliases]
+def _awaits_pods(groups: Sequence[OfferGroup], kubelet: KubeletFacts) -> Verdict | None:
+    aliases = [alias for group in groups for alias in group.resource.aliases]
     resources = sorted({each.resource for each in kubelet.holdings if matches(each.resource, aliases)})
     pods = sorted({"/".join(h.owner[:2]) for h in kubelet.containers if h.owner and h.resource in resources})
     message = (

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence, Set
 from msgspec.structs import replace
 
 from agent.decide.labels import is_wait_flag, vendor_of
-from agent.memory import Memory
+from agent.persistence.memory import Memory
 from agent.state import OWN_FAMILY, Finding, Labels, Severity, VendorState
 from modules.verdict import Verdict, waiting
 from probes.facts import ESSENTIAL_PARTS, Device, HostFacts, VendorFacts

@@ -1,4 +1,4 @@
-"""What a Lease of a rollout says. agent/cluster/turns.py writes them."""
+"""What a Lease of a rollout says. agent/cluster/reload_leases.py writes them."""
 
 from __future__ import annotations
 
@@ -35,4 +35,4 @@ def trouble(lease: Lease, now: datetime) -> str | None:
     """Why it stops the rollout, to follow its holder's name."""
     if why := failure_of(lease):
         return f"failed ({why})"
-    return "has fallen silent during its turn" if has_expired(lease, now) else None
+    return "has let its Lease expire" if has_expired(lease, now) else None

@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
+from agent.allocation.offer import Assignment, Mount, Offer, environment, joined
 from agent.kubelet.preference import choose
 from agent.kubelet.wire import device_plugin as wire
-from agent.offer import Assignment, Mount, Offer, environment, joined
 
 
 class RefusedError(Exception):

@@ -7,10 +7,10 @@ import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from agent.concurrency import wait_for_event
+from agent.concurrency.tasks import wait_for_event
 from agent.kubelet.endpoint import identity_of
 from agent.kubelet.inotify import DirectoryWatch
-from agent.kubelet.neighbours import listener
+from agent.kubelet.scan import listener
 
 _POLL = 0.5  # without inotify
 _FAST_POLL = 0.01

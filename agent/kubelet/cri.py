@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 from agent.kubelet.deadline import in_time
 from agent.kubelet.wire import Messages, call
 from probes.root import HostRoot

@@ -15,10 +15,10 @@ from typing import Any
 import grpc
 from msgspec import Struct
 
-from agent.concurrency import Broadcast
+from agent.allocation.offer import DRA_DRIVER, OWN_PREFIX, AssignmentError, Claimable, Prepared
+from agent.concurrency.tasks import Broadcast
 from agent.kubelet.endpoint import RpcMeter, Server
 from agent.kubelet.wire import Messages
-from agent.offer import DRA_DRIVER, OWN_PREFIX, AssignmentError, Claimable, Prepared
 from modules.verdict import Verdict, failed, waiting
 
 _SOCKET_POLL = 2.0

@@ -10,11 +10,11 @@ from typing import Any
 
 import grpc
 
-from agent.concurrency import Broadcast
+from agent.allocation.offer import Assignment, AssignmentError, Offer
+from agent.concurrency.tasks import Broadcast
 from agent.kubelet import answers
 from agent.kubelet.preference import on_cards
 from agent.kubelet.wire import device_plugin as wire
-from agent.offer import Assignment, AssignmentError, Offer
 
 RpcMeter = Callable[[str, str, str, float | None], None]  # resource, method, code, seconds unless a stream
 Assign = Callable[[Offer, int], Awaitable[Assignment]]  # asks a scheduler which cards, given how many

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations
 
-from agent.offer import Offer
+from agent.allocation.offer import Offer
 
 Affinity = Mapping[str, Mapping[str, int]]
 _EXHAUSTIVE = 200  # sets; any choice among eight cards has at most 70

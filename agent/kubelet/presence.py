@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import os
 
-from agent.concurrency import wait_for_event
+from agent.concurrency.tasks import wait_for_event
+from agent.configuration.settings import KubeletPaths
 from agent.kubelet.inotify import DirectoryWatch
-from agent.settings import KubeletPaths
 
 KUBELET_SOCKET = "kubelet.sock"
 _POLL = 2.0  # inotify does not report a file system that is mounted over the path

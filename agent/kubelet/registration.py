@@ -10,12 +10,12 @@ from contextlib import suppress
 import grpc
 from msgspec.structs import replace
 
-from agent.concurrency import Broadcast, backoff, first_of
+from agent.allocation.offer import Offer
+from agent.concurrency.tasks import Broadcast, backoff, first_of
 from agent.kubelet.arrival import Arrivals
 from agent.kubelet.endpoint import OPTIONS, Endpoint
 from agent.kubelet.wire import call
 from agent.kubelet.wire import device_plugin as wire
-from agent.offer import Offer
 from agent.state import KubeletFacts
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Registration:
         known: Knowledge,
         changes: Broadcast,
         on_change: Callable[[], None],
-        look_soon: Callable[[], None],
+        scan_soon: Callable[[], None],
     ) -> None:
         self.endpoint = endpoint
         self.attempting = False
@@ -64,7 +64,7 @@ class Registration:
         self._known = known
         self._changes = changes
         self._on_change = on_change
-        self._look_soon = look_soon
+        self._scan_soon = scan_soon
         self._tried = kubelet.identity  # the kubelet of the last attempt
 
     @property
@@ -137,7 +137,7 @@ class Registration:
             short_lived = short_lived + 1 if self.lost_at - began < 1 or self.error else 0
             if short_lived:
                 await self._changes.until(self._has_new_kubelet, backoff(short_lived, 20.0) / 4)
-            self._look_soon()
+            self._scan_soon()
 
     async def _attempt(self) -> None:
         endpoint, opened = self.endpoint, self.endpoint.streams_opened

@@ -10,24 +10,25 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from agent.concurrency import Broadcast, in_thread, wait_for_event
+from agent.allocation.offer import OWN_PREFIX, Offer
+from agent.concurrency.tasks import Broadcast, wait_for_event
+from agent.concurrency.threads import in_thread
+from agent.configuration.settings import KubeletPaths
 from agent.kubelet.arrival import Arrivals
 from agent.kubelet.cri import ask_runtime
 from agent.kubelet.endpoint import Assign, Endpoint, Foresee, RpcMeter, identity_of
-from agent.kubelet.neighbours import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, locate
 from agent.kubelet.registration import AFTERGLOW, Knowledge, Registration
+from agent.kubelet.scan import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, locate
 from agent.kubelet.warm_up import warm_up
-from agent.offer import OWN_PREFIX, Offer
-from agent.settings import KubeletPaths
 from agent.state import KubeletFacts
 from probes.root import HostRoot
 from probes.runtime import Runtime
 
 _POLL = 0.5
 _POLL_AT_REST = 2.0  # a kubelet's start and its end are both noticed at once, without polling
-_LOOK_AT_REST = 30.0
-_LOOK_WHEN_IN_USE = 15.0
-_LOOK_WHEN_CONTESTED = 5.0
+_SCAN_AT_REST = 30.0
+_SCAN_WHEN_IN_USE = 15.0
+_SCAN_WHEN_CONTESTED = 5.0
 _KUBELET_START = 2.0  # for this long after a kubelet's socket, pod-resources may still be coming up
 _HEAD_START = 1.0
 _RUNTIME_PATIENCE = 0.25  # at the agent's start
@@ -57,11 +58,11 @@ class KubeletService:
         self._asking_runtime: asyncio.Task[None] | None = None
         self._plugins: dict[str, Registration] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._look_again = asyncio.Event()
+        self._scan_again = asyncio.Event()
         self._stale = False
         self._starting_until = float("-inf")  # of a kubelet that came after us
         self._signature: object = None  # of the kubelet's directories, when the last look began
-        self._last_look = float("-inf")
+        self._last_scan = float("-inf")
 
     @property
     def facts(self) -> KubeletFacts:
@@ -81,14 +82,14 @@ class KubeletService:
     def root(self) -> Path:
         return self._paths.root
 
-    async def look(self) -> None:
-        await self._look()
+    async def scan(self) -> None:
+        await self._scan()
         if self._asking_runtime:
             await asyncio.wait([self._asking_runtime], timeout=_RUNTIME_PATIENCE)
 
-    def look_soon(self) -> None:
+    def scan_soon(self) -> None:
         self._stale = True
-        self._look_again.set()
+        self._scan_again.set()
 
     def publish(self, offers: Mapping[str, Offer], basis: KubeletFacts | None = None) -> None:
         """Every open stream sends the new list, if it differs. An offer that has gone lists nothing."""
@@ -97,7 +98,7 @@ class KubeletService:
             socket = self._paths.device_plugins / f"{OWN_PREFIX}{name}.sock"
             endpoint = Endpoint(socket, offers[name], self._changes, self._meter, self._assign, self._foresee)
             self._plugins[name] = Registration(
-                endpoint, self._kubelet, self._known, self._changes, self._report, self.look_soon
+                endpoint, self._kubelet, self._known, self._changes, self._report, self.scan_soon
             )
             self._spawn(self._serve(name))
         for name, plugin in self._plugins.items():
@@ -136,7 +137,7 @@ class KubeletService:
             self._known.urgent = frozenset()
             self._changes.notify()
         self._report()
-        self.look_soon()
+        self.scan_soon()
 
     def _report(self) -> None:
         """A decision would delay the lists that a new kubelet awaits. The look after them brings one."""
@@ -153,9 +154,9 @@ class KubeletService:
             self._known.latest = seen
         self._changes.notify()
 
-    async def _look(self) -> None:
-        before, self._last_look = self._known.latest, time.monotonic()
-        starting = self._last_look < self._starting_until
+    async def _scan(self) -> None:
+        before, self._last_scan = self._known.latest, time.monotonic()
+        starting = self._last_scan < self._starting_until
         if not self._paths.root_given and (starting or before.missing_socket or not before.present):
             self._paths = await in_thread(lambda: locate(self._paths, self._host))
         self._signature = self._directories()
@@ -179,19 +180,19 @@ class KubeletService:
                 self._tasks.remove(task)
                 task.result()
             self._kubelet.check()
-            if self._directories() != self._signature or self._stale or time.monotonic() >= self._next_look():
+            if self._directories() != self._signature or self._stale or time.monotonic() >= self._next_scan():
                 self._changes.notify()
                 if (starting := self._starting_until - time.monotonic()) > 0:
                     await self._changes.until(lambda: not self._registering(), starting)
                 before, asked, self._stale = self._known.latest, self._stale, False
-                await self._look()
+                await self._scan()
                 seen = self._known.latest
                 changed = seen != replace(before, looked_at=seen.looked_at)
                 if asked or changed or self._known.basis.looked_at < self._last_loss():
                     self._on_change()
             serving = all(plugin.endpoint.streams for plugin in self._plugins.values())
             at_rest = not self._stale and (serving or not self._known.latest.present)
-            await wait_for_event(self._look_again, _POLL_AT_REST if at_rest else _POLL)
+            await wait_for_event(self._scan_again, _POLL_AT_REST if at_rest else _POLL)
 
     def _directories(self) -> object:
         watched = self._paths.device_plugins, self.root / "plugins_registry", self._kubelet.socket
@@ -200,15 +201,15 @@ class KubeletService:
     def _last_loss(self) -> float:
         return max((plugin.lost_at for plugin in self._plugins.values()), default=0.0)
 
-    def _next_look(self) -> float:
+    def _next_scan(self) -> float:
         """Nothing on disk changes when a pod ends, another plugin dies or pod-resources comes up."""
         seen, offers = self._known.latest, [plugin.endpoint.offer for plugin in self._plugins.values()]
         contested = any(offer.yielded or offer.healthy < len(offer.devices) for offer in offers)
         # With no offer at all, a change of mode may be waiting for pods to end.
         contested |= bool(seen.holdings) and not any(offer.devices for offer in offers)
         if contested or seen.errors or (offers and seen.missing_socket):
-            pause = _LOOK_WHEN_CONTESTED
+            pause = _SCAN_WHEN_CONTESTED
         else:
-            pause = _LOOK_WHEN_IN_USE if seen.containers else _LOOK_AT_REST
+            pause = _SCAN_WHEN_IN_USE if seen.containers else _SCAN_AT_REST
         closings = (p.withdrawn_at + AFTERGLOW for p in self._plugins.values() if p.withdrawn_at is not None)
-        return min([self._last_look + pause, *(each for each in closings if each > self._last_look)])
+        return min([self._last_scan + pause, *(each for each in closings if each > self._last_scan)])

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import grpc
 
-from agent.concurrency import Broadcast
+from agent.allocation.offer import OWN_PREFIX, Offer, OfferedDevice
+from agent.concurrency.tasks import Broadcast
 from agent.kubelet.endpoint import Endpoint
 from agent.kubelet.wire import call, channel_to
 from agent.kubelet.wire import device_plugin as wire
-from agent.offer import OWN_PREFIX, Offer, OfferedDevice
 
 _DEADLINE = 10.0
 _SERVICE = "/v1beta1.DevicePlugin"

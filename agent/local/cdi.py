@@ -11,8 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from agent.allocation.offer import CdiHook, CdiSpec, Mount
 from agent.local.files import write_if_changed
-from agent.offer import CdiHook, CdiSpec, Mount
 
 OWN_SPECS = "accelnode.io-*.json"
 COMPATIBLE = ".compat"  # ends the name of a copy under the kind that the vendor's own tools use

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from agent.config import LabelsConfig
+from agent.configuration.schema import LabelsConfig
 from agent.local.files import write_if_changed
 from agent.state import OWN_FAMILY, Labels
 

@@ -9,9 +9,9 @@ import shutil
 import time
 from pathlib import Path
 
-from agent import hami
-from agent.config import HamiConfig
-from agent.offer import Mount
+from agent.allocation import hami
+from agent.allocation.offer import Mount
+from agent.configuration.schema import HamiConfig
 from probes.cgroups import pod_cgroups
 from probes.root import HostRoot
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 
 from agent.local.files import write_atomically
-from agent.memory import FORMAT_VERSION, Memory
-from agent.stored import read_stored, set_aside
+from agent.persistence.memory import FORMAT_VERSION, Memory
+from agent.persistence.versioned import read_stored, set_aside
 from probes.text_files import file_stamp
 from probes.unknown import Unreadable
 

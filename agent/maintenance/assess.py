@@ -11,13 +11,13 @@ from msgspec import Struct
 from agent.cluster.api import Api, ApiError
 from agent.cluster.node import Node
 from agent.cluster.pods import Pod, list_pods
-from agent.config import Config, ReloadOptions
+from agent.configuration.schema import Config, ReloadOptions
 from agent.decide.claims import claims_of
 from agent.decide.intents import EVERY_VENDOR, asked_holds
 from agent.decide.labels import wait_flags
 from agent.decide.offers import resource_of
 from agent.maintenance.install import Install
-from agent.memory import Memory
+from agent.persistence.memory import Memory
 from agent.state import NodeState, VendorState
 from modules.plan import unusable_rule
 from modules.policy import installer_at_work, left_alone, opted_out
@@ -25,7 +25,7 @@ from modules.unload import in_use_by_others, removal_order
 from probes.document import Section
 from probes.facts import VendorFacts
 from probes.globs import matches
-from probes.network import lifelines
+from probes.network import essential_interfaces
 from probes.processes import Process, find_users
 from probes.root import HostRoot
 from probes.versions import OnDisk, read_module_file
@@ -97,7 +97,7 @@ class Subject(Struct, frozen=True):
         try:
             users = self.users()
             if vendor.profile.provides_rdma and self.host.live:
-                objections += cut_off(vendor, self._lifelines())
+                objections += cut_off(vendor, self._essential_interfaces())
         except (ApiError, OSError) as error:
             objections.append(f"it cannot be told who depends on the devices: {error}")
         return Plan(
@@ -113,11 +113,11 @@ class Subject(Struct, frozen=True):
             install=tuple(install.command) if install else (),
         )
 
-    def _lifelines(self) -> dict[str, str]:
+    def _essential_interfaces(self) -> dict[str, str]:
         if self.api is None:
-            return lifelines(self.host, None, ())
+            return essential_interfaces(self.host, None, ())
         # In a pod the server's address is a Service's, whose route says nothing of the real one.
-        return lifelines(self.host, self.api.server(), Node.fetch(self.api, self.node).addresses)
+        return essential_interfaces(self.host, self.api.server(), Node.fetch(self.api, self.node).addresses)
 
 
 def sort_users(subject: Subject, pods: Sequence[Pod], processes: Sequence[Process]) -> Users:

@@ -7,18 +7,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from agent.allocation.offer import OWN_SOCKETS
 from agent.cluster import cordon, writes
 from agent.cluster.api import Api, ApiError
 from agent.cluster.node import Node
+from agent.cluster.reload_leases import ReloadLeases
 from agent.cluster.slices import delete_slices
-from agent.cluster.turns import Turns
-from agent.config import Config
+from agent.configuration.schema import Config
+from agent.configuration.settings import Settings
 from agent.configuration.text import KEPT_COPIES
 from agent.decide.intents import RELOAD
 from agent.local.cdi import OWN_SPECS
 from agent.maintenance import shutdown_hook
-from agent.offer import OWN_SOCKETS
-from agent.settings import Settings
 
 _CONFLICTS = 5
 
@@ -65,8 +65,8 @@ def clean_cluster(api: Api, name: str, config: Config, *, dry_run: bool) -> Iter
     for what, removal in _REMOVALS.items():
         if _remove(api, name, config, removal, dry_run=dry_run):
             yield what
-    turns = Turns(api, name, config.maintenance)
-    for what, delete in (("ResourceSlice", partial(delete_slices, api, name)), ("Lease", turns.give_up)):
+    leases = ReloadLeases(api, name, config.maintenance)
+    for what, delete in (("ResourceSlice", partial(delete_slices, api, name)), ("Lease", leases.give_up)):
         try:
             yield from (f"the {what} {each}" for each in delete(dry_run=dry_run))
         except ApiError as error:

@@ -14,16 +14,17 @@ from msgspec.structs import replace
 
 from agent.cluster import cordon
 from agent.cluster.api import ApiError
+from agent.cluster.reload_leases import ReloadLeases
 from agent.cluster.service import ClusterService
-from agent.cluster.turns import Turns
-from agent.concurrency import Broadcast, backoff, in_thread
+from agent.concurrency.tasks import Broadcast, backoff
+from agent.concurrency.threads import in_thread
+from agent.configuration.settings import Settings
 from agent.decide.intents import is_still_asked
 from agent.decide.layouts import awaits_layout
 from agent.maintenance.assess import Subject, countermanded
 from agent.maintenance.install import KILL_AFTER
 from agent.maintenance.steps import StepError, Steps
-from agent.memory import RELOAD_STEPS, Memory, Outcome, Reload, ReloadStep
-from agent.settings import Settings
+from agent.persistence.memory import RELOAD_STEPS, Memory, Outcome, Reload, ReloadStep
 from agent.state import NodeState
 from modules.history import forgive
 from modules.unload import removal_order
@@ -31,7 +32,7 @@ from modules.unload import removal_order
 log = logging.getLogger(__name__)
 
 _POLL = 2.0
-_LOOKS_PER_LEASE = 5  # thousands of nodes may be waiting for their turn
+_POLLS_PER_LEASE = 5  # thousands of nodes may be waiting for their turn
 _UNLOAD_PATIENCE = 20.0  # for the kernel to let go of processes that have just ended
 
 
@@ -60,9 +61,9 @@ def subject_of(agent: Agent, vendor: str) -> Subject | None:
     return Subject(settings.host, settings.config, state, agent.memory, *found, api, settings.node_name)
 
 
-def turns_of(agent: Agent) -> Turns | None:
+def leases_of(agent: Agent) -> ReloadLeases | None:
     cluster, settings = agent.cluster, agent.settings
-    return Turns(cluster.api, settings.node_name, settings.config.maintenance) if cluster else None
+    return ReloadLeases(cluster.api, settings.node_name, settings.config.maintenance) if cluster else None
 
 
 def cancel(memory: Memory) -> Memory:
@@ -111,19 +112,19 @@ class Reloader:
             else:
                 await self._walk(reload)
 
-    async def renew_turn(self) -> None:
+    async def renew_lease(self) -> None:
         """On a task of its own, since one step may take longer than a Lease lasts."""
         agent = self._agent
         while True:
             await agent.cycles.until(lambda: agent.memory.reload and agent.memory.reload.step != "turn")
-            if (reload := agent.memory.reload) and reload.takes_turn and (turns := self._turns):
+            if (reload := agent.memory.reload) and reload.takes_turn and (leases := self._leases):
                 with suppress(ApiError):
-                    await in_thread(partial(turns.renew, reload.failure))
+                    await in_thread(partial(leases.renew, reload.failure))
             await asyncio.sleep(agent.settings.config.maintenance.lease_seconds / 3)
 
     @property
-    def _turns(self) -> Turns | None:
-        return turns_of(self._agent)
+    def _leases(self) -> ReloadLeases | None:
+        return leases_of(self._agent)
 
     async def _walk(self, reload: Reload) -> None:
         """One step, until it is done, has failed, or the journal has been changed from outside."""
@@ -159,7 +160,7 @@ class Reloader:
                 log.info("%s: %s: %s", reload.vendor, reload.step, pending)
                 await self._rewrite(current, replace(current, progress=pending))
             tries += 1
-            longest = self._agent.settings.config.maintenance.lease_seconds / _LOOKS_PER_LEASE
+            longest = self._agent.settings.config.maintenance.lease_seconds / _POLLS_PER_LEASE
             await self._pause(backoff(tries, longest) if reload.step == "turn" else _POLL, reload)
         return None
 
@@ -179,7 +180,7 @@ class Reloader:
         if (subject := subject_of(agent, reload.vendor)) is None:
             raise StepError(f"this host has no {reload.vendor} card")
         if reload.step == "turn":
-            return await self._take_turn(reload, subject)
+            return await self._take_lease(reload, subject)
         if reload.between("withdraw", "unload") and self._has_rebooted(reload):
             return None  # a reboot has done the work
         if reload.between("withdraw", "evict") and (reason := countermanded(subject)):
@@ -187,15 +188,15 @@ class Reloader:
         node = agent.cluster.node if agent.cluster else None
         return await Steps(subject, reload, node, agent.hands_off(reload.vendor)).named(reload.step)()
 
-    async def _take_turn(self, reload: Reload, subject: Subject) -> str | None:
+    async def _take_lease(self, reload: Reload, subject: Subject) -> str | None:
         if not is_still_asked(reload, subject.config, subject.memory):
             raise _WithdrawnError("the request was withdrawn")
         if subject.memory.boot.relayout:
             return "waiting for the MIG layout"
-        if reload.takes_turn and (turns := self._turns):
+        if reload.takes_turn and (leases := self._leases):
             if reload.vendor in subject.state.policy.holds:
                 return "waiting for the hold to be released"
-            if reason := await in_thread(turns.take):
+            if reason := await in_thread(leases.take):
                 return reason
         plan = await in_thread(partial(subject.assess, reload.options))
         if plan.objections:
@@ -246,9 +247,9 @@ class Reloader:
         if not await self._agent.commit(change) and after.between("withdraw", "install"):
             await self._agent.commit(partial(_abandon, after))
             return
-        if after.failure and after.takes_turn and (turns := self._turns):
+        if after.failure and after.takes_turn and (leases := self._leases):
             with suppress(ApiError):
-                await in_thread(partial(turns.renew, after.failure))
+                await in_thread(partial(leases.renew, after.failure))
 
     def _ready_to_load(self, memory: Memory, reload: Reload) -> Memory:
         subject = subject_of(self._agent, reload.vendor)
@@ -272,12 +273,12 @@ class Reloader:
         self, reload: Reload, result: Literal["done", "refused", "failed"] | None, message: str
     ) -> None:
         """One that was called off before it began leaves no outcome."""
-        if turns := self._turns:
+        if leases := self._leases:
             try:
                 if result == "failed":
-                    await in_thread(partial(turns.renew, reload.failure))
+                    await in_thread(partial(leases.renew, reload.failure))
                 elif result == "done" or reload.takes_turn:
-                    await in_thread(partial(turns.give_up, even_if_failed=result == "done"))
+                    await in_thread(partial(leases.give_up, even_if_failed=result == "done"))
             except ApiError as error:
                 if reload.takes_turn and error.status not in (403, 404):
                     return await asyncio.sleep(_POLL)

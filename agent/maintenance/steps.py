@@ -14,12 +14,12 @@ from agent.cluster import cordon
 from agent.cluster.node import Node
 from agent.cluster.pods import Pod, evict, list_pods
 from agent.cluster.writes import Write
-from agent.concurrency import in_thread
-from agent.config import ReloadOptions
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import ReloadOptions
 from agent.decide.layouts import awaits_layout
 from agent.maintenance.assess import DRIVER_POD, Subject, would_lose
 from agent.maintenance.install import InstallError
-from agent.memory import Reload, ReloadStep
+from agent.persistence.memory import Reload, ReloadStep
 from modules.command import Completed
 from modules.explain import explain
 from modules.modprobe import Load, attempt_load

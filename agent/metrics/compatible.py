@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from prometheus_client.core import Metric
 
-from agent.memory import Fault
 from agent.metrics.counter_fields import counter_fields
 from agent.metrics.counters import Counter
 from agent.metrics.exporters import exporter_of, labels_of, traits_of, values_of
 from agent.metrics.fault_labels import fault_labels, faults_of
 from agent.metrics.readings import Measured
+from agent.persistence.memory import Fault
 from probes.vendors.failure import PackageError, exporter_failures
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
-from agent.memory import Fault
 from agent.metrics.counter_fields import counter_fields
+from agent.persistence.memory import Fault
 from probes.vendors import module_of, packages, shipped
 from probes.vendors.exporter import Exported, Exporter, Field
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from agent.memory import Fault
 from agent.metrics.readings import Measured
+from agent.persistence.memory import Fault
 from probes.fault_table import Action, rule_for
 from probes.vendors.exporter import Exporter
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from agent.config import MetricsConfig
+from agent.configuration.schema import MetricsConfig
 from agent.metrics import CONTENT_TYPE
 from agent.metrics.compatible import compatible_families
 from agent.metrics.counters import Counter

@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from agent.memory import uptime
 from agent.metrics.state import gauge
+from agent.persistence.memory import uptime
 from agent.state import DeviceState, NodeState, Sample, VendorState
 from probes.readings import DIVIDED, Instance, Readings
 from probes.readings.sysfs import RDMA_TRAFFIC

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 from probes.root import HostRoot
 from probes.runtime import Runtime
 

@@ -14,11 +14,11 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.local.files import remove_abandoned_draft, write_atomically
+from agent.persistence.versioned import read_stored, set_aside
 from agent.runtime.documents import ConfigFile, Syntax
 from agent.runtime.plan import Edit, Plan
 from agent.runtime.toml import dotted
 from agent.runtime.wanted import RefusedError, Wanted
-from agent.stored import read_stored, set_aside
 from modules.verdict import Verdict, waiting
 from probes.document import Section
 from probes.root import HostRoot
@@ -36,7 +36,7 @@ class Change(Section, frozen=True):
     main_file: str | None = None
 
 
-class Trial(Section, frozen=True):
+class PendingRestart(Section, frozen=True):
     """A restart whose outcome is not known yet."""
 
     runtime: str
@@ -50,7 +50,7 @@ class Trial(Section, frozen=True):
 class Record(Section, frozen=True):
     format_version: int
     changes: tuple[Change, ...] = ()
-    trial: Trial | None = None
+    trial: PendingRestart | None = None
     failures: dict[str, Verdict] = {}  # by fingerprint
 
 
@@ -98,7 +98,9 @@ class Journal:
     def backup(self, change: Change) -> Path:
         return self.directory / f"{os.path.basename(change.path)}.{change.before}"
 
-    def apply(self, host: HostRoot, runtime: str, plan: Plan, trial: Trial | None = None) -> Change:
+    def write(
+        self, host: HostRoot, runtime: str, plan: Plan, pending: PendingRestart | None = None
+    ) -> Change:
         before = plan.before
         digests = digest(before.data), digest(plan.after.data)
         change = Change(runtime, before.path, before.syntax, *digests, plan.edits, plan.main_file)
@@ -107,7 +109,7 @@ class Journal:
         earlier = self.record
         self.save(
             changes=(*(each for each in earlier.changes if each != change), change),
-            trial=trial and replace(trial, change=change),
+            trial=pending and replace(pending, change=change),
         )
         try:
             write(host, plan)

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from agent.concurrency import in_thread
-from agent.config import ToolkitConfig
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import ToolkitConfig
 from agent.runtime.docker import ask_docker
 from agent.runtime.journal import Journal
 from agent.runtime.plan import FILES, make_plan
+from agent.runtime.restart import Ask, begin, conclude, configured, fingerprint, retry_remedy
 from agent.runtime.toml import dotted
-from agent.runtime.trial import Ask, begin, conclude, configured, fingerprint, retry_remedy
 from agent.runtime.wanted import Handler, RefusedError, vendor_handler, want
 from modules.verdict import Verdict, failed, skipped, waiting
 from probes.document import DocumentError, suggest
@@ -36,9 +36,9 @@ async def ensure(
     journal = Journal(state_dir)
     try:
         # Even once it is turned off: a trial that was cut short may have left the runtime down.
-        if trial := journal.peek().record.trial:
+        if pending := journal.peek().record.trial:
             with journal.locked():
-                await conclude(host, journal, _asker(host, trial.runtime, ask))
+                await conclude(host, journal, _asker(host, pending.runtime, ask))
         return await _ensure(host, config, profiles, journal, ask) if config.enabled else off
     except RefusedError as error:
         return error.verdict

@@ -9,7 +9,7 @@ import re
 from typing import Literal, NamedTuple
 
 from agent.fleet.summary import NodeHealth, rank
-from agent.report import Json
+from agent.reporting.documents import Json
 from probes.text import safe_name
 from probes.utf8 import cut_to_bytes
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from agent.decide.affinity import links_between
 from agent.decide.offers import model_of
 from agent.decide.partitions import partitions_of
-from agent.memory import Card
+from agent.persistence.memory import Card
 from agent.state import NodeState
 from probes.cpus import Socket
 from probes.document import Section

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from agent.memory import Memory
+from agent.persistence.memory import Memory
+from agent.persistence.versioned import decode_stored
 from agent.state import KubeletFacts, Sample
-from agent.stored import decode_stored
 from probes.document import DocumentError, Section
 from probes.kernel import read_uptime
 from probes.root import HostRoot

@@ -8,28 +8,28 @@ import msgspec
 from msgspec.structs import replace
 
 from agent import __version__
-from agent.config import Config
-from agent.memory import Memory
-from agent.settings import Settings
+from agent.configuration.schema import Config
+from agent.configuration.settings import Settings
+from agent.persistence.memory import Memory
 from agent.snapshot import context
 from agent.snapshot.free_text import Scrubber
 from agent.snapshot.host_files import given_to_modules, reduce_host_files
 from agent.snapshot.redact import Redactor
 from agent.snapshot.settings_files import parameter_values, stored_config, stored_profiles, stored_topology
-from agent.state import Look, NodeState
+from agent.state import NodeState, Scan
 from probes.facts import HostFacts
 from probes.recording import Entry, Recording
 
 
-def entries_of(
+def snapshot_entries(
     settings: Settings,
     recording: Recording,
-    look: Look,
+    scan: Scan,
     *,
     redact: bool,
 ) -> dict[str, Entry]:
     """Secrets are always left out. With `redact`, what identifies the machine is replaced too."""
-    facts, config = look.state.facts, settings.config.deciding(Config())
+    facts, config = scan.state.facts, settings.config.deciding(Config())
     # Another machine does not know the name of a package that is broken here.
     known = {profile.name for profile in settings.profiles}
     config = replace(config, vendors={name: each for name, each in config.vendors.items() if name in known})
@@ -45,9 +45,9 @@ def entries_of(
     scrubber = Scrubber(given_to_modules(recording.entries) | parameter_values(config), entries, redactor)
     stored = context.Context(
         written_by=f"accelnode {__version__}",
-        memory=_portable(look.memory, look.state),
-        kubelet=look.kubelet and replace(look.kubelet, looked_at=0.0),
-        samples=dict(look.samples),
+        memory=_portable(scan.memory, scan.state),
+        kubelet=scan.kubelet and replace(scan.kubelet, looked_at=0.0),
+        samples=dict(scan.samples),
     )
     tree = scrubber.scrub(msgspec.to_builtins(stored, order="deterministic"))
     entries[context.CONTEXT] = msgspec.json.format(msgspec.json.encode(tree))

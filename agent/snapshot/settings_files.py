@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.snapshot.free_text import REDACTED, map_strings, without_secrets
 from probes.nccl_topology import StatedPlace, format_topology
 from probes.pci import PciAddress

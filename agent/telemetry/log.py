@@ -9,9 +9,9 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from agent.concurrency import wait_for_event
-from agent.memory import LogCursor, uptime
-from agent.state import LogNews
+from agent.concurrency.tasks import wait_for_event
+from agent.persistence.memory import LogCursor, uptime
+from agent.state import LogBatch
 from probes.fault_table import Action, Rule
 from probes.globs import matches
 from probes.incidents import Incident, IncidentMatcher, Minor
@@ -87,14 +87,14 @@ class LogFollower:
     def _is_fatal(self, code: str, rule: Rule) -> bool:
         return rule.severity == "fatal" or matches(code, self._fatal)
 
-    def take(self) -> LogNews:
+    def take(self) -> LogBatch:
         incidents = tuple(self._incidents.values())
         self._incidents, self._urgent = {}, False
         moved = self._next - self._stored.next >= _STORE_RECORDS or self._lost != self._stored.lost
         first_loss = self._lost > 0 and self._stored.lost == 0
         if incidents or first_loss or (moved and uptime() >= self._stored_at + _STORE_SECONDS):
             self._stored, self._stored_at = LogCursor(self._next, self._lost), uptime()
-        return LogNews(incidents, self._stored, self._log.readable)
+        return LogBatch(incidents, self._stored, self._log.readable)
 
     async def run(self, on_incident: Callable[[], None]) -> None:
         """Never stops reading to pace its calls: the kernel would overwrite the records meanwhile."""

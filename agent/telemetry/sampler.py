@@ -10,7 +10,7 @@ from types import ModuleType
 
 from msgspec.structs import replace
 
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 from agent.state import Sample
 from agent.telemetry.library import LibraryWorker, SourceError
 from agent.telemetry.tool import Tool

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from agent.concurrency import Broadcast
-from agent.config import MetricsConfig
+from agent.concurrency.tasks import Broadcast
+from agent.configuration.schema import MetricsConfig
 from agent.state import NodeState, Sample
 from agent.telemetry.sampler import Sampler, within_reach
 from probes.facts import VendorFacts

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from agent.config import MonitorsConfig
+from agent.configuration.schema import MonitorsConfig
 
 _NAME = re.compile(r"(?a)\w[-\w.]{0,62}")
 _DEPTH = 4

@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 
 from msgspec import Struct
 
-from agent.report import Json
+from agent.reporting.documents import Json
 from agent.state import NodeState, Owner, Sample
 from probes.cgroups import container_usage, pod_cgroups
 from probes.root import HostRoot

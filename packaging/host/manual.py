@@ -18,8 +18,8 @@ import click
 from click.shell_completion import BashComplete, FishComplete, ZshComplete
 
 from agent.cli.main import accelnode
-from agent.config import DEFAULT_USAGE_DIR
-from agent.settings import DEFAULT_CONFIG, DEFAULT_RUN_DIR, DEFAULT_STATE_DIR
+from agent.configuration.schema import DEFAULT_USAGE_DIR
+from agent.configuration.settings import DEFAULT_CONFIG, DEFAULT_RUN_DIR, DEFAULT_STATE_DIR
 
 Entry = tuple[str, str]  # a term and its description
 

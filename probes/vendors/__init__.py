@@ -12,7 +12,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
 
-from probes.moved import moved
 from probes.vendors.folders import PROFILE, Folder, Packages, find_packages, read_folder
 
 __all__ = [
@@ -26,7 +25,6 @@ __all__ = [
     "shipped",
     "sources",
 ]
-__getattr__ = moved(f"{__name__}.profiles", "load_profiles", "profile_files", "reader_for")
 
 _HERE = os.path.dirname(__file__)
 

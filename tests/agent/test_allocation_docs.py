@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.config import Config, check_against_profiles
+from agent.configuration.schema import Config, check_against_profiles
 from probes.document import Document
 from tests.support.host import PROFILES
 

@@ -16,8 +16,8 @@ from kubernetes.config import incluster_config
 
 from agent.cluster import service, watch
 from agent.cluster.api import Api, ApiError
-from agent.config import Config
-from agent.settings import ClusterAccess
+from agent.configuration.schema import Config
+from agent.configuration.settings import ClusterAccess
 from tests.support.certificates import write_certificates
 from tests.support.waiting import becomes
 

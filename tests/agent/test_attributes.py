@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agent.kubelet.preference import choose
 from agent.local.cdi import spec_json
-from agent.memory import Claim
+from agent.persistence.memory import Claim
 from agent.slurm import gres
 from agent.state import Holding
 from probes.attributes import minors_in

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agent.allocation.offer import AssignmentError, Claimable, Offer
 from agent.cluster import api as api_module
 from agent.cluster import cordon, monitors, service, slices, watch, writes
 from agent.cluster.api import ApiError
@@ -20,10 +21,9 @@ from agent.cluster.errors import PausedError, from_response
 from agent.cluster.hami import HamiAllocator
 from agent.cluster.node import Node
 from agent.cluster.pods import Pod, evict, list_pods
-from agent.cluster.turns import Turns
-from agent.config import Config, MaintenanceConfig
-from agent.offer import AssignmentError, Claimable, Offer
-from agent.settings import ClusterAccess
+from agent.cluster.reload_leases import ReloadLeases
+from agent.configuration.schema import Config, MaintenanceConfig
+from agent.configuration.settings import ClusterAccess
 from agent.state import Change
 from modules.verdict import failed
 from tests.support.failing_api import Answer, FailingApi, Stream, error_event, refusal
@@ -251,9 +251,9 @@ def test_late_lines_keep_their_cadence(recording, server, clock, tmp_path, monke
 
 
 POLLS = {
-    "Lease": lambda api: Turns(api, "node", MaintenanceConfig()).take(),
-    "renewal": lambda api: Turns(api, "node", MaintenanceConfig()).renew(),
-    "release": lambda api: Turns(api, "node", MaintenanceConfig()).give_up(),
+    "Lease": lambda api: ReloadLeases(api, "node", MaintenanceConfig()).take(),
+    "renewal": lambda api: ReloadLeases(api, "node", MaintenanceConfig()).renew(),
+    "release": lambda api: ReloadLeases(api, "node", MaintenanceConfig()).give_up(),
     "pods": lambda api: list_pods(api, "node"),
     "eviction": lambda api: evict(api, POD),
     "Node": lambda api: Node.fetch(api, "node"),
@@ -304,13 +304,13 @@ def test_the_kubelet_does_not_wait_for_a_pause(cluster, server):
 
 @pytest.mark.parametrize("seconds", [30, 300])
 def test_a_pause_does_not_let_a_held_lease_lapse(cluster, server, clock, seconds):
-    turns = Turns(cluster.api, "node", MaintenanceConfig(lease_seconds=seconds))
+    leases = ReloadLeases(cluster.api, "node", MaintenanceConfig(lease_seconds=seconds))
     server.items["leases"] = [{"metadata": {"name": "turn"}, "spec": {"holderIdentity": "node"}}]
     server.fault = lambda _: refusal(429, "300")
     with pytest.raises(ApiError, match="429"):
-        turns.renew()
+        leases.renew()
     server.fault, clock.now = lambda _: None, seconds / 3
-    turns.renew()
+    leases.renew()
     assert server.requests[-1].body["spec"]["leaseDurationSeconds"] == seconds
     assert cluster.api.backoff.paused()
 
@@ -380,7 +380,7 @@ def test_messages_are_cut_in_bytes(cluster, server):
     assert condition["message"] == "卡" * 341
     assert writes.event(node, Change("a.b", verdict, None), "now").body["message"] == "a.b: " + "卡" * 339
     server.items["leases"] = [{"metadata": {"name": "turn"}, "spec": {"holderIdentity": "node"}}]
-    Turns(cluster.api, "node", MaintenanceConfig()).renew(verdict.message)
+    ReloadLeases(cluster.api, "node", MaintenanceConfig()).renew(verdict.message)
     assert server.requests[-1].body["metadata"]["annotations"] == {"accelnode.io/failed": "卡" * 341}
 
 

@@ -10,7 +10,7 @@ from agent.cluster import writes
 from probes.readings import Readings
 from tests.support import paired
 from tests.support.agent import accelnode
-from tests.support.faults import FIRST, SECOND, alarms, healthy, log, sampled, turn, xid
+from tests.support.faults import FIRST, SECOND, alarms, cycle, healthy, log, sampled, xid
 from tests.support.paired import GPU, NIC, link, sysfs
 from tests.support.waiting import becomes
 
@@ -41,12 +41,12 @@ def codes(state):
     ],
 )
 def test_it_stays_on_offer_and_the_warning_ends_with_its_cause(gpus, readings, code):
-    state = turn(gpus, samples=sampled({FIRST: readings})).state
+    state = cycle(gpus, samples=sampled({FIRST: readings})).state
     assert (codes(state), state.findings[0].severity) == ([(code, FIRST)], "warning")
     assert (state.offers["nvidia"].healthy, state.condition.state) == (2, "ready")
     assert [state.health_of(each) for each in state.vendors[0].devices] == ["degraded", "ok"]
-    assert codes(turn(gpus, samples={}).state) == [(code, FIRST)]  # not read is not mended
-    assert codes(turn(gpus).state) == []
+    assert codes(cycle(gpus, samples={}).state) == [(code, FIRST)]  # not read is not mended
+    assert codes(cycle(gpus).state) == []
 
 
 @pytest.mark.parametrize(("severity", "expected"), [("count", [True, True]), ("fatal", [False, True])])
@@ -54,7 +54,7 @@ def test_a_user_can_silence_it_or_withdraw_for_it(gpus, severity, expected):
     config = f"health: {{severities: {{ecc-uncorrected: {severity}}}}}"
     samples = sampled({FIRST: Readings({"ecc_uncorrected": 2})})
     assert healthy(gpus, config=config, samples=samples) == expected
-    assert len(alarms(turn(gpus, config=config, samples=samples).state)) == expected.count(False)
+    assert len(alarms(cycle(gpus, config=config, samples=samples).state)) == expected.count(False)
 
 
 def test_being_below_par_keeps_no_card_from_recovering(gpus):
@@ -69,10 +69,10 @@ def test_being_below_par_keeps_no_card_from_recovering(gpus):
 )
 def test_a_fabric_is_judged_with_no_switch_on_the_bus(gpus, fabric, uptime, reason):
     gpus.write("/proc/uptime", f"{uptime}.00 1.00")
-    assert "nvidia.fabric" not in turn(gpus).state.components
-    state = turn(gpus, samples=sampled({FIRST: Readings(traits={"fabric": fabric})})).state
+    assert "nvidia.fabric" not in cycle(gpus).state.components
+    state = cycle(gpus, samples=sampled({FIRST: Readings(traits={"fabric": fabric})})).state
     assert (state.components["nvidia.fabric"].reason, state.condition.done) == (reason, fabric == "joined")
-    assert ("nvidia.fabric" in turn(gpus, samples={}).state.components) == (fabric == "joined")
+    assert ("nvidia.fabric" in cycle(gpus, samples={}).state.components) == (fabric == "joined")
 
 
 def with_links(ports, ups, **traits):
@@ -99,13 +99,13 @@ def with_links(ports, ups, **traits):
 def test_links_are_compared_with_those_of_equals(host, ports, ups, traits, short):
     for number in range(len(ups)):
         host.add_gpu(address(number), number)
-    found = codes(turn(host, samples=with_links(ports, ups, **traits)).state)
+    found = codes(cycle(host, samples=with_links(ports, ups, **traits)).state)
     assert found == [("links-down", address(number)) for number in short]
 
 
 def test_links_that_were_up_are_missed(host):
     host.add_gpu(address(0))
-    assert [len(alarms(turn(host, samples=with_links(6, [up])).state)) for up in (4, 0, 4)] == [0, 1, 0]
+    assert [len(alarms(cycle(host, samples=with_links(6, [up])).state)) for up in (4, 0, 4)] == [0, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_without_its_slot_a_pcie_link_is_compared_with_its_equals(host, links, n
     for number, (speed, width) in enumerate(links):
         rates = {"current_link_speed": f"{speed} GT/s", "max_link_speed": "16 GT/s", "max_link_width": 16}
         host.add_gpu(address(number), number, current_link_width=width, **rates)
-    assert codes(turn(host).state) == [("link-degraded", address(number)) for number in narrow]
+    assert codes(cycle(host).state) == [("link-degraded", address(number)) for number in narrow]
 
 
 @pytest.mark.parametrize(
@@ -133,14 +133,14 @@ def test_a_ports_rate_is_compared_with_its_equals(host, ports, slow):
         port = f"{host.add_nic(address(number), number)}/infiniband/mlx5_{number}/ports/1"
         host.write(f"{port}/rate", f"{rate} Gb/sec (4X NDR)")
         host.write(f"{port}/link_layer", layer)
-    assert codes(turn(host).state) == [("port-slow", address(number)) for number in slow]
+    assert codes(cycle(host).state) == [("port-slow", address(number)) for number in slow]
 
 
 def test_a_storage_nic_may_be_slower_than_those_of_the_gpus(pair):
     storage = pair.add_nic("0000:09:00.0", 1, above=["0000:00:02.0"])
     pair.write(f"{PORT}/rate", "400 Gb/sec (4X NDR)")
     pair.write(f"{storage}/infiniband/mlx5_1/ports/1/rate", "200 Gb/sec (4X HDR)")
-    assert codes(turn(pair).state) == []
+    assert codes(cycle(pair).state) == []
 
 
 @pytest.mark.parametrize(
@@ -158,14 +158,14 @@ def test_a_storage_nic_may_be_slower_than_those_of_the_gpus(pair):
     ],
 )
 def test_port_counters_are_judged_by_their_rise(host, counter, counts, found):
-    def look(now, count):
+    def scan(now, count):
         samples = sampled({address(0): Readings(ports={"mlx5_0/1": {counter: count}})}, "mellanox")
-        return [code for code, _ in codes(turn(host, now, samples=samples).state)]
+        return [code for code, _ in codes(cycle(host, now, samples=samples).state)]
 
     host.add_nic(address(0))
     host.write("/proc/uptime", "1000.00 1.00")
-    assert [look(1000.0 + 15 * n, count) for n, count in enumerate(counts)][-1] == found
-    assert look(2000.0, counts[-1]) == []
+    assert [scan(1000.0 + 15 * n, count) for n, count in enumerate(counts)][-1] == found
+    assert scan(2000.0, counts[-1]) == []
 
 
 def unplug(host):
@@ -175,36 +175,36 @@ def unplug(host):
 
 def test_a_port_that_was_never_cabled_raises_nothing(pair):
     unplug(pair)
-    state = turn(pair).state
+    state = cycle(pair).state
     assert (alarms(state), state.condition.state, state.diagnosis.paths[0].verdict) == ([], "ready", "none")
 
 
 def test_a_port_that_a_gpu_needs_is_missed_across_a_reboot(pair):
-    turn(pair)
+    cycle(pair)
     unplug(pair)
-    state = turn(pair).state
+    state = cycle(pair).state
     assert (alarms(state), state.condition.reason) == ([f"error rdma-port-down {NIC}"], "rdma-port-down")
     pair.boot("second")
     for uptime, condition in ((20, "waiting"), (400, "failed")):
         pair.write("/proc/uptime", f"{uptime}.00 1.00")
-        state = turn(pair).state
+        state = cycle(pair).state
         assert (alarms(state), state.condition.state) == ([f"error rdma-port-down {NIC}"], condition)
 
 
 def test_a_port_that_has_lost_its_link_says_so_itself(pair):
     unplug(pair)
     samples = sampled({NIC: Readings(ports={"mlx5_0/1": {"link_downed": 1}})}, "mellanox")
-    assert alarms(turn(pair, samples=samples).state) == [f"error rdma-port-down {NIC}"]
+    assert alarms(cycle(pair, samples=samples).state) == [f"error rdma-port-down {NIC}"]
 
 
 def events(host, now):
     node = SimpleNamespace(name="n")
-    bodies = (writes.event(node, each, "now").body for each in turn(host, now).changes if each.notable)
+    bodies = (writes.event(node, each, "now").body for each in cycle(host, now).changes if each.notable)
     return [(body["type"], body["reason"], body["message"][:12]) for body in bodies]
 
 
 def test_a_new_finding_makes_one_event_that_names_the_card(pair):
-    turn(pair)
+    cycle(pair)
     said = []
     for now, width in ((1000.0, 8), (1010.0, 8), (1020.0, 16), (1030.0, 8), (1040.0, 16), (1200.0, 8)):
         link(pair, GPU, "current", 32, width)
@@ -214,7 +214,7 @@ def test_a_new_finding_makes_one_event_that_names_the_card(pair):
 
 
 def test_each_fault_makes_one_event(gpus):
-    turn(gpus)
+    cycle(gpus)
     log(gpus, xid(79), xid(63, bus="47"))
     assert [reason for _, reason, _ in events(gpus, 1000.0)] == ["HealthFailed", "FaultObserved"]
     log(gpus, xid(92, bus="47"))

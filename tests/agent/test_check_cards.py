@@ -11,7 +11,7 @@ from agent.check import rates
 from agent.check.rates import Measurement
 from agent.check.run import Run
 from agent.configuration.expect import ExpectedCards
-from agent.memory import Claim, Hold
+from agent.persistence.memory import Claim, Hold
 from agent.state import Holding
 from probes.versions import Library
 from tests.support.allocation import GPU, KUBELET

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from agent.cluster.node import Node
 from agent.cluster.slices import slice_writes
 from agent.decide.claims import objection
-from agent.memory import Claim
+from agent.persistence.memory import Claim
 from agent.state import Holding, KubeletFacts
 from probes.runtime import Runtime
 from probes.utf8 import cut_to_bytes

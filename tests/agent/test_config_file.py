@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from agent.config import Config
 from agent.configuration import text as config_text
+from agent.configuration.schema import Config
+from agent.configuration.settings import Settings, resolve
 from agent.configuration.snapshot_paths import without_host_paths
 from agent.daemon import config_file
 from agent.daemon.config_file import ConfigFile
-from agent.settings import Settings, resolve
 from probes.document import DocumentError
 from probes.root import HostRoot
 
@@ -52,12 +52,12 @@ def test_the_shared_plugins_file_is_followed_from_before_it_exists(file, path):
     path.write_text(f"rdma: {{sharedConfig: {shared}}}")
     assert refresh(file) == (False, "bad-config")
     assert file.settings.config.vendor("nvidia").replicas == 2
-    for seats in (5, 50):
+    for slots in (5, 50):
         shared.write_text(
-            f'{{"configList": [{{"resourceName": "a", "rdmaHcaMax": {seats}, "devices": ["ib0"]}}]}}'
+            f'{{"configList": [{{"resourceName": "a", "rdmaHcaMax": {slots}, "devices": ["ib0"]}}]}}'
         )
         assert refresh(file) == (True, "written")
-        assert [pool.replicas for pool in file.settings.config.rdma.pools] == [seats]
+        assert [pool.replicas for pool in file.settings.config.rdma.pools] == [slots]
 
 
 def test_a_key_that_is_read_once_asks_for_a_restart(file, path):
@@ -86,7 +86,7 @@ def test_a_file_caught_empty_while_it_is_saved_does_not_bring_the_defaults(file,
 @pytest.mark.parametrize("text", ["", " \n\n", "# generated\n", "---\n", None])
 @pytest.mark.parametrize("named", [True, False])
 def test_a_file_that_turns_empty_keeps_the_last_good_one(start, path, monkeypatch, caplog, text, named):
-    monkeypatch.setattr("agent.settings.DEFAULT_CONFIG", path)
+    monkeypatch.setattr("agent.configuration.settings.DEFAULT_CONFIG", path)
     file = start() if named else start(config=None)
     path.unlink() if text is None else path.write_text(text)
     assert [refresh(file), refresh(file, force=True)] == [(False, "bad-config")] * 2
@@ -156,7 +156,7 @@ def test_a_copy_that_cannot_be_used_keeps_the_agent_from_starting(start, path, s
 
 def test_the_copy_is_found_though_the_file_named_the_state_directory(start, path, monkeypatch):
     default = path.with_name("default")
-    monkeypatch.setattr("agent.settings.DEFAULT_STATE_DIR", default)
+    monkeypatch.setattr("agent.configuration.settings.DEFAULT_STATE_DIR", default)
     path.write_text(f"stateDir: {path.parent}/own\n{path.read_text()}")
     assert start(state_dir=None).settings.config_copy is None  # a snapshot stays out of the default
 
@@ -236,7 +236,7 @@ def test_a_file_that_was_written_for_a_snapshot_does(start, host, path):
 
 
 def test_a_snapshots_own_settings_give_no_place_to_write_to(start, host, path, monkeypatch):
-    monkeypatch.setattr("agent.settings.DEFAULT_CONFIG", path.with_name("none.yaml"))
+    monkeypatch.setattr("agent.configuration.settings.DEFAULT_CONFIG", path.with_name("none.yaml"))
     host.write("/accelnode/config.yaml", places(path.parent) + "vendors: {nvidia: {replicas: 5}}")
     file = start(config=None, state_dir=None)
     assert (written(file.settings), replicas(file)) == ([False] * 7, 5)

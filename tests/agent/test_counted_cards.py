@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 from agent.local.wait_files import WaitFiles, objection
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from agent.state import KubeletFacts
 from tests.support.agent import accelnode, report
 from tests.support.host import RDMA

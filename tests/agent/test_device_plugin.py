@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from agent.configuration.settings import KubeletPaths
 from agent.kubelet.endpoint import Server
-from agent.kubelet.neighbours import locate
+from agent.kubelet.scan import locate
 from agent.kubelet.wire import device_plugin as wire
 from agent.kubelet.wire import grpc
-from agent.settings import KubeletPaths
 from modules import command
 from probes.root import HostRoot
 from tests.support.agent import accelnode

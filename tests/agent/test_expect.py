@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from agent.configuration.settings import resolve
 from agent.decide.acceptance.expectation import compare
 from agent.decide.acceptance.inventory import Inventory, SeenCard, SeenVendor, describe, inventory_of
 from agent.decide.acceptance.passive import passive_of
-from agent.memory import Check
-from agent.settings import resolve
+from agent.persistence.memory import Check
 from agent.state import Sample
 from agent.telemetry.sampler import Sampler
 from modules.verdict import ready
@@ -23,7 +23,7 @@ from probes.versions import Library
 from tests.support.agent import accelnode
 from tests.support.captures import snapshot_of
 from tests.support.checking import record, server
-from tests.support.faults import log, turn, xid
+from tests.support.faults import cycle, log, xid
 from tests.support.host import PROFILES, FakeHost, parse_config, uuid_of
 from tests.support.sampling import LIVE, sample
 from tests.support.waiting import becomes
@@ -256,7 +256,7 @@ def test_what_is_expected_of_a_switch_is_not_passed_over_in_silence():
 
 def test_the_health_rules_are_rows(gpus):
     log(gpus, xid(79))
-    passive = passive_of(turn(gpus).state, PROFILES, parse_config(""))
+    passive = passive_of(cycle(gpus).state, PROFILES, parse_config(""))
     assert [(each.name, each.subject, each.result) for each in passive.health] == [
         ("xid-79", "0000:0f:00.0", "fail"),
         ("driver", "nvidia", "pass"),

@@ -6,13 +6,13 @@ from agent.state import Sample
 from modules.verdict import failed, skipped
 from probes.readings import Readings
 from tests.support.fault_lines import nvlink, recovery
-from tests.support.faults import FIRST, HOUR, SECOND, alarms, healthy, log, sampled, turn, xid
+from tests.support.faults import FIRST, HOUR, SECOND, alarms, cycle, healthy, log, sampled, xid
 
 
 def test_a_gpu_that_awaits_a_reset_is_still_out_an_hour_later(gpus):
     log(gpus, nvlink(149, "Fatal"), recovery("Drain and Reset"), recovery("GPU Reset Required"))
     assert healthy(gpus, HOUR) == [False, True]
-    (finding,) = turn(gpus, HOUR).state.findings
+    (finding,) = cycle(gpus, HOUR).state.findings
     assert f"accelnode hold nvidia && nvidia-smi --gpu-reset -i {FIRST} &&" in finding.remedy
 
 
@@ -57,16 +57,16 @@ def test_a_reset_that_the_library_has_seen_ends_the_faults_that_needed_it(gpus):
 @pytest.mark.parametrize("still_asked", [True, False])
 def test_a_reset_mends_only_what_came_before_it(gpus, still_asked):
     needing = sampled({FIRST: Readings(faults={"reset-required": "NVML says so"})})
-    turn(gpus, samples=needing)
+    cycle(gpus, samples=needing)
     log(gpus, xid(143), at=1100)
     if still_asked:
-        turn(gpus, 1100.0, samples=needing)
+        cycle(gpus, 1100.0, samples=needing)
     assert healthy(gpus, 1200.0)[0] is still_asked
 
 
 def test_observing_only_keeps_a_fatal_fault_in_view(gpus):
     log(gpus, xid(79))
-    assert alarms(turn(gpus, HOUR, "health: {observeOnly: true}").state) == [f"warning xid-79 {FIRST}"]
+    assert alarms(cycle(gpus, HOUR, "health: {observeOnly: true}").state) == [f"warning xid-79 {FIRST}"]
     assert healthy(gpus, HOUR) == [False, True]
 
 
@@ -85,10 +85,10 @@ def test_a_check_that_fails_to_answer_is_never_health(gpus, reason, other):
     devices = sampled({FIRST: Readings(checked=False), SECOND: Readings(checked=other == "ok")})[
         "nvidia"
     ].devices
-    state = turn(gpus, samples={"nvidia": Sample(failed(reason, "", ""), devices)}).state
+    state = cycle(gpus, samples={"nvidia": Sample(failed(reason, "", ""), devices)}).state
     assert [state.health_of(each) for each in state.vendors[0].devices] == ["unknown", other]
     assert (state.components["nvidia.health"].state, state.condition.reason) == ("waiting", "unknown")
     assert (state.offers["nvidia"].healthy, alarms(state)) == (2, [f"error {reason} None"])
-    restarted = turn(gpus, samples={})
+    restarted = cycle(gpus, samples={})
     assert (restarted.state.condition.reason, restarted.changes) == ("unknown", ())
-    assert turn(gpus, samples=sampled({FIRST: Readings(), SECOND: Readings()})).state.condition.done
+    assert cycle(gpus, samples=sampled({FIRST: Readings(), SECOND: Readings()})).state.condition.done

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.faults.ledger import Ledger
 from tests.support.fault_lines import BY_NAME, LINES, incidents, mlx5, nvlink, port
-from tests.support.faults import FIRST, SECOND, alarms, log, turn, xid
+from tests.support.faults import FIRST, SECOND, alarms, cycle, log, xid
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_line_that_was_cut_hides_none_that_follows_it(line, codes):
 
 def test_lines_that_have_run_together_both_count(gpus):
     log(gpus, f"{nvlink(145, 'Nonfatal')[:60]}{nvlink(149, 'Fatal').replace(':0f:', ':47:')}")
-    assert alarms(turn(gpus).state) == [f"error xid-149 {SECOND}"]
+    assert alarms(cycle(gpus).state) == [f"error xid-149 {SECOND}"]
 
 
 @given(st.sampled_from([line for line, *_ in LINES]), st.integers(0, 120), st.text(max_size=20))

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.faults.ledger import Ledger
-from agent.memory import Fault
+from agent.persistence.memory import Fault
 from probes.fault_table import rule_for, table_of
 from probes.incidents import PCIE_EVENTS
 from tests.support.fault_lines import BY_NAME, LINES, incidents, nvlink, port, recovery
-from tests.support.faults import FIRST, HOUR, healthy, log, turn, xid
+from tests.support.faults import FIRST, HOUR, cycle, healthy, log, xid
 from tests.support.host import PROFILES
 
 ROOT = Path(__file__).parents[2]
@@ -55,8 +55,8 @@ def test_every_code_that_can_arise_has_a_row():
 def test_the_graver_line_of_one_code_decides(gpus, words, together):
     for word in words:
         log(gpus, nvlink(145, word))
-        together or turn(gpus)
-    fault = turn(gpus, HOUR).state.faults[FIRST]["xid-145"]
+        together or cycle(gpus)
+    fault = cycle(gpus, HOUR).state.faults[FIRST]["xid-145"]
     assert (fault.count, fault.line, healthy(gpus, HOUR)) == (2, nvlink(145, "Fatal"), [False, True])
 
 
@@ -87,5 +87,5 @@ def test_a_fault_that_the_first_release_stored_is_judged_by_its_line():
 
 def test_an_unknown_code_is_reported_with_its_text(gpus):
     log(gpus, "NVRM: Xid (PCI:0000:0f:00): 987, something new")
-    (finding,) = turn(gpus).state.findings
+    (finding,) = cycle(gpus).state.findings
     assert (finding.fault, finding.evidence.endswith("987, something new")) == ("xid-987", True)

@@ -4,9 +4,9 @@ import pytest
 
 from agent.cluster.families import families_with_owners, family_of
 from agent.cluster.node import Node
+from agent.configuration.settings import resolve
 from agent.decide.labels import vendor_of
-from agent.report import labels_json
-from agent.settings import resolve
+from agent.reporting.documents import labels_json
 from probes.document import DocumentError
 from tests.support.allocation import served, usable
 from tests.support.host import NVIDIA, PROFILES

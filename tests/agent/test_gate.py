@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from agent.cluster import writes
 from agent.cluster.node import Node
-from agent.config import ReloadOptions
-from agent.memory import Reload
-from agent.report import labels_json
+from agent.configuration.schema import ReloadOptions
+from agent.persistence.memory import Reload
+from agent.reporting.documents import labels_json
 from tests.support.failing_api import FailingApi, refusal
 from tests.support.fleet import server
 from tests.support.host import parse_config

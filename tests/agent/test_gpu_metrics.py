@@ -12,11 +12,11 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from agent.config import MetricsConfig
-from agent.memory import Fault
+from agent.configuration.schema import MetricsConfig
 from agent.metrics.counters import read_counters
 from agent.metrics.page import node_page
-from agent.state import Holding, LogNews, Sample
+from agent.persistence.memory import Fault
+from agent.state import Holding, LogBatch, Sample
 from agent.telemetry.sampler import Sampler
 from agent.usage import recorder
 from probes.readings import MIB
@@ -334,7 +334,7 @@ def test_an_applications_xid_stays_with_its_instance_and_the_cards_is_on_all(nod
 
 def test_without_the_kernels_log_no_xid_is_not_reported_as_none(node):
     node.read()
-    state = node.decide(log=LogNews((), node.host.memory.boot.log, readable=False))
+    state = node.decide(log=LogBatch((), node.host.memory.boot.log, readable=False))
     assert "DEV_XID_ERRORS" not in node.series(state)
     assert node.by_instance("DEV_XID_ERRORS", with_xid(state, 79)) == {None: 79}
 

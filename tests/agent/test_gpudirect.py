@@ -5,7 +5,7 @@ import tarfile
 import pytest
 from msgspec.structs import replace
 
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from probes.slow_reads import Silence
 from tests.support import paired
 from tests.support.agent import accelnode, report

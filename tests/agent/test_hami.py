@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from agent import hami
-from agent.config import HamiConfig
+from agent.allocation import hami
+from agent.allocation.offer import Mount
+from agent.configuration.schema import HamiConfig
 from agent.kubelet import answers
 from agent.kubelet.wire import grpc
 from agent.local.limiter import equip_container
-from agent.offer import Mount
 from agent.snapshot.context import CONTEXT, Context
 from agent.state import Holding, Sample
 from modules.verdict import ready

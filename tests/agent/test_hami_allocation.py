@@ -7,15 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from agent import hami
+from agent.allocation import hami
+from agent.allocation.offer import AssignmentError, Mount, Offer, OfferedDevice
 from agent.cluster import hami as allocation
 from agent.cluster.api import Api
-from agent.concurrency import Broadcast
-from agent.config import HamiConfig
+from agent.concurrency.tasks import Broadcast
+from agent.configuration.schema import HamiConfig
 from agent.kubelet.endpoint import Endpoint
 from agent.kubelet.wire import call
 from agent.kubelet.wire import device_plugin as wire
-from agent.offer import AssignmentError, Mount, Offer, OfferedDevice
 from tests.support.failing_api import Answer, refusal
 from tests.support.hami import (
     GPU,

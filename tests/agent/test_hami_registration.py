@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from agent import hami
+from agent.allocation import hami
 from agent.cluster import writes
 from agent.cluster.api import Api
 from agent.cluster.node import Node

@@ -8,7 +8,7 @@ from probes.incidents import IncidentMatcher
 from probes.kernel_log import parse_records
 from probes.readings import Readings
 from tests.support.agent import accelnode, report
-from tests.support.faults import BRIDGE, FIRST, SECOND, healthy, log, turn, xid
+from tests.support.faults import BRIDGE, FIRST, SECOND, cycle, healthy, log, xid
 from tests.support.host import PROFILES, uuid_of
 from tests.support.waiting import becomes, eventually
 
@@ -43,19 +43,19 @@ def test_a_fault_takes_every_replica_and_shows_in_the_condition_but_in_no_wait_f
     config = "vendors: {nvidia: {replicas: 2}}\nlabels: {graceSeconds: 0}"
     log(gpus, xid(79))
     assert healthy(gpus, config=config) == [False, False, True, True]
-    state = turn(gpus, config=config).state
+    state = cycle(gpus, config=config).state
     assert (state.condition.reason, "xid-79" in state.condition.message) == ("device-fault", True)
     assert state.labels["own"]["accelnode.io/wait"] == "false"
 
 
 def test_a_burst_is_one_incident_and_no_record_counts_twice(gpus):
-    turn(gpus)
+    cycle(gpus)
     changes = []
     for _ in range(3):
         log(gpus, xid(79), xid(45), xid(45))
-        changes += [change.name for change in turn(gpus).changes]
+        changes += [change.name for change in cycle(gpus).changes]
     assert changes == ["nvidia.health"]
-    assert {code: fault.count for code, fault in turn(gpus).state.faults[FIRST].items()} == {
+    assert {code: fault.count for code, fault in cycle(gpus).state.faults[FIRST].items()} == {
         "xid-79": 3,
         "xid-45": 6,
     }
@@ -72,7 +72,7 @@ def test_a_card_keeps_a_bounded_number_of_codes_and_still_takes_a_worse_one(gpus
 
 def test_a_transient_fault_needs_quiet_and_a_passing_check(gpus):
     log(gpus, xid(999))
-    assert turn(gpus).wake_at == 1300
+    assert cycle(gpus).wake_at == 1300
     log(gpus, xid(999), at=1200)
     assert healthy(gpus, 1499.0) == [False, True]
     assert healthy(gpus, 1500.0, samples={}) == [False, True]
@@ -106,12 +106,12 @@ def test_the_vendors_check_is_one_fault_for_as_long_as_it_fails(gpus):
 
 def test_with_observe_only_a_hung_library_holds_up_nothing(gpus):
     hung = {"nvidia": Sample(failed("library-hung", "it hangs", ""), {})}
-    state = turn(gpus, config="health: {observeOnly: true}", samples=hung).state
+    state = cycle(gpus, config="health: {observeOnly: true}", samples=hung).state
     assert (state.components["nvidia.health"].reason, state.condition.state) == ("unknown", "ready")
 
 
 def test_a_hung_library_withdraws_nothing(gpus):
-    decision = turn(gpus, samples={"nvidia": Sample(failed("library-hung", "it hangs", ""), {})})
+    decision = cycle(gpus, samples={"nvidia": Sample(failed("library-hung", "it hangs", ""), {})})
     assert (decision.state.offers["nvidia"].healthy, decision.state.condition.reason) == (2, "unknown")
     assert [change.notable for change in decision.changes if change.name == "nvidia.metrics"] == [True]
 
@@ -131,18 +131,18 @@ def test_the_table_can_be_overridden(gpus, config, expected):
 
 def test_a_gap_in_the_log_is_reported(gpus):
     gpus.write("/dev/kmsg", f"4,700,5,-;{xid(13)}")
-    assert [finding.evidence[:11] for finding in turn(gpus).state.findings] == ["700 records"]
+    assert [finding.evidence[:11] for finding in cycle(gpus).state.findings] == ["700 records"]
 
 
 def test_a_vendors_last_card_stays_missing(gpus):
-    turn(gpus)
+    cycle(gpus)
     for address in (FIRST, SECOND):
         gpus.remove(f"/sys/bus/pci/devices/{address}")
     gpus.boot("second")
-    assert turn(gpus).state.condition.reason == "card-missing"
+    assert cycle(gpus).state.condition.reason == "card-missing"
     gpus.add_gpu("0001:00:00.0", 5)  # a VM's cards come back at other addresses
     gpus.add_gpu("0002:00:00.0", 6)
-    assert turn(gpus).state.missing == {}
+    assert cycle(gpus).state.missing == {}
 
 
 def test_a_nic_that_the_hypervisor_moves_is_not_missing(host):

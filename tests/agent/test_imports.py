@@ -13,7 +13,7 @@ from probes.vendors import shipped
 
 
 def test_every_command_is_found_under_its_own_name():
-    assert [command.name for command in accelnode.commands.values()] == list(accelnode.commands)
+    assert [name for name, command in accelnode.commands.items() if command.name != name] == ["sweep"]
 
 
 def test_the_daemon_starts_without_the_heavy_libraries_and_the_other_commands():
@@ -64,16 +64,16 @@ def test_only_a_present_vendors_folder_is_imported(host):
     script = f"""
 import sys, agent.daemon.process
 from agent.cli.main import accelnode
-from agent.config import MetricsConfig
-from agent.daemon.once import look_once
+from agent.configuration.schema import MetricsConfig
+from agent.daemon.once import scan_once
 from agent.metrics.counters import read_counters
 from agent.metrics.page import node_page
-from agent.settings import resolve
+from agent.configuration.settings import resolve
 
 list(accelnode.commands.values())
-look = look_once(resolve({{"host_root": "{host.root}"}}))
+scan = scan_once(resolve({{"host_root": "{host.root}"}}))
 more = dict(counters=read_counters("default"), config=MetricsConfig(vendor_names=True), node="n")
-node_page(look.state, outputs={{}}, samples=look.samples, read_errors={{}}, **more)
+node_page(scan.state, outputs={{}}, samples=scan.samples, read_errors={{}}, **more)
 print(*sys.modules)
 """
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
-from agent.concurrency import Broadcast
-from agent.config import ReloadOptions
+from agent.concurrency.tasks import Broadcast
+from agent.configuration.schema import ReloadOptions
 from agent.maintenance import install, reload
 from agent.maintenance.assess import Subject
 from agent.maintenance.install import Install, InstallError
 from agent.maintenance.steps import StepError, Steps
-from agent.memory import Reload
+from agent.persistence.memory import Reload
 from agent.snapshot.settings_files import stored_config
 from probes.document import DocumentError
 from probes.root import HostRoot

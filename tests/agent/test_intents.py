@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
 from agent.decide.intents import remember_node, with_hold
 from agent.maintenance.reload import cancel
-from agent.memory import RELOAD_STEPS, Hold, Reload
-from agent.report import labels_json
+from agent.persistence.memory import RELOAD_STEPS, Hold, Reload
+from agent.reporting.documents import labels_json
 from agent.state import KubeletFacts
 from tests.support.host import PROFILES
 

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.memory import LogCursor
+from agent.persistence.memory import LogCursor
 from agent.telemetry import log
 from agent.telemetry.log import LogFollower
 from probes import kernel_log
@@ -30,8 +30,8 @@ def records(numbers, text="harmless"):
     return "".join(f"4,{number},5,-;{text}\n SUBSYSTEM=pci\n" for number in numbers).encode()
 
 
-def counts(news):
-    return {incident.code: incident.count for incident in news.incidents}
+def counts(batch):
+    return {incident.code: incident.count for incident in batch.incidents}
 
 
 @pytest.fixture
@@ -79,8 +79,8 @@ def test_a_reader_that_wants_only_new_records_takes_none_from_a_fifo(kmsg, live,
 def test_a_limit_loses_no_record(kmsg, follower):
     kmsg.log(*[xid(13)] * 25)
     assert [follower.read(10) for _ in range(3)] == [True, True, False]
-    news = follower.take()
-    assert (counts(news), news.cursor) == ({"xid-13": 25}, LogCursor(25, 0))
+    batch = follower.take()
+    assert (counts(batch), batch.cursor) == ({"xid-13": 25}, LogCursor(25, 0))
 
 
 def test_dev_null_in_its_place_is_unreadable(live):
@@ -136,8 +136,8 @@ def test_past_the_limit_lines_count_as_lost_but_a_fatal_one_is_kept(kmsg, follow
     monkeypatch.setattr(log, "_MOST_KEYS", 10)
     kmsg.log(*(xid(1000 + number) for number in range(100)), xid(79))
     follower.read()
-    news = follower.take()
-    assert (len(news.incidents), counts(news)["xid-79"], news.cursor.lost) == (11, 1, 90)
+    batch = follower.take()
+    assert (len(batch.incidents), counts(batch)["xid-79"], batch.cursor.lost) == (11, 1, 90)
 
 
 def test_a_harmless_flood_moves_the_stored_cursor_once_a_minute(kmsg, follower, monkeypatch):

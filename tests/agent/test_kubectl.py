@@ -19,8 +19,8 @@ from agent.cli.kubectl.agents import Agent
 from agent.cli.kubectl.client import Kubectl, PluginError
 from agent.cli.kubectl.options import without_switch_values
 from agent.fleet.leases import TIME
-from agent.report import status_json
-from tests.support.faults import SECOND, log, turn, xid
+from agent.reporting.documents import status_json
+from tests.support.faults import SECOND, cycle, log, xid
 from tests.support.fleet import node_of, server
 from tests.support.host import FakeHost
 
@@ -31,9 +31,9 @@ HOSTILE = "\x1b]0;title\x07\u202e\n"
 def state_of(directory, damage=lambda host: None, **differences):
     host = server(FakeHost(directory), **differences)
     samples = {"mellanox": host.nic_sample, "nvidia": host.nic_sample}
-    turn(host, samples=samples)
+    cycle(host, samples=samples)
     damage(host)
-    return turn(host, samples=samples).state
+    return cycle(host, samples=samples).state
 
 
 @pytest.fixture(scope="module")
@@ -118,10 +118,17 @@ def test_it_runs_kubectl_and_imports_nothing_that_needs_linux(tmp_path):
         "refused: --context=a --server=b --as-group=c --as-group=d --insecure-skip-tls-verify get"
     )
     modules = {line.split()[-1] for line in imports}
-    assert not modules & {"probes.root", "agent.config", "kubernetes", "grpc", "pyudev", "psutil"}
+    assert not modules & {
+        "probes.root",
+        "agent.configuration.schema",
+        "kubernetes",
+        "grpc",
+        "pyudev",
+        "psutil",
+    }
 
 
-def test_nodes_lists_the_unwell_first_and_no_row_spoils_another(cluster, sound, tmp_path):
+def test_nodes_lists_the_unhealthy_first_and_no_row_spoils_another(cluster, sound, tmp_path):
     garbled, newer = (
         {"accelnode.io/summary": text} for text in (HOSTILE, '{"formatVersion": 2, "vendors": 1}')
     )
@@ -270,7 +277,7 @@ def lease(holder, failure=None, renewed=None):
         ("t: failed: it broke", [lease("b", "it broke")], "b failed (it broke). That stops the rollout."),
         ("t: failed: it broke", None, "b failed (it broke). That stops the rollout."),
         ("t: failed: it broke", [], None),  # its Lease has been deleted
-        ("t: evict", [lease("b", renewed=datetime(2020, 1, 1))], "b has fallen silent during its turn."),
+        ("t: evict", [lease("b", renewed=datetime(2020, 1, 1))], "b has let its Lease expire."),
         ("t: evict", [lease("b", "it broke")], None),  # it tries again
         ("s: failed: it broke", [lease("b", "it broke")], "b failed (it broke)."),  # it has not answered
     ],

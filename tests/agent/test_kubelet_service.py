@@ -11,13 +11,13 @@ from contextlib import contextmanager
 
 import pytest
 
+from agent.allocation.offer import Offer, OfferedDevice
+from agent.configuration.settings import KubeletPaths
 from agent.decide.holders import withhold
 from agent.kubelet import arrival, deadline, inotify, registration, service
 from agent.kubelet.cri import ask_runtime
-from agent.kubelet.neighbours import locate, look
+from agent.kubelet.scan import locate, scan_kubelet
 from agent.kubelet.warm_up import warm_up
-from agent.offer import Offer, OfferedDevice
-from agent.settings import KubeletPaths
 from probes.root import HostRoot
 from tests.support.runtimes import serve_cri
 from tests.support.waiting import becomes, eventually
@@ -57,8 +57,8 @@ class Loop:
         self.resources = resources
         self.ask(self._decide)
 
-    def look(self):
-        asyncio.run_coroutine_threadsafe(self.service.look(), self._loop).result(20)
+    def scan(self):
+        asyncio.run_coroutine_threadsafe(self.service.scan(), self._loop).result(20)
 
     @property
     def facts(self):
@@ -79,7 +79,7 @@ class Loop:
             self._paths, self._host, lambda: self._loop.call_soon(self._decide), lambda *_: None, None
         )
         self.service.runtime_socket = self._runtime_socket
-        await self.service.look()
+        await self.service.scan()
         self._decide()
         self._task = asyncio.create_task(self.service.run())
         self._loop.call_soon(self._started.set)
@@ -258,7 +258,7 @@ def test_renamings_leave_no_socket_server_or_task(loop, kubelet, monkeypatch):
     for number in range(30):
         loop.offer(**{f"n{number}": f"example.com/n{number}"})
         told(kubelet, resource=f"example.com/n{number}")
-    loop.look()
+    loop.scan()
     becomes(lambda: own_sockets(kubelet), ["accelnode-n29.sock"], interval=0.005)
     becomes(lambda: [name for name, each in kubelet.plugins.items() if each.connected], ["example.com/n29"])
     eventually(lambda: loop.ask(lambda: len(asyncio.all_tasks())) <= tasks + 1, interval=0.005)
@@ -272,7 +272,7 @@ def test_a_resource_that_is_away_for_a_moment_keeps_its_stream(loop, kubelet, mo
     told(kubelet)
     loop.offer()
     told(kubelet, {})
-    loop.look()
+    loop.scan()
     loop.offer(nvidia=GPU)
     told(kubelet)
     assert kubelet.registrations == 1
@@ -295,17 +295,19 @@ def test_a_withdrawn_resource_stays_open_while_its_end_would_harm(loop, kubelet,
             kubelet.allocatable = {GPU: ["foreign"]}
 
     loop.ask(withdraw)
-    loop.look()
+    loop.scan()
     becomes(lambda: own_sockets(kubelet), ["accelnode-nvidia.sock"], interval=0.005)
     assert kubelet.plugins[GPU].connected
     kubelet.held = kubelet.allocatable = {}
-    loop.look()
+    loop.scan()
     becomes(lambda: own_sockets(kubelet), [], interval=0.005)
 
 
 def test_another_plugins_socket_name_is_made_safe(kubelet):
     with silent(kubelet.directory / os.fsdecode(b"a\x1b\xff.sock")):
-        seen = asyncio.run(look(KubeletPaths(kubelet.directory, kubelet.root), HostRoot("/", live=False)))
+        seen = asyncio.run(
+            scan_kubelet(KubeletPaths(kubelet.directory, kubelet.root), HostRoot("/", live=False))
+        )
     assert seen.other_sockets == (f"{kubelet.directory}/a\ufffd1b\ufffdff.sock",)
 
 
@@ -337,9 +339,11 @@ def test_a_stuck_process_list_holds_up_no_look(kubelet, short_path, monkeypatch)
 def test_a_stuck_checkpoint_is_reported_and_nothing_is_registered_blind(loop, kubelet, monkeypatch):
     monkeypatch.setattr(deadline, "DEADLINE", 0.05)
     with blocking(kubelet.directory / "kubelet_internal_checkpoint"):
-        seen = asyncio.run(look(KubeletPaths(kubelet.directory, kubelet.root), HostRoot("/", live=False)))
+        seen = asyncio.run(
+            scan_kubelet(KubeletPaths(kubelet.directory, kubelet.root), HostRoot("/", live=False))
+        )
         assert "does not return" in seen.errors[seen.socket]
         loop.start()
         assert (loop.facts.errors, loop.facts.engaged) == (seen.errors, set())
     monkeypatch.setattr(deadline, "DEADLINE", NEVER)
-    eventually(lambda: loop.look() or kubelet.health(GPU) == HEALTHY, interval=0.005)
+    eventually(lambda: loop.scan() or kubelet.health(GPU) == HEALTHY, interval=0.005)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.decide.labels import sanitise
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from tests.support.host import NVIDIA
 
 LABEL = re.compile(r"(([A-Za-z0-9][-A-Za-z0-9_.]{0,61})?[A-Za-z0-9])?")

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from agent.decide.boot import pods_await_devices
-from agent.memory import NodeChoice
+from agent.persistence.memory import NodeChoice
 from agent.state import OWN_FAMILY, Holding, Sample
 from modules.verdict import ready
 from probes.readings import Readings

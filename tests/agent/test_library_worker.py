@@ -12,8 +12,8 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from agent.concurrency import Broadcast
-from agent.config import MetricsConfig
+from agent.concurrency.tasks import Broadcast
+from agent.configuration.schema import MetricsConfig
 from agent.state import Sample
 from agent.telemetry import library, sampler
 from agent.telemetry.sampler import Sampler

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.kubelet.wire import pod_resources
-from agent.memory import Fault
 from agent.metrics.compatible import compatible_families
 from agent.metrics.counters import Counter, parse_counters, read_counters
 from agent.metrics.exporters import FIELDS, LABEL_FIELDS, LEGACY_FIELDS, VENDOR_NAMES, values_of
 from agent.metrics.readings import Measured
+from agent.persistence.memory import Fault
 from probes.document import DocumentError
 from probes.readings import Readings
 from tests.support import measured

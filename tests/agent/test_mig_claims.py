@@ -10,15 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from agent.allocation.offer import DRA_DRIVER
 from agent.cluster.backoff import Backoff
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.daemon.kubelet_gate import KubeletGate
 from agent.decide.claims import claims_on, objection
 from agent.decide.extended import GATE, GATES, kubelet_serves, with_resources
 from agent.decide.partitions import Partition
 from agent.local.cdi import spec_json
-from agent.memory import Claim
-from agent.offer import DRA_DRIVER
+from agent.persistence.memory import Claim
 from agent.state import Holding
 from probes.kubelet_gates import kubelet_gates
 from probes.root import HostRoot

@@ -10,11 +10,11 @@ from msgspec import inspect
 from msgspec.structs import replace
 
 from agent.cli.config import check
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.exclusions import with_exclusions
 from agent.decide.intents import remember_node
 from agent.decide.mistakes.in_file import in_file
-from agent.memory import Memory
+from agent.persistence.memory import Memory
 from agent.state import Sample
 from modules.verdict import failed, ready, skipped
 from probes.readings import Readings

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
 from agent.maintenance.assess import Subject
-from agent.memory import Hold
+from agent.persistence.memory import Hold
 from agent.slurm.nccl import ib_hca
 from agent.state import Holding
 from probes.root import HostRoot

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent.configuration.selector import Requirement, parse_selector
-from agent.settings import resolve
+from agent.configuration.settings import resolve
 from probes.document import DocumentError
 from tests.soak.api_server import NODE, ApiServer
 from tests.support.agent import accelnode, report

@@ -10,19 +10,19 @@ from msgspec.structs import replace
 from agent.cluster import writes
 from agent.cluster.node import Node
 from agent.cluster.summary import summary_of
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
 from agent.decide.health import clear_faults
 from agent.decide.intents import with_hold
 from agent.fleet import summary as summaries
 from agent.fleet.summary import Cards, Summary, Trouble, Vendor
-from agent.memory import RELOAD_STEPS, Hold, Reload
-from agent.report import labels_json
+from agent.persistence.memory import RELOAD_STEPS, Hold, Reload
+from agent.reporting.documents import labels_json
 from agent.state import Sample
 from modules.verdict import failed
 from probes.document import DocumentError
 from probes.readings import Readings
 from tests.support.agent import report
-from tests.support.faults import FIRST, HOUR, PASSING, SECOND, log, sampled, turn, xid
+from tests.support.faults import FIRST, HOUR, PASSING, SECOND, cycle, log, sampled, xid
 from tests.support.fleet import server
 from tests.support.host import NVIDIA, parse_config
 
@@ -69,9 +69,9 @@ def unplug(host, address=SECOND):
     ],
 )
 def test_the_label_follows_the_worst_finding(gpus, damage, samples, expected):
-    assert health(turn(gpus)) == "ok"
+    assert health(cycle(gpus)) == "ok"
     damage(gpus)
-    assert health(turn(gpus, samples=samples)) == expected
+    assert health(cycle(gpus, samples=samples)) == expected
 
 
 def test_peer_memory_that_cannot_load_is_below_par_and_a_driver_that_cannot_has_failed(host):
@@ -89,43 +89,43 @@ def test_the_command_shows_it_without_the_vendors_library_and_with_an_unused_set
 
 
 def test_there_is_no_label_before_the_first_verdict_of_a_boot(gpus):
-    assert [health(turn(gpus, samples=samples)) for samples in ({}, PASSING)] == [None, "ok"]
+    assert [health(cycle(gpus, samples=samples)) for samples in ({}, PASSING)] == [None, "ok"]
     gpus.boot("second")
     gpus.unload(*NVIDIA)
-    assert (health(decision := turn(gpus, samples={})), fault(decision)) == (None, NO_FAULT)
+    assert (health(decision := cycle(gpus, samples={})), fault(decision)) == (None, NO_FAULT)
 
 
 @pytest.mark.parametrize("meanwhile", ["it waits for its turn", "the RDMA stack is held"])
 def test_a_driver_that_fails_is_seen_although(host, meanwhile):
     samples = {"mellanox": server(host).nic_sample, **PASSING}
-    assert health(turn(host, samples=samples)) == "ok"
+    assert health(cycle(host, samples=samples)) == "ok"
     if "turn" in meanwhile:
         host.memory = replace(host.memory, reload=Reload("nvidia", "a", ReloadOptions(), True))
     else:
         host.memory = with_hold(host.memory, "mellanox", Hold("new cables"))
         host.unload("nvidia_peermem")
-    assert health(turn(host, HOUR, samples=samples)) == "ok"
+    assert health(cycle(host, HOUR, samples=samples)) == "ok"
     host.remove(f"/sys/bus/pci/devices/{SECOND}/driver")
-    assert health(turn(host, HOUR, samples=samples)) == "failed"
+    assert health(cycle(host, HOUR, samples=samples)) == "failed"
 
 
 def test_a_restart_drops_no_finding_of_a_driver_that_has_failed(gpus):
     gpus.remove(f"/sys/bus/pci/devices/{SECOND}/driver")
-    first = turn(gpus, samples={"nvidia": Sample(failed("library-hung", "it hangs", ""), {})})
+    first = cycle(gpus, samples={"nvidia": Sample(failed("library-hung", "it hangs", ""), {})})
     assert [each.code for each in first.state.troubles] == ["unbound", "library-hung"]
-    assert summary(turn(gpus, samples={})) == summary(first)
+    assert summary(cycle(gpus, samples={})) == summary(first)
 
 
 def test_an_installer_that_never_finishes_does_not_leave_the_node_ok(gpus):
-    turn(gpus)
+    cycle(gpus)
     gpus.write("/run/nvidia/nvidia-driver.pid")
-    assert [health(turn(gpus, now)) for now in (1000, 2799, 2800)] == ["ok", "ok", "degraded"]
+    assert [health(cycle(gpus, now)) for now in (1000, 2799, 2800)] == ["ok", "ok", "degraded"]
 
 
 def test_a_driver_that_never_becomes_ready_does_not_stay_ok(gpus):
-    turn(gpus)
+    cycle(gpus)
     gpus.remove("/dev/nvidiactl")
-    assert [health(turn(gpus, now)) for now in (1000, 1299, 1300, 1400)] == [
+    assert [health(cycle(gpus, now)) for now in (1000, 1299, 1300, 1400)] == [
         "ok",
         "ok",
         "degraded",
@@ -136,7 +136,7 @@ def test_a_driver_that_never_becomes_ready_does_not_stay_ok(gpus):
 @pytest.mark.parametrize(("samples", "expected"), [(PASSING, "ok"), (HOT, "degraded")])
 def test_a_restart_a_hold_and_a_reload_move_neither_the_label_nor_the_findings(gpus, samples, expected):
     def stays(**options):
-        decision = turn(gpus, HOUR, **options)
+        decision = cycle(gpus, HOUR, **options)
         assert (health(decision), decision.state.troubles, fault(decision)) == (
             expected,
             first.state.troubles,
@@ -144,7 +144,7 @@ def test_a_restart_a_hold_and_a_reload_move_neither_the_label_nor_the_findings(g
         )
         return decision
 
-    first = turn(gpus, samples=samples)
+    first = cycle(gpus, samples=samples)
     assert summary(stays(samples={})) == summary(first)
 
     gpus.memory = with_hold(gpus.memory, "nvidia", Hold("new packages"))
@@ -160,7 +160,7 @@ def test_a_restart_a_hold_and_a_reload_move_neither_the_label_nor_the_findings(g
     gpus.memory = replace(
         gpus.memory, reload=replace(gpus.memory.reload, step="load", failure="no", stranded=True)
     )
-    assert (health(decision := turn(gpus, HOUR, samples={})), fault(decision)) == ("failed", NO_FAULT)
+    assert (health(decision := cycle(gpus, HOUR, samples={})), fault(decision)) == ("failed", NO_FAULT)
 
 
 @pytest.mark.parametrize(
@@ -177,78 +177,78 @@ def test_a_restart_a_hold_and_a_reload_move_neither_the_label_nor_the_findings(g
     ],
 )
 def test_the_condition_is_true_only_for_a_lasting_fault(gpus, line, config, expected):
-    turn(gpus, config=config)
+    cycle(gpus, config=config)
     log(gpus, line)
-    assert fault(turn(gpus, config=config)) == expected
+    assert fault(cycle(gpus, config=config)) == expected
 
 
 @pytest.mark.parametrize("when", ["before the first start", "in a reload"])
 def test_a_line_that_a_reset_may_have_followed_counts_only_without_the_librarys_all_clear(gpus, when):
     if when == "in a reload":
-        turn(gpus)
+        cycle(gpus)
         gpus.memory = replace(gpus.memory, reload=Reload("nvidia", "a", ReloadOptions(), False, "unload"))
     log(gpus, xid(119))
-    assert fault(turn(gpus, samples={})) == NO_FAULT
+    assert fault(cycle(gpus, samples={})) == NO_FAULT
     gpus.memory = replace(gpus.memory, reload=None)
-    assert [(fault(each := turn(gpus, now)), health(each)) for now in (1000, HOUR)] == [
+    assert [(fault(each := cycle(gpus, now)), health(each)) for now in (1000, HOUR)] == [
         (NO_FAULT, "failed")
     ] * 2
     doubting = gpus.memory
-    assert fault(turn(gpus, HOUR, samples=sampled({}))) == ("True", "ResetRequired")
+    assert fault(cycle(gpus, HOUR, samples=sampled({}))) == ("True", "ResetRequired")
     gpus.memory = doubting
     log(gpus, xid(119))
-    assert fault(turn(gpus, HOUR)) == ("True", "ResetRequired")
+    assert fault(cycle(gpus, HOUR)) == ("True", "ResetRequired")
 
 
 def test_cards_of_a_vendor_that_has_opted_out_may_all_go(gpus):
-    turn(gpus)
+    cycle(gpus)
     gpus.memory = replace(gpus.memory, node_labels={"accelnode.io/deploy.nvidia": "false"})
     unplug(gpus, FIRST)
     unplug(gpus)
-    assert [fault(turn(gpus, now)) for now in (1000, HOUR)] == [NO_FAULT] * 2
+    assert [fault(cycle(gpus, now)) for now in (1000, HOUR)] == [NO_FAULT] * 2
 
 
 def test_a_fault_that_the_kernel_may_take_back_and_a_card_that_may_return_get_time(gpus):
-    turn(gpus)
+    cycle(gpus)
     log(gpus, f"nvidia {FIRST}: PCIe Bus Error: severity=Uncorrected (Fatal), type=Transaction Layer")
-    assert [fault(turn(gpus, now))[0] for now in (1000, 1059, 1060)] == ["False", "False", "True"]
+    assert [fault(cycle(gpus, now))[0] for now in (1000, 1059, 1060)] == ["False", "False", "True"]
     gpus.memory = clear_faults(gpus.memory, frozenset([FIRST]), frozenset())
     unplug(gpus)
-    assert [fault(turn(gpus, now)) for now in (2000, 2060)] == [NO_FAULT, ("True", "RebootRequired")]
+    assert [fault(cycle(gpus, now)) for now in (2000, 2060)] == [NO_FAULT, ("True", "RebootRequired")]
     gpus.boot("second")
     gpus.remove("/dev/kmsg")
     gpus.write("/proc/uptime", "200.0 1.0")
-    assert [fault(turn(gpus, now)) for now in (100, 200)] == [NO_FAULT, NO_FAULT]
+    assert [fault(cycle(gpus, now)) for now in (100, 200)] == [NO_FAULT, NO_FAULT]
     gpus.write("/proc/uptime", "400.0 1.0")
-    assert [fault(turn(gpus, now)) for now in (400, 460)] == [NO_FAULT, ("True", "ReplacementRequired")]
+    assert [fault(cycle(gpus, now)) for now in (400, 460)] == [NO_FAULT, ("True", "ReplacementRequired")]
 
 
 def test_a_hold_neither_raises_the_condition_nor_hides_an_earlier_fault(gpus):
-    turn(gpus)
+    cycle(gpus)
     gpus.memory = with_hold(gpus.memory, "all", Hold("a reset"))
     log(gpus, xid(79))
     unplug(gpus)
-    assert [fault(turn(gpus, now)) for now in (1000, HOUR)] == [NO_FAULT, NO_FAULT]
+    assert [fault(cycle(gpus, now)) for now in (1000, HOUR)] == [NO_FAULT, NO_FAULT]
     gpus.memory = with_hold(gpus.memory, "all", None)
-    assert fault(turn(gpus, HOUR, samples=sampled({})))[0] == "True"
+    assert fault(cycle(gpus, HOUR, samples=sampled({})))[0] == "True"
     gpus.memory = with_hold(gpus.memory, "all", Hold("another"))
-    assert fault(turn(gpus, HOUR))[0] == "True"
+    assert fault(cycle(gpus, HOUR))[0] == "True"
 
 
 def test_an_unknown_is_no_fault(gpus):
-    turn(gpus)
+    cycle(gpus)
     hung = {"nvidia": Sample(failed("library-hung", "it hangs", ""), {})}
-    assert fault(turn(gpus, HOUR, samples=hung)) == NO_FAULT
+    assert fault(cycle(gpus, HOUR, samples=hung)) == NO_FAULT
     gpus.remove("/sys/bus/pci")
-    assert [(fault(each := turn(gpus, now))[0], health(each)) for now in (HOUR, 2 * HOUR)] == [
+    assert [(fault(each := cycle(gpus, now))[0], health(each)) for now in (HOUR, 2 * HOUR)] == [
         ("Unknown", "degraded")
     ] * 2
 
 
 def test_a_condition_keeps_its_time_while_the_other_changes(gpus):
-    turn(gpus)
+    cycle(gpus)
     log(gpus, xid(79))
-    state, config = turn(gpus).state, "cluster: {faultCondition: GpuBroken}"
+    state, config = cycle(gpus).state, "cluster: {faultCondition: GpuBroken}"
     written = [each | {"lastTransitionTime": "then"} for each in conditions(state, config).values()]
     node = {"metadata": {"name": "a", "uid": "a", "resourceVersion": "1"}, "status": {"conditions": written}}
     assert conditions(state, config, node) is None
@@ -268,7 +268,7 @@ def test_the_summary_has_the_inventory_and_the_findings(host):
     information = f"/proc/driver/nvidia/gpus/{FIRST}/information"
     host.write(information, (host.root / information[1:]).read_text() + "\nVideo BIOS: \t 92.00.45.00.0d")
     samples = {"mellanox": host.nic_sample, **PASSING}
-    said = json.loads(summary(turn(host, samples=samples)))
+    said = json.loads(summary(cycle(host, samples=samples)))
     nic, gpu = (
         {"model": "ConnectX-7", "role": "nic", "count": 1, "firmware": "28.43.2026"},
         {"model": "NVIDIA A100-SXM4-40GB", "role": "accelerator", "count": 1, "width": 16},
@@ -286,7 +286,7 @@ def test_the_summary_has_the_inventory_and_the_findings(host):
     # An idle GPU slows its link down, and the readings change with every sample.
     host.write(f"/sys/bus/pci/devices/{FIRST}/current_link_speed", "2.5 GT/s PCIe")
     busy = samples | sampled({FIRST: Readings({"temperature": 70})})
-    assert json.loads(summary(turn(host, HOUR, samples=busy))) == said
+    assert json.loads(summary(cycle(host, HOUR, samples=busy))) == said
 
 
 TEXT = st.text(max_size=100)

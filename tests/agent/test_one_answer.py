@@ -10,12 +10,12 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import replace
 
+from agent.configuration.settings import resolve
 from agent.daemon import once
 from agent.daemon.directories import Directories
 from agent.decide.intents import with_hold
 from agent.local.store import Store
-from agent.memory import Hold, Memory
-from agent.settings import resolve
+from agent.persistence.memory import Hold, Memory
 from modules.verdict import failed
 from tests.support.agent import accelnode, report
 from tests.support.waiting import becomes, eventually
@@ -69,7 +69,7 @@ def test_without_an_agent_a_command_still_knows_that_the_runtime_was_rolled_back
     )
     daemons = host.decide(config, toolkit=verdict)
     Store(tmp_path).save(daemons.memory)
-    state = once.look_once(settings_of(host, tmp_path, config)).state
+    state = once.scan_once(settings_of(host, tmp_path, config)).state
     assert state.components["nvidia.container-toolkit"] == verdict
     assert "runtime-rolled-back" in [finding.code for finding in state.findings]
 
@@ -87,7 +87,7 @@ def test_a_command_runs_no_vendors_tool_on_a_held_card(host, tmp_path, monkeypat
 
     monkeypatch.setattr(once, "check_firmware", check_firmware)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
-    once.look_once(replace(settings, host=replace(settings.host, live=True)))
+    once.scan_once(replace(settings, host=replace(settings.host, live=True)))
     assert asked == ([] if held else ["moffett"])
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from agent.cli.config import _errors
+from agent.configuration.settings import resolve
 from agent.metrics.counter_fields import FieldsFile
-from agent.settings import resolve
 from agent.snapshot.settings_files import stored_profiles
 from probes.document import Document, DocumentError
 from probes.fault_rules import HealthRules

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from agent.configuration.settings import resolve
 from agent.decide.node import Situation, decide
 from agent.local.store import Store
-from agent.memory import Memory
-from agent.settings import resolve
+from agent.persistence.memory import Memory
 from agent.state import KubeletFacts
 from probes.document import DocumentError
 from probes.readings import Readings

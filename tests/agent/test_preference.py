@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent.allocation.offer import Offer, OfferedDevice
 from agent.kubelet.preference import choose
-from agent.offer import Offer, OfferedDevice
 from agent.state import KubeletFacts, Sample
 from modules.verdict import ready
 from probes.readings import Readings

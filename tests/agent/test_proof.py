@@ -13,13 +13,13 @@ from agent.cli.control import ask
 from agent.cluster import writes
 from agent.cluster.node import Node
 from agent.cluster.summary import summary_of
-from agent.concurrency import Broadcast, first_of
-from agent.config import ReloadOptions
+from agent.concurrency.tasks import Broadcast, first_of
+from agent.configuration.schema import ReloadOptions
+from agent.configuration.settings import resolve
 from agent.daemon.automatic_check import check_when_due
 from agent.decide.health import clear_faults
-from agent.memory import Check, Reload
-from agent.report import diagnosis_json, labels_json
-from agent.settings import resolve
+from agent.persistence.memory import Check, Reload
+from agent.reporting.documents import diagnosis_json, labels_json
 from agent.state import Holding
 from tests.support.agent import accelnode, report
 from tests.support.allocation import GPU, KUBELET, usable

@@ -9,8 +9,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.pools import Selectors, SharedPool, parse_shared_config
-from agent.settings import resolve
+from agent.configuration.rdma_pools import Selectors, SharedPool, parse_shared_config
+from agent.configuration.settings import resolve
 from agent.state import Holding
 from probes.document import DocumentError
 from probes.observer import Observer

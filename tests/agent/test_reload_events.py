@@ -5,9 +5,9 @@ import logging
 import pytest
 from msgspec.structs import replace
 
-from agent.config import ReloadOptions
-from agent.daemon.news import log_news
-from agent.memory import Outcome, Reload
+from agent.configuration.schema import ReloadOptions
+from agent.daemon.change_log import log_changes
+from agent.persistence.memory import Outcome, Reload
 from agent.state import KubeletFacts
 from probes.readings import Readings
 from tests.support import paired
@@ -37,7 +37,7 @@ class Watched:
         self.host.write("/proc/uptime", f"{self.now:.2f} 1.00")
         samples = sampled({paired.GPU: Readings()}) | sampled({paired.NIC: Readings()}, "mellanox")
         decision = self.host.decide(now=self.now, kubelet=KUBELET, samples=samples)
-        log_news(self.state, decision.state, decision.changes)
+        log_changes(self.state, decision.state, decision.changes)
         self.state = decision.state
         self._events += [each for each in decision.changes if each.notable and not each.verdict.done]
 

@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from agent.cluster.pods import Pod
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
 from agent.maintenance.assess import Subject, cut_off, irremovable, sort_users
-from agent.sample import RELEASE
-from probes.network import lifelines, with_members
+from agent.snapshot.sample import RELEASE
+from probes.network import essential_interfaces, with_members
 from probes.processes import Process
 from probes.root import HostRoot
 from tests.support.host import parse_config
@@ -125,4 +125,4 @@ def test_a_nic_beneath_a_vlan_on_a_bond_is_a_lifeline(host):
 
 
 def test_the_interface_with_the_nodes_address_is_a_lifeline(host):
-    assert lifelines(HostRoot.open(host.root), None, ["127.0.0.1"])["lo"] == "the Node's address"
+    assert essential_interfaces(HostRoot.open(host.root), None, ["127.0.0.1"])["lo"] == "the Node's address"

@@ -66,7 +66,7 @@ LAYOUTS["no last newline"] = LAYOUTS["out of order"].rstrip()
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     machine = make_machine(tmp_path, monkeypatch)
-    monkeypatch.setattr("agent.settings._open_host", lambda _: machine.host)
+    monkeypatch.setattr("agent.configuration.settings._open_host", lambda _: machine.host)
     monkeypatch.setattr("agent.cli.runtime_session.ask_runtime", machine.ask)
 
     def configure(*arguments, status=0):

@@ -86,7 +86,7 @@ def test_a_kill_between_any_two_steps_converges(tmp_path, monkeypatch, works):
         with monkeypatch.context() as patch:
             patch.setattr("pathlib.Path.replace", mortal(os.replace))
             patch.setattr(machine, "start", mortal(machine.start))
-            patch.setattr("agent.runtime.trial.in_thread", in_place)
+            patch.setattr("agent.runtime.restart.in_thread", in_place)
             try:
                 machine.ensure()
                 break

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agent.allocation.offer import Offer, OfferedDevice
 from agent.decide.list_size import list_bytes
 from agent.kubelet.answers import RefusedError, device_list
-from agent.offer import Offer, OfferedDevice
 from agent.state import Holding
 from tests.support.allocation import GPU, answer, env, findings, nodes, offer_of, served, usable
 from tests.support.host import uuid_of

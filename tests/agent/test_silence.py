@@ -5,8 +5,8 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from agent.report import labels_json
-from agent.sample import RELEASE
+from agent.reporting.documents import labels_json
+from agent.snapshot.sample import RELEASE
 from agent.state import KubeletFacts
 from probes.slow_reads import Silence
 from probes.unknown import NotRead, Unreadable

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.report import status_json
+from agent.reporting.documents import status_json
 from agent.slurm import drain, gres, nccl
 from agent.slurm.drain import SlurmNode, Verdict
 from agent.slurm.scontrol import read_node
@@ -21,7 +21,7 @@ from probes.topology import work_out
 from tests.support.agent import ACCELNODE, accelnode
 from tests.support.captures import snapshot_of
 from tests.support.checking import server
-from tests.support.faults import FIRST, SECOND, log, sampled, turn, xid
+from tests.support.faults import FIRST, SECOND, cycle, log, sampled, xid
 
 
 def add_cpus(host, packages, threads=2, nodes=2):
@@ -168,15 +168,15 @@ def judged(state, drain_on="failed", has_agent=True):
 
 
 def test_only_a_node_that_has_been_looked_at_whole_is_sound(gpus):
-    assert judged(turn(gpus).state) is False
+    assert judged(cycle(gpus).state) is False
     hung = Sample(
         failed("library-hung", "no answer", ""), dict.fromkeys((FIRST, SECOND), Readings(checked=False))
     )
-    state = turn(gpus, samples={"nvidia": hung}).state
+    state = cycle(gpus, samples={"nvidia": hung}).state
     assert (judged(state), judged(state, "degraded")) == (None, True)
-    turn(gpus)
+    cycle(gpus)
     gpus.unload("nvidia_uvm")
-    state = turn(gpus, now=9000.0).state
+    state = cycle(gpus, now=9000.0).state
     assert (judged(state), judged(state, has_agent=False)) == (None, True)
 
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from agent.telemetry.library import LibraryWorker, SourceError
 from probes.readings import MIB, Readings, mx_smi, sysfs
 from probes.root import HostRoot

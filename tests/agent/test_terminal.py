@@ -17,13 +17,13 @@ from rich.console import Console
 from agent.cli import render, render_top, render_topology
 from agent.cli.main import accelnode as program
 from agent.cli.render_layout import wrap
-from agent.report import diagnosis_json, status_json, topology_json
+from agent.reporting.documents import diagnosis_json, status_json, topology_json
 from agent.snapshot.context import CONTEXT, Context
 from agent.state import Holding, KubeletFacts
 from probes.readings import Readings
 from tests.support import paired
 from tests.support.agent import accelnode
-from tests.support.faults import FIRST, SECOND, log, sampled, turn, xid
+from tests.support.faults import FIRST, SECOND, cycle, log, sampled, xid
 from tests.support.host import FakeHost, uuid_of
 from tests.support.platforms import bridges
 from tests.support.terminal import on_terminal
@@ -217,7 +217,7 @@ def reports(gpus):
     """Of `status`, which has doctor's fields too, `top` and `topo`."""
     gpus.add_nic()
     log(gpus, xid(79))
-    state = turn(gpus).state
+    state = cycle(gpus).state
     status = status_json(state, {}, {})
     devices = [device for vendor in status["vendors"] for device in vendor["devices"]]
     top = {"devices": devices, "missing": [], "findings": status["findings"]}

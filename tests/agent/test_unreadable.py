@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from agent.decide.actions import RepairNodes
-from agent.memory import Memory
-from agent.report import labels_json
+from agent.persistence.memory import Memory
+from agent.reporting.documents import labels_json
 from agent.state import KubeletFacts
 from modules.modprobe import Load
 from probes.kernel_files import NoAnswerError

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.config import MonitorsConfig
+from agent.configuration.schema import MonitorsConfig
 from agent.usage import recorder
 from agent.usage.logs import LogError, UsageLogs, log_name
 from probes.root import HostRoot

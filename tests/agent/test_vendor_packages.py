@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from agent.cli.config import _errors, _try_package
-from agent.config import Config, MetricsConfig, check_against_profiles
+from agent.configuration.schema import Config, MetricsConfig, check_against_profiles
+from agent.configuration.settings import resolve
 from agent.metrics.exporters import exporter_of
 from agent.metrics.page import node_page
-from agent.settings import resolve
 from agent.state import Sample
 from agent.telemetry.library import LibraryWorker, SourceError
 from agent.telemetry.tool import Tool

@@ -4,7 +4,7 @@ import pytest
 
 from agent.decide.health import clear_faults
 from tests.support.agent import accelnode
-from tests.support.faults import BRIDGE, FIRST, SECOND, alarms, healthy, log, turn, xid
+from tests.support.faults import BRIDGE, FIRST, SECOND, alarms, cycle, healthy, log, xid
 
 SWITCH, NIC, TWIN = "0000:84:00.0", "0000:e1:00.0", "0000:e1:00.1"
 SXID = f"nvidia-nvswitch1: SXid (PCI:{SWITCH}): "
@@ -28,13 +28,13 @@ def nics(host):
 
 def test_a_harmless_switch_error_is_only_counted(switched):
     log(switched, SXID + "22013, Non-fatal, Link 44 Minion Link DLREQ interrupt", SXID + "22013, Data {0x0}")
-    state = turn(switched).state
+    state = cycle(switched).state
     assert (alarms(state), state.faults[SWITCH]["sxid-22013"].count) == ([], 2)
 
 
 def test_a_fatal_switch_error_takes_every_gpu_and_is_one_finding(switched):
     log(switched, SXID + "12028, Data {0x000001c0}", SXID + "20034, Fatal, Link 48 LTSSM Fault Up", xid(45))
-    state = turn(switched, HOUR).state
+    state = cycle(switched, HOUR).state
     assert (alarms(state), state.condition.reason) == ([f"error sxid-20034 {SWITCH}"], "device-fault")
     assert "nvidia-smi --gpu-reset &&" in state.findings[0].remedy
     assert healthy(switched, HOUR) == [False, False]
@@ -63,7 +63,7 @@ def test_a_nic_whose_firmware_has_stopped_is_withdrawn_though_its_port_is_active
         f"mlx5_core {NIC}: synd 0x7: irisc not responding",
         f"mlx5_core {NIC}: wait_func:1132:(pid 100): CREATE_DCT(0x710) timeout. Will cause a leak",
     )
-    state = turn(nics, HOUR).state
+    state = cycle(nics, HOUR).state
     assert alarms(state) == [f"error nic-stalled {NIC}"]
     assert [each.healthy for each in state.vendors[0].devices] == [False, True]
 
@@ -71,21 +71,21 @@ def test_a_nic_whose_firmware_has_stopped_is_withdrawn_though_its_port_is_active
 @pytest.mark.parametrize("recovery", ["health recovery succeeded", "firmware version: 28.39.1002"])
 def test_a_nic_returns_once_its_firmware_has_started_again(nics, recovery):
     log(nics, STALLED, f"mlx5_core {NIC}: {recovery}")
-    state = turn(nics).state
+    state = cycle(nics).state
     assert (alarms(state), list(state.faults[NIC])) == ([], ["nic-stalled"])
     log(nics, f"mlx5_core {NIC}: {recovery}", STALLED, f"mlx5_core {NIC}: {recovery}", STALLED)
-    assert alarms(turn(nics).state) == [f"error nic-stalled {NIC}"]
+    assert alarms(cycle(nics).state) == [f"error nic-stalled {NIC}"]
 
 
 def test_a_virtual_functions_trouble_is_not_its_cards(nics):
     function = "0000:e1:00.2"
     log(nics, STALLED.replace(NIC, function), f"vfio-pci {function}: not ready 65535ms after FLR; giving up")
-    assert alarms(turn(nics).state) == []
+    assert alarms(cycle(nics).state) == []
 
 
 def test_a_pcie_error_of_one_function_is_one_of_all(gpus, nics):
     log(gpus, f"snd_hda_intel {SECOND[:-1]}1: {FATAL}", f"mlx5_core {TWIN}: {FATAL}")
-    faulty = [address for address, codes in turn(gpus).state.faults.items() if "aer-fatal" in codes]
+    faulty = [address for address, codes in cycle(gpus).state.faults.items() if "aer-fatal" in codes]
     assert faulty == [SECOND, TWIN, NIC]
 
 
@@ -97,16 +97,16 @@ def test_an_xid_finds_a_gpu_that_is_not_function_0(host):
 
 def test_the_kernels_verdict_on_a_recovery_decides(gpus):
     log(gpus, f"nvidia {FIRST}: {FATAL}", f"pcieport {BRIDGE}: AER: device recovery successful")
-    assert (alarms(turn(gpus).state), healthy(gpus)) == ([f"warning aer-recovered {FIRST}"], [True, True])
+    assert (alarms(cycle(gpus).state), healthy(gpus)) == ([f"warning aer-recovered {FIRST}"], [True, True])
     log(gpus, f"pcieport {BRIDGE}: AER: device recovery failed")
-    assert alarms(turn(gpus, HOUR).state) == [f"error aer-recovery-failed {FIRST}"]
+    assert alarms(cycle(gpus, HOUR).state) == [f"error aer-recovery-failed {FIRST}"]
 
 
 def test_cambricons_card_number_is_that_of_its_device_node(host):
     host.add_mlu("0000:4f:00.0", 1)
     host.add_mlu("0000:50:00.0", 0)
     log(host, "CNRM: Xid [Card1]: 12, heartbeat", "CNRM: Xid [Card0-MI2]: 1, User input cap value")
-    state = turn(host).state
+    state = cycle(host).state
     assert alarms(state) == ["error mlu-xid-12 0000:4f:00.0"]
     assert list(state.faults["0000:50:00.0"]) == ["mlu-xid-1"]
 
@@ -114,7 +114,7 @@ def test_cambricons_card_number_is_that_of_its_device_node(host):
 def test_a_line_that_comes_before_the_card_has_its_number_is_kept(host):
     host.add_mlu(ready=False)
     log(host, "CNRM: Xid [Card0]: 8, HBM Init Status 0x3")
-    turn(host)
+    cycle(host)
     host.add_mlu()
-    assert "error mlu-xid-8 0000:4f:00.0" in alarms(turn(host).state)
+    assert "error mlu-xid-8 0000:4f:00.0" in alarms(cycle(host).state)
     assert list(host.memory.boot.faults) == ["0000:4f:00.0"]

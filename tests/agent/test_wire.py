@@ -7,7 +7,7 @@ import time
 import grpc
 import pytest
 
-from agent.concurrency import first_of
+from agent.concurrency.tasks import first_of
 from agent.kubelet.wire import call, device_plugin
 from tests.support.kubelet import _serve
 from tests.support.waiting import becomes

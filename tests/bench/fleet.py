@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 from agent.cluster.watch import WATCH_SECONDS
-from agent.sample import write_sample
+from agent.snapshot.sample import write_sample
 from tests.bench.cluster import Cluster
 from tests.bench.node import Program
 from tests.bench.report import print_table, progress

@@ -8,7 +8,7 @@ import struct
 import subprocess
 from pathlib import Path
 
-from agent.sample import RELEASE
+from agent.snapshot.sample import RELEASE
 from probes.readings.sysfs import RDMA_ERRORS, RDMA_TRAFFIC
 from tests.support.host import NVIDIA, RDMA, FakeHost
 

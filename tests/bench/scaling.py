@@ -7,12 +7,13 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from agent.cluster.monitors import MAX_MONITORS
-from agent.config import MetricsConfig
-from agent.kubelet import answers, neighbours
+from agent.configuration.schema import MetricsConfig
+from agent.configuration.settings import KubeletPaths
+from agent.kubelet import answers
+from agent.kubelet.scan import scan_kubelet
 from agent.kubelet.wire import device_plugin as wire
 from agent.local.cdi import publish_specs
 from agent.metrics.page import node_page
-from agent.settings import KubeletPaths
 from agent.state import Holding, KubeletFacts
 from probes.observer import Observer
 from probes.root import HostRoot
@@ -88,7 +89,7 @@ def _attribute(host, kubelet, pods):
     kubelet.pods = {f"pod-{index}": {GPUS: [name]} for index, name in enumerate(ids)}
 
     def work():
-        seen = asyncio.run(neighbours.look(paths, HostRoot.open(host.root)))
+        seen = asyncio.run(scan_kubelet(paths, HostRoot.open(host.root)))
         state = host.decide(_replicas(32), facts=facts, kubelet=seen).state
         page = node_page(
             state, outputs={}, samples={}, read_errors={}, counters=(), config=MetricsConfig(), node="bench"

@@ -28,7 +28,7 @@ SECOND_LAB = {
         "test_soak",
         "test_spare_cards",
         "test_sriov",
-        "test_turns",
+        "test_rollout_leases",
     ),
 }
 

@@ -13,8 +13,9 @@ import yaml
 
 from tests.lab.control_plane import SERVICE_ADDRESS, end
 from tests.lab.prepare import CURRENT, LAB
+from tests.support import waiting
 from tests.support.agent import component, samples
-from tests.support.waiting import becomes, eventually
+from tests.support.waiting import eventually
 
 PATIENCE = 240  # emulation is slow, and slower on a busy machine
 ADDRESS = "10.0.2.15"
@@ -44,8 +45,8 @@ def soon(check):
     return eventually(check, PATIENCE, 1)
 
 
-def turns(read, expected):
-    becomes(read, expected, PATIENCE, 1)
+def becomes(read, expected):
+    waiting.becomes(read, expected, PATIENCE, 1)
 
 
 def command_in(finding):

@@ -3,7 +3,7 @@
 import json
 
 from tests.lab.control_plane import ControlPlane
-from tests.lab.machine import Guest, turns
+from tests.lab.machine import Guest, becomes
 
 GPU = "nvidia.com/gpu"
 ADDRESS = "0001:00:01.0"
@@ -33,7 +33,7 @@ class NvidiaGuest(Guest):
             allocation={"delivery": delivery},
             vendors={"nvidia": {"replicas": replicas}},
         )
-        turns(lambda: self.allocatable().get(GPU), str(replicas))
+        becomes(lambda: self.allocatable().get(GPU), str(replicas))
 
     def run_pod(self, image, script, **main):
         """What the script printed, in a pod with the GPU."""

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from agent import hami
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from agent.allocation import hami
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 from tests.support.agent import samples
 
 GPU = {"nvidia.com/gpu": 1}
@@ -24,7 +24,7 @@ def test_nvidia_smi_runs_on_the_injected_library_and_sees_only_its_gpu(node):
     by_cdi = node.start_pod("cdi", GPU, script)
     assert "libnvidia-ml.so.570.133.20" in by_cdi
     node.configure(allocation={"delivery": "mounts"}, vendors={"hygon": {"replicas": 2}})
-    turns(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "4"})  # which shows that the edit is in use
+    becomes(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "4"})  # which shows that the edit is in use
     by_mounts = node.start_pod("mounts", GPU, script)
     assert "libnvidia-ml.so.570.133.20" not in by_mounts  # the kubelet would replay it under the next driver
 
@@ -40,7 +40,7 @@ def test_one_card_with_ten_replicas_runs_several_pods_after_an_edit(node):
     node.start_pod("bystander", {"cambricon.com/mlu": 1})
     before = node.agent_pid(), node.life("bystander")
     node.configure(vendors={"nvidia": {"replicas": 10, "exclude": ["0002:03:00.0"]}})
-    turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "10"})
+    becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "10"})
     for name in "abc":
         node.create_pod(name, GPU, "nvidia-smi")
     assert [values(node.pod_output(name), "gpu") for name in "abc"] == [
@@ -53,7 +53,7 @@ def test_a_pod_opens_the_rdma_device_of_its_pool(node):
     pool = {"resourceName": "rail_2", "rdmaHcaMax": 5, "selectors": {"ifNames": ["ib2f0"]}}
     node.write("/tmp/config.json", json.dumps({"periodicUpdateInterval": 300, "configList": [pool]}))
     node.configure(rdma={"sharedConfig": "/tmp/config.json"})
-    turns(node.allocatable, ALLOCATABLE | {"rdma/rdma_shared_device_a": "0", "rdma/rail_2": "5"})
+    becomes(node.allocatable, ALLOCATABLE | {"rdma/rdma_shared_device_a": "0", "rdma/rail_2": "5"})
     opened = node.start_pod(
         "rdma", {"rdma/rail_2": 1}, "for node in /dev/infiniband/*; do : <>$node; echo $node; done"
     )
@@ -64,11 +64,11 @@ def test_a_pod_opens_the_rdma_device_of_its_pool(node):
 @pytest.fixture
 def hami_node(node):
     node.configure(allocation={"mode": "hami"})
-    turns(lambda: node.reason("nvidia.device-plugin"), "limiter-missing")
+    becomes(lambda: node.reason("nvidia.device-plugin"), "limiter-missing")
     node.sh("mkdir /usr/local/vgpu; cp /usr/lib64/libvgpu.so /usr/local/vgpu")
     try:
         node.write("/usr/local/vgpu/ld.so.preload", "/usr/local/vgpu/libvgpu.so\n")
-        turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "20"})
+        becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "20"})
         yield node
     finally:
         node.sh("systemctl stop rival || :; rm -r /usr/local/vgpu")
@@ -103,8 +103,10 @@ def test_a_hami_pod_gets_its_limits_and_a_second_plugin_comes_and_goes(hami_node
     assert booked == {"-1": [f"{chosen['uuid']}-0"]}  # a share of the chosen card, on no NUMA node
 
     node.start_rival("nvidia.com/gpu", "/dev/nvidia0", "/dev/nvidia1")
-    turns(lambda: node.reason("nvidia.device-plugin"), "displaced")
-    turns(lambda: [card["health"] for card in json.loads(cluster.annotations()[hami.REGISTER])], [False] * 2)
+    becomes(lambda: node.reason("nvidia.device-plugin"), "displaced")
+    becomes(
+        lambda: [card["health"] for card in json.loads(cluster.annotations()[hami.REGISTER])], [False] * 2
+    )
     assert "x.sock" in findings()["displaced"]
     (series,) = (name for name in samples(node.get("/metrics")) if "resource_displaced" in name)
     assert "x.sock" in series
@@ -114,5 +116,5 @@ def test_a_hami_pod_gets_its_limits_and_a_second_plugin_comes_and_goes(hami_node
 
     node.sh("systemctl stop rival")
     cluster.kubectl("delete", "pod", "unlimited")
-    turns(lambda: cluster.annotations().get(hami.REGISTER), registered)
-    turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "20"})
+    becomes(lambda: cluster.annotations().get(hami.REGISTER), registered)
+    becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "20"})

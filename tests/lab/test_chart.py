@@ -7,7 +7,7 @@ import pytest
 
 from agent.cluster.api import ApiError
 from tests.lab.control_plane import CHART
-from tests.lab.machine import ALLOCATABLE, FORWARDED_PORT, MODULES, life, soon, turns
+from tests.lab.machine import ALLOCATABLE, FORWARDED_PORT, MODULES, becomes, life, soon
 from tests.lab.prepare import DRIVER_VERSIONS
 from tests.lab.prometheus import scraping
 from tests.support.agent import fetch
@@ -92,7 +92,7 @@ def upgrade_config(cluster, *settings):
 def test_a_pod_gets_its_gpu_from_the_hosts_own_driver(node, cluster):
     soon(node.is_healthy)
     assert f"driver={OLD_DRIVER}" in node.start_pod("gpu", {"nvidia.com/gpu": 1}, "nvidia-smi")
-    turns(lambda: cluster.labels().get(DRIVER_LABEL), "false")
+    becomes(lambda: cluster.labels().get(DRIVER_LABEL), "false")
     assert driver_images(cluster) == []
 
 
@@ -124,7 +124,7 @@ def test_prometheus_scrapes_what_the_service_monitor_selects(node, cluster, tmp_
     }
     job["static_configs"] = [{"targets": [f"127.0.0.1:{port}"], "labels": {"namespace": "chart"}}]
     with scraping(job, tmp_path):
-        turns(users, ["default"])
+        becomes(users, ["default"])
 
 
 def test_the_agents_token_cannot_change_another_node(node, cluster):
@@ -172,7 +172,7 @@ def test_a_stuck_read_keeps_the_agents_pod_neither_from_restarting_nor_from_bein
 
     def serves_beside_the_silent_nic():
         soon(lambda: [each["address"] for each in node.devices() if each["old"]] == [nic])
-        turns(node.allocatable, ALLOCATABLE)
+        becomes(node.allocatable, ALLOCATABLE)
 
     def start_a_modprobe_that_sticks():
         """The agent is then stopped long before that modprobe's deadline."""
@@ -186,14 +186,14 @@ def test_a_stuck_read_keeps_the_agents_pod_neither_from_restarting_nor_from_bein
     with node.nic_in_reset() as nic:
         serves_beside_the_silent_nic()
         node.sh("kill -9 $(cat /run/accelnode/agent.lock)")
-        turns(restarts, [[1]])
+        becomes(restarts, [[1]])
         serves_beside_the_silent_nic()
         start_a_modprobe_that_sticks()
         cluster.kubectl("delete", "pod", pods(cluster)[0]["metadata"]["name"], NAMESPACE, "--timeout=240s")
         serves_beside_the_silent_nic()
         assert restarts() == [[0]]
     soon(node.is_healthy)
-    turns(node.stuck_threads, 0)
+    becomes(node.stuck_threads, 0)
 
 
 def test_a_driver_image_brings_a_node_with_nouveau_and_ofed_to_allocatable(node, cluster):
@@ -206,7 +206,7 @@ def test_a_driver_image_brings_a_node_with_nouveau_and_ofed_to_allocatable(node,
         rm {TREE}/nvidia* {files}; depmod
         """
     )
-    turns(lambda: driver_images(cluster), [f"driver:{OLD_DRIVER}"])
+    becomes(lambda: driver_images(cluster), [f"driver:{OLD_DRIVER}"])
     soon(lambda: node.exists("/run/nvidia/validations/.driver-ctr-ready"))
     soon(node.is_healthy)  # with peer memory, so it is no stub
     assert "nouveau" not in node.modules()
@@ -217,12 +217,12 @@ def test_a_new_driver_image_evicts_its_users_and_restarts_no_agent(node, cluster
     node.start_pod("mlu", {"cambricon.com/mlu": 1})
     agents, bystander = [life(pod) for pod in pods(cluster)], soon(lambda: life(node.pod("mlu")))
     upgrade_config(cluster, f"drivers.nvidia.image=driver:{NEW_DRIVER}")
-    turns(lambda: cluster.labels().get("accelnode.io/nvidia.driver-version"), NEW_DRIVER)
+    becomes(lambda: cluster.labels().get("accelnode.io/nvidia.driver-version"), NEW_DRIVER)
     assert driver_images(cluster) == [f"driver:{NEW_DRIVER}"]
     assert cluster.kubectl("get", "pods", "--output=name").split() == ["pod/mlu"]
     # It can be scheduled only once the cordon is lifted.
     assert f"driver={NEW_DRIVER}" in node.start_pod("gpu", {"nvidia.com/gpu": 1}, "nvidia-smi")
-    turns(lambda: node.reason("nvidia.reload"), "reloaded")  # a cleanup refuses one that was cut short
+    becomes(lambda: node.reason("nvidia.reload"), "reloaded")  # a cleanup refuses one that was cut short
     assert node.allocatable() == ALLOCATABLE
     assert ([life(pod) for pod in pods(cluster)], life(node.pod("mlu"))) == (agents, bystander)
 
@@ -242,7 +242,7 @@ def test_uninstalling_leaves_nothing(node, cluster):
     everywhere = (
         "clusterroles,clusterrolebindings,validatingadmissionpolicies,validatingadmissionpolicybindings"
     )
-    turns(
+    becomes(
         lambda: cluster.kubectl("get", kinds, NAMESPACE, "--output=name").split(),
         ["configmap/kube-root-ca.crt", "serviceaccount/default"],
     )

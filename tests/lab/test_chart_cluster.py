@@ -1,4 +1,4 @@
-"""The chart's objects and its sweep, against the real API server. The Nodes are made up."""
+"""The chart's objects and its cleanup Job, against the real API server. The Nodes are made up."""
 
 import json
 import shutil
@@ -145,20 +145,20 @@ def test_a_sweep_names_the_nodes_that_it_could_not_clean(cluster, add_node, tmp_
     template = tmp_path / "pod.json"
     template.write_text(json.dumps({"name": "cleanup", "namespace": "accelnode", "labels": {}, "spec": spec}))
     options = "--kubeconfig", cluster.directory / "admin.conf", "--selector=pool=a"
-    command = [sys.executable, "-m", "agent", "sweep", template, *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sweep:
+    command = [sys.executable, "-m", "agent", "cleanup-nodes", template, *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         try:
             becomes(lambda: set(pods()), {"clean", "failing"}, 60, 0.2)
             evicted = {"phase": "Failed", "message": "The node was low on memory."}
             for node, status in ("clean", {"phase": "Succeeded"}), ("failing", evicted):
                 patch = "--subresource=status", "--patch", json.dumps({"status": status})
                 cluster.kubectl("patch", "pod", pods()[node], NAMESPACE, *patch)
-            output = sweep.communicate(timeout=60)[0]
+            output = job.communicate(timeout=60)[0]
         finally:
-            sweep.kill()
+            job.kill()
     assert output.splitlines()[:3] == [
         "down was not cleaned: it is not Ready",
         "failing was not cleaned: The node was low on memory.",
         "Cleaned 1 of 3 nodes.",
     ]
-    assert (sweep.returncode, pods()) == (1, {})
+    assert (job.returncode, pods()) == (1, {})

@@ -9,9 +9,9 @@ import subprocess
 import pytest
 import yaml
 
+from agent.configuration.rdma_pools import read_shared_config
+from agent.configuration.settings import resolve
 from agent.metrics.counters import read_counters
-from agent.pools import read_shared_config
-from agent.settings import resolve
 from tests.lab.control_plane import BIN, CHART, OLD_BIN, helm
 from tests.lab.prepare import REPOSITORY
 

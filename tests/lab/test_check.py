@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 from tests.support.agent import samples
 
 GPU, OTHER_GPU, MLU, DCU = "0001:03:00.0", "0002:03:00.0", "0001:05:00.0", "0001:06:00.0"
@@ -31,7 +31,7 @@ def node(node, rxe):
     yield node
     node.sh("rm -f /run/{cuda,cndrv,hip}-trouble")
     node.tell("/clear-fault", address=[each["address"] for each in node.devices()])
-    turns(lambda: node.cluster.labels().get(LABEL), "peermem")
+    becomes(lambda: node.cluster.labels().get(LABEL), "peermem")
 
 
 def check(node, *arguments):
@@ -70,12 +70,12 @@ def test_soft_roce_carries_real_data_and_each_way_to_fail_is_its_cards_own(node,
         *(("peermem", "proven"), ("broken", "proven"), ("builtin", "proven"), ("builtin", "inferred"))
     ]
     assert node.status()["labels"][LABEL] == "none"  # with no grace
-    turns(lambda: cluster.labels()[LABEL], "none")
+    becomes(lambda: cluster.labels()[LABEL], "none")
     assert samples(node.get("/metrics"))[f"accelnode_gpudirect_proven{{address={GPU},vendor=nvidia}}"] == 1
 
     node.write("/run/cuda-trouble", "")
     assert moved(check(node, OTHER_GPU), OTHER_GPU)["result"] == "pass"
-    turns(lambda: cluster.labels()[LABEL], "peermem")
+    becomes(lambda: cluster.labels()[LABEL], "peermem")
     summary = soon(
         lambda: '"proven":true' in (text := cluster.annotations()["accelnode.io/summary"]) and text
     )
@@ -92,7 +92,7 @@ def test_soft_roce_check_leaves_busy_cards_alone_and_gives_its_own_back_when_kil
     nic = next(name for each in node.devices() for name in each["rdmaDevices"])
     node.sh(f"systemd-run --unit check accelnode check nvidia --rdma-device {nic}")
     try:
-        turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "1", "rdma/rdma_shared_device_a": "0"})
+        becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "1", "rdma/rdma_shared_device_a": "0"})
         soon(lambda: f"{idle}: context: pass" in node.sh("journalctl -u check"))
         assert "another check is running" in node.attempt("accelnode check")[2]
         assert (cluster.labels(), cluster.condition()["status"], len(cluster.events())) == (
@@ -102,7 +102,7 @@ def test_soft_roce_check_leaves_busy_cards_alone_and_gives_its_own_back_when_kil
         )
     finally:
         node.sh("systemctl kill --kill-whom=main --signal=KILL check")
-    turns(node.allocatable, ALLOCATABLE)
+    becomes(node.allocatable, ALLOCATABLE)
     soon(lambda: node.attempt("grep -ls 'probes.exercise.worke[r]' /proc/[0-9]*/cmdline")[1] == "")
 
     (mlu,) = (each["deviceNodes"][0] for each in node.devices() if each["address"] == MLU)
@@ -119,7 +119,7 @@ def test_soft_roce_check_leaves_busy_cards_alone_and_gives_its_own_back_when_kil
 
 def test_soft_roce_from_a_pod_that_was_given_a_shared_pool(node):
     node.configure(rdma={"pools": [{"resourceName": "rdma/soft", "selectors": {"rdmaDevices": ["rxe0"]}}]})
-    turns(node.allocatable, ALLOCATABLE | {"rdma/rdma_shared_device_a": "0", "rdma/soft": "63"})
+    becomes(node.allocatable, ALLOCATABLE | {"rdma/rdma_shared_device_a": "0", "rdma/soft": "63"})
     # The programs are the host's. The device nodes are only those that the pool gives.
     mounts = {"programs": "/usr", "providers": "/etc/libibverbs.d"}
     pingpong = "ibv_rc_pingpong --ib-dev=rxe0 --gid-idx=1 --iters=100 --size=16384 --chk"
@@ -152,16 +152,16 @@ def test_soft_roce_check_runs_by_itself_before_the_taint_goes_and_after_a_reload
     one_card = {"cambricon": {"exclude": ["0002:05:00.0"]}}
     node.write("/run/cndrv-trouble", "hang corrupt")
     node.configure(check=CHECK | {"automatic": True}, vendors=idle | one_card)
-    turns(lambda: node.allocatable()["cambricon.com/mlu"], "0")
+    becomes(lambda: node.allocatable()["cambricon.com/mlu"], "0")
     cluster.kubectl("taint", "node", "lab", "accelnode.io/starting:NoSchedule")
     soon(lambda: "checking the cards of cambricon" in node.sh("journalctl -u accelnode -n 20"))
     assert (cluster.condition()["status"], tainted()) == ("True", True)
     node.write("/run/cndrv-trouble", "corrupt")
-    turns(lambda: node.allocatable()["cambricon.com/mlu"], "1")
+    becomes(lambda: node.allocatable()["cambricon.com/mlu"], "1")
     assert (node.status()["health"], tainted()) == ("failed", True)
 
     before = tested()
     node.write("/run/cndrv-trouble", "")
     assert "done:" in node.sh("accelnode reload cambricon")
-    turns(tainted, False)
+    becomes(tainted, False)
     assert (tested() > before, paths(node)[MLU]) == (True, ("peermem", "proven"))

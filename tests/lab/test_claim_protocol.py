@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from agent.allocation.offer import DRA_DRIVER
 from agent.kubelet.dra import dra
 from agent.kubelet.wire import grpc
-from agent.offer import DRA_DRIVER
 from tests.support.waiting import becomes, eventually
 
 GPU = "nvidia-0000-0f-00-0"

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from agent.local.store import Store
-from agent.memory import Card, Memory
+from agent.persistence.memory import Card, Memory
 from tests.lab.control_plane import CHART, ControlPlane
 from tests.lab.prepare import REPOSITORY
 from tests.lab.test_claim_protocol import prepare

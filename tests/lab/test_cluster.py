@@ -9,9 +9,9 @@ import pytest
 from agent.cli.control import ask
 from agent.cluster import cordon
 from agent.cluster.node import Node
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
 from agent.local.store import Store
-from agent.memory import Memory, Reload
+from agent.persistence.memory import Memory, Reload
 from tests.support.agent import accelnode
 from tests.support.waiting import becomes, eventually
 

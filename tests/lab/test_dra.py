@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.lab.control_plane import CHART
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 from tests.lab.prepare import REPOSITORY
 from tests.support.agent import samples
 
@@ -59,8 +59,8 @@ def is_pending(node, pod):
 @pytest.fixture
 def dra_node(node, examples, cluster):
     node.configure(allocation={"mode": "dra"}, maintenance={"force": True})
-    turns(lambda: len(offered(cluster)), CARDS)
-    turns(node.allocatable, dict.fromkeys(ALLOCATABLE, "0"))
+    becomes(lambda: len(offered(cluster)), CARDS)
+    becomes(node.allocatable, dict.fromkeys(ALLOCATABLE, "0"))
     return node
 
 
@@ -88,7 +88,7 @@ def test_a_pod_without_a_claim_gets_the_resources_that_it_names_once_the_kubelet
     cluster.kubectl("patch", "node", "lab", *patch)
     node.sh(f"sed -i.kept 's/, DRAExtendedResource: true//' {config}; systemctl start kubelet")
     try:
-        turns(lambda: (len(offered(cluster)), '"resource"' in json.dumps(slices(cluster))), (CARDS, False))
+        becomes(lambda: (len(offered(cluster)), '"resource"' in json.dumps(slices(cluster))), (CARDS, False))
         node.create_pod("plain", {"nvidia.com/gpu": 1, "hygon.com/dcu": 1}, f"nvidia-smi; {SCRIPT}")
         soon(lambda: is_pending(node, "plain"))
     finally:
@@ -96,7 +96,7 @@ def test_a_pod_without_a_claim_gets_the_resources_that_it_names_once_the_kubelet
     assert sorted(device["vendor"] for device in given(node, "plain")) == ["hygon", "nvidia"]
     assert "driver=570.133.20" in node.pod_output("plain")
     # It is no pod of an earlier mode, and no sign of another plugin.
-    turns(lambda: (node.reason("nvidia.device-plugin"), len(offered(cluster))), ("serving", CARDS))
+    becomes(lambda: (node.reason("nvidia.device-plugin"), len(offered(cluster))), ("serving", CARDS))
     assert json.loads(node.sh("accelnode reload nvidia -o json"))["result"] == "done"
     assert node.pods() == []
 
@@ -135,15 +135,15 @@ def test_restarts_lose_nothing_and_faults_and_reloads_reach_claims(dra_node, clu
 
     node.sh(f"echo {gpu['address']} > /sys/bus/pci/drivers/nvidia/unbind")
     try:
-        turns(lambda: len(offered(cluster)), CARDS - 1)
-        turns(health, ["Unhealthy"])
+        becomes(lambda: len(offered(cluster)), CARDS - 1)
+        becomes(health, ["Unhealthy"])
     finally:
         node.sh(f"echo {gpu['address']} > /sys/bus/pci/drivers/nvidia/bind")
-    turns(lambda: len(offered(cluster)), CARDS)
+    becomes(lambda: len(offered(cluster)), CARDS)
 
     node.configure(maintenance={"force": True})
-    turns(lambda: node.reason("nvidia.device-plugin"), "mode-change")
-    turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "0"})
+    becomes(lambda: node.reason("nvidia.device-plugin"), "mode-change")
+    becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "0"})
     assert offered(cluster) == set()
     assert json.loads(node.sh("accelnode reload nvidia -o json"))["result"] == "done"
     assert node.pods() == []

@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 from tests.support.agent import Agent
 from tests.support.faults import log, xid
 from tests.support.fleet import server
 from tests.support.host import FakeHost
-from tests.support.waiting import becomes
 
 MINE = "--selector=fleet=test"
 SERVERS = {
@@ -66,7 +65,7 @@ def rows(done):
     return [line.split(maxsplit=2) for line in done.stdout.splitlines()[1:]]
 
 
-def test_the_plugin_lists_an_unwell_node_first(fleet, cluster):
+def test_the_plugin_lists_an_unhealthy_node_first(fleet, cluster):
     listed = rows(done := cluster.plugin("nodes", MINE))
     assert [row[:2] for row in listed] == [
         *(
@@ -122,7 +121,7 @@ def test_a_node_group_changes_a_nodes_replicas_under_a_running_pod(node, cluster
     cluster.kubectl("label", "node", "lab", "pool=shared")
     try:
         # The pod has a whole card, whose replicas wait for it.
-        turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "4"})
+        becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "4"})
         assert cluster.node()["status"]["capacity"]["nvidia.com/gpu"] == "8"
         assert (cluster.labels()["accelnode.io/node-group"], node.status()["nodeGroup"]) == (
             "shared",
@@ -130,6 +129,6 @@ def test_a_node_group_changes_a_nodes_replicas_under_a_running_pod(node, cluster
         )
     finally:
         cluster.kubectl("label", "node", "lab", "pool-")
-    turns(node.allocatable, ALLOCATABLE)
+    becomes(node.allocatable, ALLOCATABLE)
     assert "accelnode.io/node-group" not in cluster.labels()
     assert (node.life("steady"), node.agent_pid()) == (steady, agent)

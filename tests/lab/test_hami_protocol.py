@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from agent import hami
+from agent.allocation import hami
 from agent.cluster.api import MERGE
 from agent.fleet.keys import SUMMARY
 from agent.kubelet.wire import grpc

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, command_in, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, command_in, soon
 from tests.support.agent import samples
 
 GPU, NIC, SWITCH = "0001:03:00.0", "0001:04:00.0", "0003:00:0a.0"
@@ -35,7 +35,7 @@ def switch(node):
 
     plug("10de:22a3")
     node.sh("echo 1 > /sys/class/pci_bus/0003:00/rescan")
-    turns(lambda: {each["address"]: each["state"] for each in node.devices()}.get(SWITCH), "ready")
+    becomes(lambda: {each["address"]: each["state"] for each in node.devices()}.get(SWITCH), "ready")
     yield
     plug("ffff:ffff")
     node.sh(f"echo 1 > /sys/bus/pci/devices/{SWITCH}/remove")
@@ -56,7 +56,7 @@ def harmless(node, *fault):
 def fatal(node, address, code, line):
     """Returns the command in the remedy."""
     log(node, address, code, line)
-    turns(lambda: node.cluster.condition()["reason"], "DeviceFault")
+    becomes(lambda: node.cluster.condition()["reason"], "DeviceFault")
     soon(
         lambda: any(address in each["message"] and code in each["message"] for each in node.cluster.events())
     )
@@ -77,10 +77,10 @@ def test_a_gpu(node, tools):
     xid = f"NVRM: Xid (PCI:{GPU[:-2]}): "
     harmless(node, GPU, "xid-145", xid + "145, RLW_SRC_TRACK Nonfatal XC1 i0 Link 12 (0x040988e2 0x00000008)")
     remedy = fatal(node, GPU, "xid-149", xid + "149, NETIR_LINK_EVT Fatal XC0 i0 Link 08 (0x004505c6 0x0)")
-    turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "1"})
+    becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "1"})
     node.sh("systemctl restart accelnode")
     assert node.reason("nvidia.health") == "device-fault"
-    turns(lambda: node.reason("nvidia.metrics"), "sampling")
+    becomes(lambda: node.reason("nvidia.metrics"), "sampling")
     assert node.attempt("/tmp/tools/nvidia-smi --gpu-reset")[0] == 255  # so the remedy needs its hold
     assert mend(node, remedy) == f"nvidia-smi --gpu-reset -i {GPU}"
 
@@ -89,7 +89,7 @@ def test_a_switch(node, tools, switch):
     sxid = f"nvidia-nvswitch0: SXid (PCI:{SWITCH}): "
     harmless(node, SWITCH, "sxid-22013", sxid + "22013, Non-fatal, Link 57 Minion Link DLREQ interrupt")
     remedy = fatal(node, SWITCH, "sxid-20034", sxid + "20034, Fatal, Link 30 LTSSM Fault Up")
-    turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "0"})
+    becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "0"})
     assert mend(node, remedy) == "nvidia-smi --gpu-reset"
 
 

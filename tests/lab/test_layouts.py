@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from agent.memory import LAYOUT_STEPS
+from agent.persistence.memory import LAYOUT_STEPS
 from tests.lab.mig_machine import FIRST, GPU, LABEL, LARGE, LAYOUTS, LEASES, SECOND, SMALL, STATE, Machine
 from tests.soak.host import write
 from tests.support import mig
@@ -144,7 +144,7 @@ def test_it_waits_for_its_turn_and_is_called_off_by_another_label(machine, clust
     machine.offers({GPU: 2})
     machine.add_pod("user", GPU, FIRST.id)
     machine.ask("all-balanced", "pending")
-    machine.says("other nodes have their turn")
+    machine.says("other nodes hold the Leases")
     assert (machine.healthy(GPU), machine.evicted()) == ([FIRST.id, SECOND.id], [])
 
     cluster.kubectl("delete", *LEASES, "--all")

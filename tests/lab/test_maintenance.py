@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from agent.memory import RELOAD_STEPS
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from agent.persistence.memory import RELOAD_STEPS
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 from tests.lab.prepare import DRIVER_VERSIONS
 
 OLD, NEW = DRIVER_VERSIONS
@@ -45,7 +45,7 @@ def test_a_driver_is_upgraded_under_a_pod_and_goes_back_with_a_kill_at_every_ste
     node.start_pod("user", {"nvidia.com/gpu": 1}, "exec 3</dev/nvidiactl")
     bystander, service = node.life("bystander"), fabric_manager()
     install(node, NEW)
-    turns(lambda: cluster.labels()["accelnode.io/nvidia.reload-pending"], "true")
+    becomes(lambda: cluster.labels()["accelnode.io/nvidia.reload-pending"], "true")
 
     status, output, _ = node.attempt("accelnode reload nvidia --dry-run")
     assert (status, output.splitlines()[0]) == (1, f"nvidia: {OLD} -> {NEW}")
@@ -62,13 +62,15 @@ def test_a_driver_is_upgraded_under_a_pod_and_goes_back_with_a_kill_at_every_ste
     with killed_at_every_step(node) as kills:
         cluster.annotate("lab", "accelnode.io/reload.nvidia=back")
         for count in range(1, len(STEPS) + 1):  # each restart gets the whole patience
-            turns(lambda count=count: kills()[:count], STEPS[:count])
-        turns(lambda: cluster.annotations()[f"{STATUS}.nvidia"], f"back: done: {OLD} is loaded and verified")
+            becomes(lambda count=count: kills()[:count], STEPS[:count])
+        becomes(
+            lambda: cluster.annotations()[f"{STATUS}.nvidia"], f"back: done: {OLD} is loaded and verified"
+        )
     assert (loaded(node), node.pods(), cluster.is_cordoned()) == (OLD, ["bystander"], False)
     assert (fabric_manager() != "0", node.life("bystander")) == (True, bystander)
     assert cluster.kubectl("get", "leases", "--namespace=accelnode", "--output=name") == ""
     cluster.annotate("lab", "accelnode.io/reload.nvidia-")
-    turns(lambda: cluster.labels()["accelnode.io/nvidia.wait"], "false")
+    becomes(lambda: cluster.labels()["accelnode.io/nvidia.wait"], "false")
 
 
 @pytest.mark.slow
@@ -85,7 +87,7 @@ def test_a_disruption_budget_blocks_it_cleanly_and_an_administrators_cordon_stay
     assert "disruption budget" in output
     assert (node.life("guarded"), cluster.is_cordoned()) == (guarded, False)
     assert node.sh("stat -c %i /sys/module/cambricon_drv") == module
-    turns(node.allocatable, ALLOCATABLE)
+    becomes(node.allocatable, ALLOCATABLE)
 
     cluster.kubectl("cordon", "lab")
     try:
@@ -146,7 +148,7 @@ def test_opting_out_withdraws_a_resource_and_unloads_nothing(node, cluster):
     labels = "accelnode.io/deploy.hygon", "moffett.ai/spu.deploy.device-plugin"
     cluster.kubectl("label", "node", "lab", *(f"{key}=false" for key in labels))
     try:
-        turns(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "0", "moffett.ai/spu": "0"})
+        becomes(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "0", "moffett.ai/spu": "0"})
         assert {"hycu", "unnamed"} <= node.modules()
         cluster.kubectl("label", "node", "lab", "--overwrite", *(f"{key}=true" for key in labels))
         soon(node.is_healthy)

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.lab.machine import ALLOCATABLE, OPEN_NODES, soon, turns
+from tests.lab.machine import ALLOCATABLE, OPEN_NODES, becomes, soon
 
 LABEL, STATE = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
 GPU, HALF = "nvidia.com/gpu", "nvidia.com/mig-3g.40gb"
@@ -27,8 +27,8 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
 
     def ask(name, allocatable):
         cluster.kubectl("label", "node", "lab", "--overwrite", f"{LABEL}={name}")
-        turns(lambda: node.component("nvidia.mig").get("message"), f"the layout {name} holds")
-        turns(lambda: (cluster.labels().get(STATE), node.allocatable()), ("success", allocatable))
+        becomes(lambda: node.component("nvidia.mig").get("message"), f"the layout {name} holds")
+        becomes(lambda: (cluster.labels().get(STATE), node.allocatable()), ("success", allocatable))
 
     def given(name):
         """The nodes that the pod could open, which it keeps open, and the device that it was told of."""
@@ -46,7 +46,7 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
     nvidia = {"migStrategy": "mixed", "migLayouts": {"enabled": True, "file": FILE}}
     node.configure(vendors={"nvidia": nvidia}, maintenance={"force": True}, allocation={"delivery": "mounts"})
     try:
-        turns(lambda: node.reason("nvidia.mig"), "no-layout")
+        becomes(lambda: node.reason("nvidia.mig"), "no-layout")
         for name in ("one", "two"):
             start(name, GPU)
         # The second GPU on the bus is in domain 2.
@@ -56,7 +56,7 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
 
         ask("second-in-two", SPLIT)
         assert (node.pods(), node.life(stays), cluster.is_cordoned()) == ([stays], life, False)
-        turns(lambda: cluster.labels().get(f"{HALF}.count"), "2")
+        becomes(lambda: cluster.labels().get(f"{HALF}.count"), "2")
         start("half", HALF)
         nodes, device = given("half")
         capabilities = sorted(int(each.rpartition("cap")[2]) for each in nodes if "nvidia-caps" in each)
@@ -76,7 +76,7 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
         node.sh("systemctl daemon-reload; sync; systemctl --no-block reboot")
         soon(lambda: boot_id() != first)
         node.sh("mount -t 9p -o trans=virtio share /mnt")
-        turns(lambda: cluster.node()["status"]["nodeInfo"]["bootID"], boot_id())
+        becomes(lambda: cluster.node()["status"]["nodeInfo"]["bootID"], boot_id())
         ask("second-in-two", SPLIT)
         assert device in node.registered_ids(HALF)
         assert "evict" not in json.dumps(node.pod("half")["status"]).lower()

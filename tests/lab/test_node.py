@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, MODULES, soon, turns
+from tests.lab.machine import ALLOCATABLE, MODULES, becomes, soon
 
 GPUS = "0001:03:00.0", "0002:03:00.0"
 PEERMEM_FILE = "/run/accelnode/ready/nvidia.peermem"
@@ -44,9 +44,9 @@ def test_a_cold_node_becomes_allocatable_for_every_vendor(node, cluster):
         "nvidia.com/gpu.present": "true",
         "nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3",
     }
-    turns(lambda: {key: cluster.labels().get(key) for key in expected}, expected)
-    turns(lambda: cluster.condition().get("status"), "True")
-    turns(lambda: taints(cluster.node()), set())
+    becomes(lambda: {key: cluster.labels().get(key) for key in expected}, expected)
+    becomes(lambda: cluster.condition().get("status"), "True")
+    becomes(lambda: taints(cluster.node()), set())
     assert node.sh("accelnode wait all nvidia.peermem moffett.device-plugin --timeout 60") == ""
 
 
@@ -113,19 +113,19 @@ def test_a_module_removed_three_times_stays_out_until_load(node):
     for _ in range(3):
         soon(lambda: node.exists(PEERMEM_FILE) and "nvidia_peermem" in node.modules())
         node.sh("rmmod nvidia_peermem")
-    turns(lambda: node.reason("nvidia.peermem"), "kept-out")
+    becomes(lambda: node.reason("nvidia.peermem"), "kept-out")
     node.sh("systemctl restart accelnode")
     assert node.reason("nvidia.peermem") == "kept-out"
     node.sh("accelnode load nvidia")
-    turns(lambda: node.reason("nvidia.peermem"), "loaded")
+    becomes(lambda: node.reason("nvidia.peermem"), "loaded")
 
 
 def test_hot_unplug_and_replug(node, cluster):
     node.sh(f"echo 1 > /sys/bus/pci/devices/{GPUS[0]}/remove")
-    turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "1"})
-    turns(lambda: cluster.labels()["accelnode.io/nvidia.count"], "1")
+    becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "1"})
+    becomes(lambda: cluster.labels()["accelnode.io/nvidia.count"], "1")
     node.sh("echo 1 > /sys/class/pci_bus/0001:03/rescan")
-    turns(node.allocatable, ALLOCATABLE)
+    becomes(node.allocatable, ALLOCATABLE)
     assert cluster.node()["status"]["capacity"]["nvidia.com/gpu"] == "2"  # it came back under the same id
 
 
@@ -156,7 +156,7 @@ def test_an_agent_restart_changes_nothing(node, cluster):
     assert node.exists(PEERMEM_FILE)
     node.sh("systemctl start accelnode")
     soon(lambda: node.is_healthy() and node.status()["outputs"]["cluster"]["state"] == "ready")
-    turns(observed, before)
+    becomes(observed, before)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_an_agent_restart_changes_nothing(node, cluster):
 def test_peermem_that_fails_with_einval_is_explained(node, cluster, variant, reason, evidence):
     node.use_variant(variant)
     node.sh("rmmod nvidia_peermem")
-    turns(lambda: node.reason("nvidia.peermem"), reason)
+    becomes(lambda: node.reason("nvidia.peermem"), reason)
     assert evidence in "\n".join(node.component("nvidia.peermem")["evidence"])
     status, output, _ = node.attempt("accelnode load nvidia")
     assert (status, evidence in output, "Fix: Rebuild" in output) == (1, True, True)
@@ -178,19 +178,19 @@ def test_peermem_that_fails_with_einval_is_explained(node, cluster, variant, rea
     assert cluster.condition()["status"] == "True"
     assert "nvidiactl" in node.start_pod("anyway", {"nvidia.com/gpu": 1})
     if variant == "stub":
-        turns(lambda: cluster.labels()["accelnode.io/nvidia.peermem.wait"], "true")
+        becomes(lambda: cluster.labels()["accelnode.io/nvidia.peermem.wait"], "true")
         assert (
             cluster.labels()["accelnode.io/wait"] == cluster.labels()["accelnode.io/nvidia.wait"] == "false"
         )
 
     node.use_variant("good")  # a rebuilt module is noticed without any other step
-    turns(lambda: node.reason("nvidia.peermem"), "loaded")
+    becomes(lambda: node.reason("nvidia.peermem"), "loaded")
 
 
 def test_a_stale_uvm_node_is_replaced(node):
     node.write("/etc/modprobe.d/lab.conf", "options nvidia_uvm major=400\n")
     node.sh("rmmod nvidia_uvm")
-    turns(lambda: node.sh("stat -c %Hr /dev/nvidia-uvm"), "400")
+    becomes(lambda: node.sh("stat -c %Hr /dev/nvidia-uvm"), "400")
 
 
 def test_nothing_is_loaded_while_an_ofed_container_replaces_the_stack(node):
@@ -200,7 +200,7 @@ def test_nothing_is_loaded_while_an_ofed_container_replaces_the_stack(node):
     try:
         soon(lambda: node.attempt(f"flock --nonblock --shared {lock} true")[0] == 1)
         node.unload("nvidia_peermem", "cambricon_peermem", "mlx5_ib")
-        turns(lambda: node.reason("nvidia.peermem"), "installer-at-work")
+        becomes(lambda: node.reason("nvidia.peermem"), "installer-at-work")
         assert node.attempt("accelnode load")[0] == 1
         assert not node.modules() & {"nvidia_peermem", "mlx5_ib"}
         assert node.reason("nvidia.driver") == "verified"
@@ -250,17 +250,17 @@ def test_a_kubelet_is_found_under_another_root(node):
 def test_a_blacklist_is_honoured_and_named(node):
     node.write("/etc/modprobe.d/lab.conf", "blacklist cambricon-peermem\n")
     node.sh("rmmod cambricon_peermem")
-    turns(lambda: node.reason("cambricon.peermem"), "blacklisted")
+    becomes(lambda: node.reason("cambricon.peermem"), "blacklisted")
     assert "/etc/modprobe.d/lab.conf:1" in node.component("cambricon.peermem")["remedy"]
 
 
 def test_moffett_is_ready_only_once_its_firmware_runs(node):
     node.sh("touch /run/bootloader-1; echo 1 > /sys/bus/pci/devices/0003:00:06.0/remove")
     node.sh("echo 1 > /sys/class/pci_bus/0003:00/rescan")
-    turns(lambda: node.reason("moffett.driver"), "firmware")
-    turns(node.allocatable, ALLOCATABLE | {"moffett.ai/spu": "2"})
+    becomes(lambda: node.reason("moffett.driver"), "firmware")
+    becomes(node.allocatable, ALLOCATABLE | {"moffett.ai/spu": "2"})
     node.sh("rm /run/bootloader-1")
-    turns(node.allocatable, ALLOCATABLE)
+    becomes(node.allocatable, ALLOCATABLE)
 
 
 def test_the_watchdog_ends_a_frozen_agent(node):

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 import pytest
 
-from tests.lab.machine import command_in, soon, turns
+from tests.lab.machine import becomes, command_in, soon
 from tests.lab.nvidia_guest import ADDRESS, GPU, NvidiaControlPlane, NvidiaGuest
 from tests.lab.prepare_nvidia import COMPAT, CUDA_PATH, MESA_GLX, NEWER_COMPAT, VERSION
 
@@ -47,7 +47,7 @@ def node(loopback, tmp_path_factory):
 
 def test_a_cold_boot_loads_debians_modules_and_registers_with_the_kubelet(node):
     assert not {name for name in (*node.cold["modules"], *node.cold["dev"]) if "nvidia" in name}
-    turns(lambda: node.reason("nvidia.driver"), "verified")
+    becomes(lambda: node.reason("nvidia.driver"), "verified")
     assert node.modules() >= {"nvidia", "nvidia_uvm"}
     uvm = re.search(r"(\d+) nvidia-uvm", node.sh("cat /proc/devices"))[1]
     numbers = node.sh("stat -c %Hr:%Lr /dev/nvidia{0,ctl,-uvm,-uvm-tools}").split()
@@ -60,19 +60,19 @@ def test_a_cold_boot_loads_debians_modules_and_registers_with_the_kubelet(node):
         "nvidia.com/cuda.driver-version.full": VERSION,
         "nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB",
     }
-    turns(lambda: {key: node.cluster.labels().get(key) for key in expected}, expected)
-    turns(lambda: node.cluster.node()["status"]["capacity"].get(GPU), "1")
+    becomes(lambda: {key: node.cluster.labels().get(key) for key in expected}, expected)
+    becomes(lambda: node.cluster.node()["status"]["capacity"].get(GPU), "1")
 
 
 def test_the_peermem_that_dkms_built_without_ofed_is_a_stub(node):
-    turns(lambda: node.reason("nvidia.peermem"), "built-without-peer-api")
+    becomes(lambda: node.reason("nvidia.peermem"), "built-without-peer-api")
     verdict = node.component("nvidia.peermem")
     assert verdict["remedy"] == "Rebuild the accelerator's driver now that the RDMA stack has the API."
     assert "could not insert 'nvidia_current_peermem': Invalid argument" in verdict["evidence"][0]
 
 
 def test_the_card_that_cannot_initialise_is_never_offered(node):
-    turns(lambda: node.reason("nvidia.health"), "device-fault")
+    becomes(lambda: node.reason("nvidia.health"), "device-fault")
     soon(lambda: INIT_FAILED in node.findings()["device-fault"]["evidence"])
     assert node.reason("nvidia.metrics") == "none-listed"
     assert node.allocatable()[GPU] == "0"
@@ -91,7 +91,7 @@ def test_the_real_nvidia_smi_takes_the_remedy_and_a_failed_reset_clears_nothing(
     command = command_in(node.findings()["device-fault"])
     said = node.sh(command).splitlines()
     assert (said[1:], node.status()["holds"]) == (["No devices were found", "nvidia is released."], [])
-    turns(lambda: node.reason("nvidia.metrics"), "none-listed")
+    becomes(lambda: node.reason("nvidia.metrics"), "none-listed")
 
 
 def test_doctor_reports_the_line_that_its_own_look_caused(node):

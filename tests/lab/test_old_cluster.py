@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from tests.lab.control_plane import CHART, OLD_BIN, ControlPlane
-from tests.lab.machine import MODULES, soon, turns
+from tests.lab.machine import MODULES, becomes, soon
 from tests.lab.prepare import REPOSITORY
 from tests.support.agent import Agent, samples
 
@@ -54,7 +54,7 @@ def old_node(agentless, old_cluster):
         node.cluster = usual
         try:
             old_cluster.kubectl("delete", "daemonsets,pods", "--all", "--all-namespaces", "--timeout=240s")
-            turns(
+            becomes(
                 lambda: node.sh("ctr -n k8s.io tasks list --quiet; grep kubelet/pods /proc/mounts || :"), ""
             )
         finally:
@@ -81,13 +81,13 @@ def test_a_cold_node_gives_a_pending_pod_its_gpu_and_heals(old_node, old_cluster
     assert len(seen & {"nvidia0", "nvidia1"}) == len(seen & {"gpu=/dev/nvidia0", "gpu=/dev/nvidia1"}) == 1
     assert {"nvidiactl", "driver=570.133.20"} <= seen
     soon(node.is_healthy)
-    turns(lambda: cluster.labels().get("accelnode.io/cambricon.peermem.wait"), "false")
+    becomes(lambda: cluster.labels().get("accelnode.io/cambricon.peermem.wait"), "false")
     cluster.kubectl("rollout", "status", "daemonset/accelnode", "--namespace=accelnode", "--timeout=240s")
 
     def power():
         return sorted(v for name, v in samples(node.get("/metrics")).items() if "device_power_watts" in name)
 
-    turns(power, [2, 2, 2, 210, 210, 312.5, 312.5])
+    becomes(power, [2, 2, 2, 210, 210, 312.5, 312.5])
     assert "/usr/local/nvidia/lib64/libnvidia-ml.so" in node.component("nvidia.metrics")["message"]
 
     node.sh("rmmod cambricon_peermem")
@@ -113,7 +113,7 @@ def test_dra_mode_says_that_the_cluster_has_no_dra(old_cluster, host, tmp_path):
         agent.start(
             *options, "--kubelet-dir", tmp_path, "--cdi-dir", tmp_path, config="allocation: {mode: dra}"
         )
-        turns(lambda: agent.reason("nvidia.device-plugin"), "dra-unsupported")
+        becomes(lambda: agent.reason("nvidia.device-plugin"), "dra-unsupported")
         assert "Kubernetes 1.34" in agent.component("nvidia.device-plugin")["remedy"]
     finally:
         agent.stop()

@@ -1,6 +1,6 @@
 """Living beside a driver container and another device plugin, on the real kernel and kubelet."""
 
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 
 ROOT = "/run/nvidia/driver"
 TREE = "/usr/lib/modules/$(uname -r)"
@@ -16,8 +16,8 @@ def test_a_driver_container_is_waited_for_and_then_loads_and_reads_from_its_own_
         """
     )
     try:
-        turns(lambda: node.reason("nvidia.driver"), "installer-at-work")
-        turns(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "0"})
+        becomes(lambda: node.reason("nvidia.driver"), "installer-at-work")
+        becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "0"})
         assert "nvidia" not in node.modules()
         node.write("/run/nvidia/validations/.driver-ctr-ready", "")
         soon(node.is_healthy)
@@ -32,14 +32,14 @@ def test_taking_over_from_another_plugin_leaves_its_pod_the_card(node, cluster):
     node.sh("systemctl stop accelnode")
     node.start_rival("cambricon.com/mlu", "/dev/cambricon_dev1")
     try:
-        turns(lambda: node.allocatable()["cambricon.com/mlu"], "1")
+        becomes(lambda: node.allocatable()["cambricon.com/mlu"], "1")
         assert "cambricon_dev1" in node.start_pod("theirs", {"cambricon.com/mlu": 1})
         node.sh("systemctl start accelnode")
-        turns(lambda: node.reason("cambricon.device-plugin"), "other-plugin")
-        turns(node.allocatable, one_card)
+        becomes(lambda: node.reason("cambricon.device-plugin"), "other-plugin")
+        becomes(node.allocatable, one_card)
     finally:
         node.sh("systemctl stop rival")
-    turns(lambda: node.reason("cambricon.device-plugin"), "withholding")
-    turns(node.allocatable, one_card)
+    becomes(lambda: node.reason("cambricon.device-plugin"), "withholding")
+    becomes(node.allocatable, one_card)
     cluster.kubectl("delete", "pod", "theirs")
-    turns(node.allocatable, ALLOCATABLE)
+    becomes(node.allocatable, ALLOCATABLE)

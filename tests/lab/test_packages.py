@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from agent.sample import write_sample
+from agent.snapshot.sample import write_sample
 from tests.lab.machine import MODULES, soon
 from tests.lab.prepare import CURRENT, REPOSITORY
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from agent import __version__
-from tests.lab.machine import soon, turns
+from tests.lab.machine import becomes, soon
 from tests.lab.prepare import DRIVER_VERSIONS, REPOSITORY
 from tests.support.agent import report
 
@@ -118,13 +118,13 @@ def test_accepting_a_node(runbook, node, cluster):
     assert re.search(r"(?m)^lab +fail ", said)
     assert re.search(rf"lab memory: {GPU}\n +Measured: wrong data", said)
     assert cluster.plugin("clear-fault", "lab", "--all").returncode == 0
-    turns(lambda: cluster.labels()["accelnode.io/health"], "ok")
+    becomes(lambda: cluster.labels()["accelnode.io/health"], "ok")
 
 
 def test_finding_a_bad_node(runbook, node, cluster):
     title = "Finding a bad node"
     node.sh(f"echo 'NVRM: Xid (PCI:{GPU[:-2]}): 79, GPU has fallen off the bus.' > /dev/kmsg")
-    turns(lambda: condition(cluster), ("True", "RebootRequired"))
+    becomes(lambda: condition(cluster), ("True", "RebootRequired"))
     assert re.search(rf"(?m)^lab +failed .*device-fault: {GPU} has a fatal fault", runbook.next(title))
     assert "none differs" in runbook.next(title)
     assert f"error device-fault: {GPU}" in runbook.next(title, status=1)
@@ -167,7 +167,7 @@ def test_the_gate_holds_through_the_reboot_that_replaces_a_card(runbook, node, c
         daemon_set = yaml.safe_load(example.replace("needs-rdma", name))
         daemon_set["spec"]["template"]["spec"] |= {other_half: None, "terminationGracePeriodSeconds": 1}
         cluster.kubectl("create", "-f", "-", stdin=daemon_set)
-    turns(started, {"by-flag", "by-init"})
+    becomes(started, {"by-flag", "by-init"})
     runbook.next(title)
     # With this hold the driver stays away after the reboot for as long as the test looks.
     assert "on hold" in cluster.plugin("hold", "lab", "mellanox", "--reason=a slow driver; $(reboot)").stdout
@@ -177,11 +177,11 @@ def test_the_gate_holds_through_the_reboot_that_replaces_a_card(runbook, node, c
     # systemd would give the pods' sandboxes, which ignore SIGTERM, 90 s.
     node.write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=15s\n")
     node.sh("systemctl daemon-reload; sync; systemctl --no-block reboot")
-    turns(flags, {"true"})
+    becomes(flags, {"true"})
     assert cluster.node()["status"]["nodeInfo"]["bootID"] == first
     soon(lambda: boot_id() != first)
     node.sh("mount -t 9p -o trans=virtio share /mnt")
-    turns(lambda: cluster.labels().get("accelnode.io/nvidia.wait"), "false")
+    becomes(lambda: cluster.labels().get("accelnode.io/nvidia.wait"), "false")
     soon(
         lambda: (
             "accelnode wait mellanox" in node.sh("cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' || :")
@@ -190,8 +190,8 @@ def test_the_gate_holds_through_the_reboot_that_replaces_a_card(runbook, node, c
     assert (started(), flags(), "mlx5_ib" in node.modules()) == (set(), {"true"}, False)
 
     assert cluster.plugin("release", "lab").stdout == "Every driver is released.\n"
-    turns(started, {"by-flag", "by-init"})
-    turns(
+    becomes(started, {"by-flag", "by-init"})
+    becomes(
         lambda: (cluster.labels().get("accelnode.io/health"), condition(cluster)),
         ("ok", ("False", "NoFault")),
     )

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.lab.machine import soon, turns
+from tests.lab.machine import becomes, soon
 
 GPU = "0001:03:00.0"
 SLURM_CONF = """\
@@ -43,7 +43,7 @@ def slurm(node):
     for daemon in ("slurmctld", "slurmd"):
         node.sh(f"systemd-run --unit lab-{daemon} {daemon} -D")
     try:
-        turns(lambda: node.sh("sinfo --noheader --format=%T"), "idle")
+        becomes(lambda: node.sh("sinfo --noheader --format=%T"), "idle")
         yield node
     finally:
         print(gres, node.sh("journalctl -u 'lab-slurm*' -n 80 --no-pager"))
@@ -63,7 +63,7 @@ def test_slurmd_takes_our_gres_conf_and_a_fault_drains_and_resumes_its_node(slur
     soon(lambda: state(node)[0])
     assert state(node)[1].startswith(f"accelnode: device-fault: {GPU} has a fatal fault, xid-79")
     node.tell("/clear-fault", address=GPU)
-    turns(lambda: state(node)[0], False)  # without an accounting database, Slurm keeps the old reason
+    becomes(lambda: state(node)[0], False)  # without an accounting database, Slurm keeps the old reason
 
     node.sh("scontrol update NodeName=lab State=DRAIN Reason='new fans'")
     assert node.sh("accelnode slurm health") == "lab has another's reason, which stays: new fans"

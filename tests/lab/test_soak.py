@@ -10,7 +10,7 @@ import random
 import pytest
 
 from tests.lab.control_plane import SERVICE_ADDRESS
-from tests.lab.machine import CONFIG, soon, turns
+from tests.lab.machine import CONFIG, becomes, soon
 
 ROUNDS, SEED = int(os.environ.get("SOAK_ROUNDS", "1")), int(os.environ.get("SOAK_SEED", "1"))
 STATE = "/var/lib/accelnode"
@@ -25,7 +25,7 @@ def output(node, name):
 def tamper(cluster):
     """Only an agent whose watch and credentials work will correct this."""
     cluster.kubectl("label", "node", "lab", "--overwrite", "accelnode.io/nvidia.count=9")
-    turns(lambda: cluster.labels().get("accelnode.io/nvidia.count"), "2")
+    becomes(lambda: cluster.labels().get("accelnode.io/nvidia.count"), "2")
 
 
 def rmmod(node, cluster, dice):
@@ -52,7 +52,7 @@ def kubelet_restart(node, cluster, dice):
 def api_restart(node, cluster, dice):
     cluster.stop_api_server()
     try:
-        turns(lambda: output(node, "cluster"), "api-error")
+        becomes(lambda: output(node, "cluster"), "api-error")
         node.unload("cambricon_peermem")
         soon(lambda: "cambricon_peermem" in node.modules())
     finally:
@@ -90,7 +90,7 @@ def deleted_node(node, cluster, dice):
         name: amount for name, amount in cluster.node()["status"]["allocatable"].items() if "/" not in name
     }
     cluster.kubectl("delete", "node", "lab")
-    turns(lambda: output(node, "cluster"), "no-node")
+    becomes(lambda: output(node, "cluster"), "no-node")
     # At once, or its pods would be collected.
     cluster.create("v1", "Node", "lab", status={"capacity": room, "allocatable": room})
     node.sh("systemctl restart kubelet")
@@ -106,7 +106,7 @@ def full_disk(node, cluster, dice):
     node.sh(f"mount -t tmpfs -o size=4k full {STATE}; head -c 4096 /dev/zero > {STATE}/ballast")
     try:
         node.unload("nvidia_peermem")
-        turns(lambda: output(node, "state-file"), "write-failed")
+        becomes(lambda: output(node, "state-file"), "write-failed")
         soon(lambda: "nvidia_peermem" in node.modules())
     finally:
         node.sh(f"umount --lazy {STATE}")
@@ -115,14 +115,14 @@ def full_disk(node, cluster, dice):
 def corrupt_state(node, cluster, dice):
     pid = node.agent_pid()
     node.sh(f"kill -STOP {pid}; truncate --size {dice.randrange(1000)} {STATE}/state.json; kill -KILL {pid}")
-    turns(lambda: output(node, "state-file"), "set-aside")
+    becomes(lambda: output(node, "state-file"), "set-aside")
 
 
 def bad_config(node, cluster, dice):
     node.write(
         CONFIG, dice.choice(("vendors: [", "vendors: {nvidia: {replicas: -1}}", "alocation: {mode: off}"))
     )
-    turns(lambda: output(node, "config"), "bad-config")
+    becomes(lambda: output(node, "config"), "bad-config")
     assert node.is_healthy()
     node.configure()
 
@@ -134,7 +134,7 @@ def reboot(node, cluster, dice):
     first = boot_id()
     cluster.kubectl("delete", "pod", "witness")
     node.sh("sync; systemctl --no-block reboot")
-    turns(lambda: cluster.labels()["accelnode.io/wait"], "true")
+    becomes(lambda: cluster.labels()["accelnode.io/wait"], "true")
     assert cluster.node()["status"]["nodeInfo"]["bootID"] == first
     soon(lambda: boot_id() != first)
     node.sh("mount -t 9p -o trans=virtio share /mnt")
@@ -195,7 +195,7 @@ def test_after_every_fault_the_node_agrees_with_the_kernel_again(node, cluster):
         fault(node, cluster, dice)
         witness = node.life("witness") if fault is reboot else witness
         tamper(cluster)
-        turns(lambda: published(node, cluster), expected)
+        becomes(lambda: published(node, cluster), expected)
         assert node.life("witness") == witness
         soon(leaks_nothing)
         node.forgive()

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 
 MI300X, ASCENDS, PENSANDO = "0003:10:00.0", ("0003:11:00.0", "0003:12:00.0"), "0003:13:00.0"
 MELLANOX = "0001:04:00.0", "0002:04:00.0"
@@ -34,20 +34,20 @@ def plugged(node, addresses, modules):
         soon(lambda: not any(each["address"] in addresses for each in node.devices()))
         node.tell("/clear-fault", address=addresses, missing=addresses)
         node.unload(*modules)
-        turns(lambda: node.cluster.labels().keys() - labels.keys(), set())
+        becomes(lambda: node.cluster.labels().keys() - labels.keys(), set())
 
 
 def has_labels(cluster, expected):
-    turns(lambda: {key: value for key, value in cluster.labels().items() if key in expected}, expected)
+    becomes(lambda: {key: value for key, value in cluster.labels().items() if key in expected}, expected)
 
 
 def test_an_amd_card_goes_from_the_bus_to_pods_that_get_a_partition_each(node, cluster):
     # As on a real host, only one driver can have /dev/kfd.
     node.configure(labels={"graceSeconds": 0}, vendors={"hygon": {"enabled": False}})
-    turns(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "0"})
+    becomes(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "0"})
     node.unload("hycu")
     with plugged(node, [MI300X], ["amdgpu"]):
-        turns(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "0", "amd.com/gpu": "2"})
+        becomes(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "0", "amd.com/gpu": "2"})
         assert node.reason("amd.driver") == "verified"
         assert node.registered_ids("amd.com/gpu") == {MI300X, "amdgpu_xcp_0"}  # and none of the spare ones
         has_labels(
@@ -83,7 +83,7 @@ def test_an_ascend_card_goes_from_the_bus_to_a_pod_by_the_drivers_own_number(nod
     resource = "huawei.com/Ascend910"
     node.configure(labels={"graceSeconds": 0})
     with plugged(node, ASCENDS, ASCEND_MODULES):
-        turns(node.allocatable, ALLOCATABLE | {resource: "2"})
+        becomes(node.allocatable, ALLOCATABLE | {resource: "2"})
         soon(lambda: node.modules() >= set(ASCEND_MODULES))
         assert node.reason("ascend.driver") == "verified"
         assert node.registered_ids(resource) == {"Ascend910-0", "Ascend910-1"}
@@ -100,7 +100,7 @@ def test_an_ascend_card_goes_from_the_bus_to_a_pod_by_the_drivers_own_number(nod
         )
 
         node.configure(labels={"graceSeconds": 0}, vendors={"ascend": {"exclude": [ASCENDS[1]]}})
-        turns(node.allocatable, ALLOCATABLE | {resource: "1"})
+        becomes(node.allocatable, ALLOCATABLE | {resource: "1"})
         ((nodes, variables),) = node.try_nodes({resource: 1})
         assert nodes == {"/dev/davinci1", "/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc"}
         assert variables["ASCEND_VISIBLE_DEVICES"] == "1"
@@ -115,8 +115,8 @@ def test_mellanox_and_pensando_share_a_pool_and_either_is_held_without_the_other
             nics = (each for each in node.devices() if each["role"] == "nic" and each["deviceNodes"])
             return {each["address"]: each["state"] for each in nics}
 
-        turns(working, dict.fromkeys(addresses, "ready"))
-        turns(lambda: node.allocatable().get(POOL), "8")
+        becomes(working, dict.fromkeys(addresses, "ready"))
+        becomes(lambda: node.allocatable().get(POOL), "8")
 
     def pool_nodes():
         ((nodes, _),) = node.try_nodes({POOL: 1})
@@ -139,7 +139,7 @@ def test_mellanox_and_pensando_share_a_pool_and_either_is_held_without_the_other
             assert (node.reason("pensando.driver"), node.reason("mellanox.driver")) == ("held", "verified")
             assert (node.reason("nvidia.peermem"), peer_modules()) == ("loaded", loaded)
             assert "ionic" not in node.modules()
-        turns(lambda: node.reason("pensando.driver"), "verified")
+        becomes(lambda: node.reason("pensando.driver"), "verified")
 
         # Here the peer-memory API goes with Mellanox's modules, which loading a client would bring back.
         stack = "nvidia_peermem", "cambricon_peermem", "mlx5_ib", "mlx5_core"
@@ -150,4 +150,6 @@ def test_mellanox_and_pensando_share_a_pool_and_either_is_held_without_the_other
             assert (node.reason("pensando.driver"), node.reason("mellanox.driver")) == ("verified", "held")
             assert node.reason("nvidia.peermem") == node.reason("cambricon.peermem") == "held"
             assert (node.allocatable()["nvidia.com/gpu"], node.modules() & set(stack)) == ("2", set())
-        turns(lambda: (node.reason("nvidia.peermem"), node.reason("cambricon.peermem")), ("loaded", "loaded"))
+        becomes(
+            lambda: (node.reason("nvidia.peermem"), node.reason("cambricon.peermem")), ("loaded", "loaded")
+        )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, soon
 
 POOL, VARIABLE = "example.com/ib_vf", "PCIDEVICE_EXAMPLE_COM_IB_VF"
 NIC, OTHER_NIC = "0001:04:00.0", "0002:04:00.0"
@@ -19,8 +19,8 @@ def wait_for_pool(node, count):
     addresses = set(node.sh(f"realpath {PCI}/{NIC}/virtfn* | xargs basename -a").split())
     assert len(addresses) == count
     soon(lambda: addresses <= {each["address"] for each in node.devices() if each["deviceNodes"]})
-    turns(node.allocatable, ALLOCATABLE | {POOL: str(count)})
-    turns(lambda: node.registered_ids(POOL), addresses)
+    becomes(node.allocatable, ALLOCATABLE | {POOL: str(count)})
+    becomes(lambda: node.registered_ids(POOL), addresses)
     return addresses
 
 
@@ -33,14 +33,14 @@ def pool(node):
     for nic in (NIC, OTHER_NIC):
         set_count(node, nic, 0)
         node.sh(f"echo change > {PCI}/{nic}/uevent")  # or the label waits for the next poll
-    turns(lambda: CONFIGURED in node.cluster.labels(), False)
+    becomes(lambda: CONFIGURED in node.cluster.labels(), False)
 
 
 def test_sriov_pods_get_a_virtual_function_each_and_the_pool_follows_numvfs(node, cluster, pool):
     set_count(node, OTHER_NIC, 1)
     set_count(node, NIC, 2)
     addresses = wait_for_pool(node, 2)
-    turns(lambda: cluster.labels().get(CONFIGURED), "true")
+    becomes(lambda: cluster.labels().get(CONFIGURED), "true")
     assert cluster.labels()["accelnode.io/mellanox.count"] == "2"
 
     given = set()

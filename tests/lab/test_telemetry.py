@@ -2,7 +2,7 @@
 
 import json
 
-from tests.lab.machine import soon, turns
+from tests.lab.machine import becomes, soon
 from tests.support.agent import samples
 
 
@@ -19,14 +19,14 @@ def test_every_vendor_has_readings_and_labels_from_them(node, cluster):
     assert [value for name, value in page.items() if "engine=compute" in name and "hygon" in name] == [
         0.25
     ] * 2
-    turns(lambda: cluster.labels().get("nvidia.com/gpu.memory"), "81559")
+    becomes(lambda: cluster.labels().get("nvidia.com/gpu.memory"), "81559")
 
 
 def test_a_hung_library_leaves_allocate_answering(node, cluster):
     node.sh("echo hang > /run/nvml-trouble")
     try:
-        turns(lambda: node.reason("nvidia.metrics"), "library-hung")
-        turns(lambda: cluster.condition()["status"], "Unknown")
+        becomes(lambda: node.reason("nvidia.metrics"), "library-hung")
+        becomes(lambda: cluster.condition()["status"], "Unknown")
         assert "nvidiactl" in node.start_pod("anyway", {"nvidia.com/gpu": 1})
         assert node.reason("cambricon.metrics") == "sampling"
         assert int(node.sh("cat /proc/[0-9]*/cmdline | tr '\\0' ' ' | grep -o 'worke[r] nvml' | wc -l")) <= 1
@@ -39,7 +39,7 @@ def test_a_pod_is_named_on_its_device_and_a_monitor_follows_it_to_completed(node
     assert status() == {"phase": "Pending"}
     node.start_pod("job", {"nvidia.com/gpu": 1}, "true", then="until [ -e /dev/stop ]; do sleep 1; done")
     soon(lambda: any("pod=job" in name for name in samples(node.get("/metrics")) if "power_watts" in name))
-    turns(lambda: status()["phase"], "Running")
+    becomes(lambda: status()["phase"], "Running")
     assert (status()["node"], status()["logPath"]) == ("lab", "/var/log/accelnode/default/runs/job.jsonl")
 
     def lines():
@@ -54,13 +54,13 @@ def test_a_pod_is_named_on_its_device_and_a_monitor_follows_it_to_completed(node
     node.sh(
         "touch /proc/$(grep -l '/dev/sto[p]' /proc/[0-9]*/cmdline | head -1 | cut -d / -f 3)/root/dev/stop"
     )
-    turns(lambda: (status()["phase"], status()["reason"]), ("Completed", "PodSucceeded"))
+    becomes(lambda: (status()["phase"], status()["reason"]), ("Completed", "PodSucceeded"))
     assert (lines()[: len(before)], lines()[-1]["phase"]) == (before, "Succeeded")
 
 
 def test_a_running_pod_that_is_deleted_completes_its_monitor(node, cluster):
     node.start_pod("killed", {})
     status = monitor(cluster, "killed")
-    turns(lambda: status()["phase"], "Running")
+    becomes(lambda: status()["phase"], "Running")
     cluster.kubectl("delete", "pod", "killed")
-    turns(lambda: (status()["phase"], status()["reason"]), ("Completed", "PodDeleted"))
+    becomes(lambda: (status()["phase"], status()["reason"]), ("Completed", "PodDeleted"))

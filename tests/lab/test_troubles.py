@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.lab.machine import ALLOCATABLE, command_in, soon, turns
+from tests.lab.machine import ALLOCATABLE, becomes, command_in, soon
 from tests.support.agent import accelnode, samples
 
 BUS = "python3 /opt/lab/bus.py"
@@ -106,7 +106,7 @@ def slow(*case):
 def test_a_broken_host_has_exactly_its_own_finding(node, code, subject, status, damage, repair):
     node.sh(damage)
     try:
-        turns(lambda: troubles(node.status()), [(code, subject)])
+        becomes(lambda: troubles(node.status()), [(code, subject)])
         exit_status, report = doctor(node)
         assert (exit_status, troubles(report)) == (status, [(code, subject)])
         assert any(
@@ -135,10 +135,10 @@ def test_on_bare_metal_the_remedy_for_acs_turns_it_off(node):
 def test_a_nic_in_reset_stops_no_other_card_no_command_and_no_restart(node):
     with node.nic_in_reset() as nic, ExitStack() as stack:
         stack.callback(node.attempt, f"{REBIND}/nvidia/bind")
-        turns(lambda: troubles(doctor(node)[1]), [("card-not-answering", nic)])
+        becomes(lambda: troubles(doctor(node)[1]), [("card-not-answering", nic)])
         node.sh(f"{REBIND}/nvidia/unbind")
-        turns(lambda: node.allocatable()["nvidia.com/gpu"], "1")
-        turns(node.stuck_threads, 1)
+        becomes(lambda: node.allocatable()["nvidia.com/gpu"], "1")
+        becomes(node.stuck_threads, 1)
 
         node.sh("systemctl stop accelnode")
         assert node.sh("systemctl show --value -p Result accelnode") == "success"
@@ -148,10 +148,10 @@ def test_a_nic_in_reset_stops_no_other_card_no_command_and_no_restart(node):
         killed = node.agent_pid()
         node.sh(f"kill -9 {killed}")
         soon(lambda: node.agent_pid() not in ("0", killed) and node.status())
-        turns(lambda: node.allocatable(), ALLOCATABLE)
+        becomes(lambda: node.allocatable(), ALLOCATABLE)
         assert node.status()["labels"]["accelnode.io/mellanox.wait"] == "false"
     soon(node.is_healthy)
-    turns(node.stuck_threads, 0)
+    becomes(node.stuck_threads, 0)
 
 
 def test_all_in_use_and_a_stopped_agent_are_told_apart(node):
@@ -169,8 +169,8 @@ def test_every_report_gives_the_same_answer_on_a_snapshot(node, monkeypatch):
     node.start_pod("holder", {"hygon.com/dcu": 2})
     node.sh(f"{BUS} 0001:02:01.0 redirect=1; {use('stale')}; {use('upgraded')}; rmmod nvidia_peermem")
     try:
-        turns(lambda: node.status()["labels"]["accelnode.io/nvidia.peermem.wait"], "true")
-        turns(lambda: node.status()["labels"]["accelnode.io/hygon.gpudirect"], "none")
+        becomes(lambda: node.status()["labels"]["accelnode.io/nvidia.peermem.wait"], "true")
+        becomes(lambda: node.status()["labels"]["accelnode.io/hygon.gpudirect"], "none")
         node.sh("accelnode snapshot /mnt/host.tar.gz")
         monkeypatch.delenv("ACCELNODE_CONFIG")
         for command in ("probe", "topo", "labels", "load --dry-run", "doctor"):

@@ -1,6 +1,6 @@
 import pytest
 
-from agent.sample import RELEASE
+from agent.snapshot.sample import RELEASE
 from modules.command import Completed
 from modules.history import note_attempt
 from modules.modprobe import Attempt, Load

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from agent import logs
+from agent.reporting import logs
 from modules import command, stuck
 from modules.child import Child
 from probes import kernel_files

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.sample import RELEASE
+from agent.snapshot.sample import RELEASE
 from probes import kernel_files, slow_reads
 from probes.observer import Observer
 from probes.root import HostRoot

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from probes.document import Document, DocumentError
 from probes.profile import Profile
 from probes.text_files import decode_text

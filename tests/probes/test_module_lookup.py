@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.sample import RELEASE
+from agent.snapshot.sample import RELEASE
 from probes.install_rules import MAX_COMMAND, parse_install
 from tests.support.allocation import findings
 

@@ -54,10 +54,12 @@ class Daemon:
 
     def check_alive(self):
         with self._log.open("rb") as log:
-            news = os.pread(log.fileno(), 1 << 24, self._log_read)
-        self._log_read += len(news)
-        if b"Traceback" in news:
-            raise SoakError(f"the agent printed {news[news.index(b'Traceback') :].decode(errors='replace')}")
+            output = os.pread(log.fileno(), 1 << 24, self._log_read)
+        self._log_read += len(output)
+        if b"Traceback" in output:
+            raise SoakError(
+                f"the agent printed {output[output.index(b'Traceback') :].decode(errors='replace')}"
+            )
         if self._process and self._process.poll() is not None:
             raise SoakError(f"the agent exited by itself, with status {self._process.returncode}")
 

@@ -18,7 +18,7 @@ from tests.soak.host import write
 from tests.soak.model import Model
 from tests.soak.plan import Plan
 from tests.soak.rig import Rig
-from tests.soak.view import look
+from tests.soak.view import take_view
 from tests.soak.waiting import SoakError, wait_until
 
 _COMMANDS = "status", "labels", "doctor"
@@ -73,7 +73,7 @@ class Run:
 
     def _check(self, *, at_rest):
         command, began = next(self._commands), time.monotonic()
-        if last := wait_until(lambda: list(self._look(at_rest)) or self._ask(command)):
+        if last := wait_until(lambda: list(self._scan(at_rest)) or self._ask(command)):
             self._note(f"  for {time.monotonic() - began:.0f} s, {last[0]}")
         if at_rest:
             wait_until(self._growth.objections)
@@ -83,9 +83,9 @@ class Run:
         self._checks += 1
         self.report()
 
-    def _look(self, at_rest):
+    def _scan(self, at_rest):
         self._watch()
-        view = look(self._rig)
+        view = take_view(self._rig)
         if view is None:
             yield "the agent does not answer"
             return

@@ -29,18 +29,18 @@ class View:
         return next(found, {}).get(name, {})
 
 
-def look(rig):
+def take_view(rig):
     """None if the agent does not answer."""
     health, status, page = map(rig.daemon.get, ("/healthz", "/status", "/metrics"))
     if None in (health, status, page):
         return None
     offers, features = rig.kubelet.offers, rig.config.feature_file
-    seat = next((name for name, healthy in offers.get(MELLANOX.resource, {}).items() if healthy), None)
+    slot = next((name for name, healthy in offers.get(MELLANOX.resource, {}).items() if healthy), None)
     return View(
         status=json.loads(status),
         metrics=_samples(page),
         offers=offers,
-        rdma_nodes=(seat and rig.kubelet.allocate(MELLANOX.resource, seat)) or set(),
+        rdma_nodes=(slot and rig.kubelet.allocate(MELLANOX.resource, slot)) or set(),
         node=rig.api.node,
         features=_features(features.read_text()) if features.exists() else None,
         stored=rig.state_file.read_text() if rig.state_file.exists() else "",

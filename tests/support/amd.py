@@ -5,7 +5,7 @@ import tarfile
 from itertools import count
 from xml.etree import ElementTree
 
-from agent.sample import RELEASE
+from agent.snapshot.sample import RELEASE
 from tests.support.captures import capture
 
 NODES = "/sys/class/kfd/kfd/topology/nodes"

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from agent.sample import RELEASE
+from agent.snapshot.sample import RELEASE
 from tests.support.captures import capture
 from tests.support.sampling import build_library
 

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from agent.sample import SnapshotWriter
+from agent.snapshot.sample import SnapshotWriter
 
 _LSPCI_VENDORS = {"NVIDIA Corporation": "10de", "Mellanox Technologies": "15b3"}
 _LSPCI_DEVICES = {"[ConnectX-7]": "1021", "[ConnectX-6 Dx]": "101d"}

@@ -9,7 +9,7 @@ from agent.check.plan import Planner
 from agent.check.run import Run
 from agent.decide.acceptance import results
 from agent.decide.acceptance.idle import reasons_to_skip
-from agent.memory import Check, Exercised
+from agent.persistence.memory import Check, Exercised
 from probes.root import HostRoot
 from tests.support.allocation import LIBRARIES
 from tests.support.host import parse_config

@@ -41,7 +41,7 @@ def log(host, *lines, at=1000):
     host.write("/dev/kmsg", "\n".join(host.records))
 
 
-def turn(host, now=1000.0, config="", samples=PASSING):
+def cycle(host, now=1000.0, config="", samples=PASSING):
     """As a freshly started agent would: the whole log, and what it remembers."""
     follower = LogFollower(HostRoot.open(host.root), PROFILES, host.memory.boot.log)
     follower.read()
@@ -52,5 +52,6 @@ def turn(host, now=1000.0, config="", samples=PASSING):
 
 def healthy(host, *arguments, **options):
     return [
-        device.healthy for device in turn(host, *arguments, **options).state.offers["nvidia"].devices.values()
+        device.healthy
+        for device in cycle(host, *arguments, **options).state.offers["nvidia"].devices.values()
     ]

@@ -2,7 +2,7 @@
 
 from agent.cluster.summary import summary_of
 from agent.fleet.summary import encode
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from agent.state import Sample
 from modules.verdict import ready
 from probes.readings import Readings

@@ -5,10 +5,10 @@ import shutil
 import zstandard
 from msgspec.structs import replace
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.node import Situation, decide
-from agent.memory import Memory
-from agent.sample import RELEASE, SnapshotWriter
+from agent.persistence.memory import Memory
+from agent.snapshot.sample import RELEASE, SnapshotWriter
 from probes.document import Document
 from probes.observer import Observer
 from probes.root import HostRoot

@@ -4,7 +4,7 @@ import fcntl
 import os
 from collections import deque
 
-from agent.memory import uptime
+from agent.persistence.memory import uptime
 
 _PIPE_BYTES = 1 << 20  # the most that needs no privilege; a record takes a page
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from agent.memory import uptime
+from agent.persistence.memory import uptime
 from agent.snapshot.context import CONTEXT, Context
 from agent.state import Sample
 from modules.verdict import ready

@@ -1,7 +1,7 @@
 """PodUsageMonitors, with their pods and those pods' cgroups."""
 
 from agent.cluster.monitors import MonitorService
-from agent.config import MonitorsConfig
+from agent.configuration.schema import MonitorsConfig
 from probes.root import HostRoot
 
 CONTAINER = "c" * 64

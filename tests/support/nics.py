@@ -1,7 +1,7 @@
 """RDMA NICs of AWS, Broadcom and Pensando on a made-up host. Each `add_` returns the function's path."""
 
 from agent.metrics.readings import measured, reading_metrics
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from probes.root import HostRoot
 from tests.support.allocation import served
 from tests.support.sampling import sample

@@ -2,7 +2,7 @@
 
 import struct
 
-from agent.sample import RELEASE
+from agent.snapshot.sample import RELEASE
 
 PORT, SWITCH, TO_GPU, TO_NIC = "0000:00:01.0", "0000:01:00.0", "0000:02:00.0", "0000:02:01.0"
 GPU, NIC = "0000:03:00.0", "0000:04:00.0"

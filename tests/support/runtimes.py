@@ -4,7 +4,7 @@ import asyncio
 import json
 import sys
 
-from agent.config import ToolkitConfig
+from agent.configuration.schema import ToolkitConfig
 from agent.kubelet.cri import cri
 from agent.runtime.toolkit import ensure
 from modules.command import Completed
@@ -111,5 +111,5 @@ PROFILES = load_profiles([])
 def make_machine(directory, monkeypatch):
     machine = Machine(directory)
     monkeypatch.setattr("modules.command.run", machine.run)
-    monkeypatch.setattr("agent.runtime.trial._ANSWER_SECONDS", 0)
+    monkeypatch.setattr("agent.runtime.restart._ANSWER_SECONDS", 0)
     return machine

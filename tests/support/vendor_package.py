@@ -1,6 +1,6 @@
 """A vendor's Python package, as its maker would publish it, and a host with its cards."""
 
-from agent.sample import SnapshotWriter
+from agent.snapshot.sample import SnapshotWriter
 
 PROFILE = """\
 name: acme

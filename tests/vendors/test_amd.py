@@ -16,8 +16,8 @@ from agent.cluster.families import families_with_owners
 from agent.cluster.node import Node
 from agent.kubelet import answers
 from agent.kubelet.wire import device_plugin as wire
-from agent.memory import Memory
-from agent.sample import RELEASE
+from agent.persistence.memory import Memory
+from agent.snapshot.sample import RELEASE
 from probes.vendors.amd.kfd import parse_node
 from tests.support.allocation import answer, env, nodes, offer_of, served, usable
 from tests.support.amd import (

@@ -18,7 +18,7 @@ from probes.root import HostRoot
 from probes.unknown import Unreadable
 from probes.vendors.amd.amdgpu_sysfs import add_readings, parse_ras_counts
 from tests.support.amd import GIB, add_instinct
-from tests.support.faults import HOUR, alarms, log, turn
+from tests.support.faults import HOUR, alarms, cycle, log
 from tests.support.host import PROFILES
 
 CARD, OTHER = "0000:05:00.0", "0000:27:00.0"
@@ -124,7 +124,7 @@ def test_an_unreadable_counter_is_not_zero(host, refuse, answer):
     else:
         refuse["ras/aca_umc"] = answer
     assert "ecc_corrected" not in read(host, path).values
-    assert healthy(turn(host, samples=sampled(host, path))) == [None]
+    assert healthy(cycle(host, samples=sampled(host, path))) == [None]
 
 
 @pytest.mark.parametrize("files", [["umc_err_count"], ["aca_umc"], ["umc_err_count", "aca_umc"]])
@@ -135,15 +135,15 @@ def test_an_uncorrectable_count_withdraws_that_card_for_good(host, files):
     )
     samples = sampled(host, *paths)
     assert samples["amd"].devices[CARD].values["ecc_uncorrected"] == 2
-    decision = turn(host, samples=samples)
+    decision = cycle(host, samples=samples)
     assert healthy(decision) == [False, True]
     (finding,) = (each for each in decision.state.findings if each.code == "device-fault")
     assert "2 in umc" in finding.evidence
     assert "reboot" in finding.remedy
     for name in files:
         host.write(f"{paths[0]}/ras/{name}", CLEAN)
-    turn(host, 1001, samples=sampled(host, *paths))
-    assert healthy(turn(host, HOUR, samples=sampled(host, *paths))) == [False, True]
+    cycle(host, 1001, samples=sampled(host, *paths))
+    assert healthy(cycle(host, HOUR, samples=sampled(host, *paths))) == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_an_uncorrectable_count_withdraws_that_card_for_good(host, files):
 def test_bad_pages(host, state, expected):
     pages = f"0x00000001 : 0x00001000 : R\n0x0002f00d : 0x00001000 : {state}"
     path = add_instinct(host, **{"ras/gpu_vram_bad_pages": pages})
-    assert alarms(turn(host, samples=sampled(host, path)).state) == expected
+    assert alarms(cycle(host, samples=sampled(host, path)).state) == expected
 
 
 @given(st.text("uecd: \n0123456789-x²", max_size=60))
@@ -168,7 +168,7 @@ def test_any_text_is_counts_or_nothing(text):
 
 def test_the_exporters_names_and_labels(host):
     samples = sampled(host, add_instinct(host, **MI300))
-    (card,) = measured(turn(host, samples=samples).state, samples)
+    (card,) = measured(cycle(host, samples=samples).state, samples)
     values = exporters.values_of(card, {})
     shown = {name: f.value(values) for name, f in exporters.VENDOR_NAMES.items() if f.vendor == "amd"}
     expected = {"gpu_edge_temperature": None, "gpu_junction_temperature": 71, "gpu_gfx_activity": 97}
@@ -246,19 +246,19 @@ def test_a_line_that_a_process_could_have_worded_does_not_count():
 def test_what_a_line_withdraws_and_for_how_long(host, lines, now, later):
     samples = sampled(host, add_instinct(host), add_instinct(host, OTHER, 1))
     log(host, *(f"amdgpu {CARD}: amdgpu: {line}" for line in lines))
-    assert healthy(turn(host, samples=samples)) == [now, True]
-    assert healthy(turn(host, HOUR, samples=samples)) == [later, True]
+    assert healthy(cycle(host, samples=samples)) == [now, True]
+    assert healthy(cycle(host, HOUR, samples=samples)) == [later, True]
 
 
 def test_a_failure_of_the_kernels_own_driver_ends_when_amds_build_starts(host):
     samples = sampled(host, add_instinct(host))
     log(host, f"amdgpu {CARD}: amdgpu: Fatal error during GPU init")
-    assert healthy(turn(host, samples=samples)) == [False]
+    assert healthy(cycle(host, samples=samples)) == [False]
     log(host, f"[drm] Initialized amdgpu 3.57.0 20150101 for {CARD} on minor 1")
-    assert healthy(turn(host, samples=samples)) == [True]
+    assert healthy(cycle(host, samples=samples)) == [True]
 
 
 def test_a_dcu_under_amdgpu_does_not_get_amds_faults(host):
     host.add_dcu("0000:37:00.0")
     log(host, "amdgpu 0000:37:00.0: amdgpu: [gfxhub0] retry page fault (src_id:0)")
-    assert alarms(turn(host, samples={}).state) == []
+    assert alarms(cycle(host, samples={}).state) == []

@@ -2,10 +2,10 @@
 
 import pytest
 
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from probes.readings import Readings
 from tests.support.allocation import answer, nodes, offer_of, served, usable
-from tests.support.faults import HOUR, log, sampled, turn
+from tests.support.faults import HOUR, cycle, log, sampled
 from tests.support.nics import add_broadcom, is_untouched, port_metrics, to_load, write_counters
 from tests.support.platforms import alarms, inbox_stack
 
@@ -86,8 +86,8 @@ def test_its_counters_under_the_old_names_and_the_new(host, retransmits):
 def test_kernel_lines(host, line, code, lasts):
     add_broadcom(host, FIRST)
     log(host, f"bnxt_en {FIRST}{line}")
-    state = turn(host, config=ON, samples=None).state
+    state = cycle(host, config=ON, samples=None).state
     assert [each.fault for each in state.findings if each.fault] == ([code] if code else [])
     assert bool(usable(state)[POOL]) == (code is None)
-    later = turn(host, HOUR, ON, sampled({FIRST: Readings()}, "broadcom")).state
+    later = cycle(host, HOUR, ON, sampled({FIRST: Readings()}, "broadcom")).state
     assert bool(usable(later)[POOL]) != lasts

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from agent.metrics.readings import health_metrics
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from tests.support.allocation import answer, nodes, offer_of, served, usable
 from tests.support.captures import capture, snapshot_of
 from tests.support.host import FakeHost

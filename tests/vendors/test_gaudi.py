@@ -5,14 +5,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from probes.readings import Readings
 from probes.root import HostRoot
 from probes.vendors.gaudi import habanalabs_sysfs
 from probes.vendors.gaudi.reader import Reader
 from tests.support.allocation import KUBELET, answer, env, nodes, offer_of, served, usable
 from tests.support.checking import plan_for, run
-from tests.support.faults import HOUR, alarms, log, turn
+from tests.support.faults import HOUR, alarms, cycle, log
 from tests.support.gaudi import ADDRESSES, MODULES, add_gaudi
 from tests.support.nics import is_untouched, to_load
 from tests.support.sampling import build_library, sample, set_trouble
@@ -117,7 +117,7 @@ def test_a_card_that_is_starting_is_waited_for(host, cards, starting):
         host.write(f"{cards[0]}/status", "In device creation")
     else:
         host.remove(f"{cards[0]}/accel")
-    state = turn(host, samples=sampled(host)).state
+    state = cycle(host, samples=sampled(host)).state
     assert [each.verdict.state for each in state.vendors[0].devices] == ["waiting", "ready"]
     assert (usable(state), state.faults) == ({GAUDI: [SECOND]}, {})
 
@@ -136,19 +136,19 @@ def test_a_card_that_is_starting_is_waited_for(host, cards, starting):
 def test_the_status_file_decides(host, virtual, status, fault, returns_at_once):
     files = add_gaudi(host, virtual=virtual)
     host.write(f"{files}/status", status)
-    state = turn(host, samples=sampled(host)).state
+    state = cycle(host, samples=sampled(host)).state
     assert alarms(state) == ([f"error {fault} {FIRST}"] if fault else [])
     assert usable(state) == {GAUDI: [] if fault else [FIRST]}
     host.write(f"{files}/status", "Operational")
     samples = sampled(host)
-    assert bool(usable(turn(host, 1010.0, samples=samples).state)[GAUDI]) == returns_at_once
-    assert usable(turn(host, HOUR, samples=samples).state) == {GAUDI: [FIRST]}
+    assert bool(usable(cycle(host, 1010.0, samples=samples).state)[GAUDI]) == returns_at_once
+    assert usable(cycle(host, HOUR, samples=samples).state) == {GAUDI: [FIRST]}
 
 
 @pytest.mark.parametrize("status", [None, "Dreaming"])
 def test_a_status_that_is_missing_or_new_is_not_fine(host, cards, status):
     host.write(f"{cards[0]}/status", status) if status else host.remove(f"{cards[0]}/status")
-    state = turn(host, samples=sampled(host)).state
+    state = cycle(host, samples=sampled(host)).state
     assert [each.healthy for each in state.vendors[0].devices] == [None, True]
     assert usable(state) == {GAUDI: [FIRST, SECOND]}
 
@@ -158,12 +158,12 @@ def test_a_failed_reset_lasts_until_the_card_works_again(host, cards):
     log(host, f"habanalabs {SECOND}: Device heartbeat failed! PCI link is healthy")
     host.write(f"{cards[0]}/status", "Disabled")
     samples = sampled(host)
-    assert usable(turn(host, samples=samples).state) == {GAUDI: []}
-    state = turn(host, HOUR, samples=samples).state
+    assert usable(cycle(host, samples=samples).state) == {GAUDI: []}
+    state = cycle(host, HOUR, samples=samples).state
     assert usable(state) == {GAUDI: [SECOND]}
     assert any(f"{FIRST}/hard_reset" in finding.remedy for finding in state.findings)
     host.write(f"{cards[0]}/status", "Operational")
-    assert usable(turn(host, HOUR + 1, samples=sampled(host)).state) == {GAUDI: [FIRST, SECOND]}
+    assert usable(cycle(host, HOUR + 1, samples=sampled(host)).state) == {GAUDI: [FIRST, SECOND]}
 
 
 @pytest.mark.parametrize("power", [92_500, 92_500_000])

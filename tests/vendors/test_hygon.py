@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.acceptance.idle import reasons_to_skip
 from agent.slurm.gres import left_out
 from tests.support.allocation import served, usable

@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from agent.report import labels_json
+from agent.reporting.documents import labels_json
 from tests.support.allocation import answer, env, nodes, offer_of, served, usable
 from tests.support.captures import capture
-from tests.support.faults import HOUR, log, turn
+from tests.support.faults import HOUR, cycle, log
 from tests.support.host import PROFILES
 from tests.support.nics import add_pensando, is_untouched, port_metrics, to_load, write_counters
 from tests.support.platforms import VMBUS, alarms, in_vm, inbox_stack
@@ -119,6 +119,6 @@ def test_it_is_withdrawn_until_its_firmware_is_back(host, trouble, recovery):
     add_pensando(host, FIRST)
     add_pensando(host, SECOND, 1)
     log(host, f"ionic {FIRST}: {trouble}", f"ionic {SECOND} ens1np0: Link up - 400 Gbps")
-    assert usable(turn(host, HOUR).state) == {NIC: [SECOND]}
+    assert usable(cycle(host, HOUR).state) == {NIC: [SECOND]}
     log(host, f"ionic {FIRST}: {recovery}")
-    assert usable(turn(host, HOUR).state) == {NIC: [FIRST, SECOND]}
+    assert usable(cycle(host, HOUR).state) == {NIC: [FIRST, SECOND]}

@@ -21,7 +21,7 @@ from agent.fleet.outliers import Outlier, find_outliers
 @output_option
 @connection_options
 def nodes(selector: str, output: str) -> int:
-    """List the fleet, the unwell first, each with its reason."""
+    """List the fleet, unhealthy nodes first, each with its reason."""
     found = sorted(client.current().nodes(selector), key=lambda node: (node.urgency, node.name))
     report = {"nodes": [node.to_json() for node in found]}
     if output == "yaml" and found:

@@ -28,7 +28,7 @@ _COMMANDS = (
 def plugin() -> None:
     """Look after a cluster's accelnode agents.
 
-    To find an unwell node: kubectl accelnode nodes
+    To find an unhealthy node: kubectl accelnode nodes
 
     Every command takes kubectl's connection flags, such as --context, --as and --server.
     """

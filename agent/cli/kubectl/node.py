@@ -45,7 +45,7 @@ def _draw_lines(report: Json) -> None:
 @output_option
 @connection_options
 def doctor(node: str, output: str) -> int:
-    """Say what is wrong on a node, and what mends it. Exits 1 on an error."""
+    """Say what is wrong on a node, and what fixes it. Exits 1 on an error."""
     return _show(node, output, render.draw_diagnosis, "doctor")
 
 

@@ -116,7 +116,7 @@ def follow(job: Rollout, output: str, version: str | None) -> int:
         left = standing.names(*UNFINISHED)
         if standing.stops or not left or time.monotonic() - answered_at > _AGENT_PATIENCE:
             return conclude(standing, output) or int(bool(left))
-        last, standing = standing, _look_again(job, standing)
+        last, standing = standing, _scan_again(job, standing)
 
 
 def _draw_step(node: Progress, standing: Standing) -> None:
@@ -125,7 +125,7 @@ def _draw_step(node: Progress, standing: Standing) -> None:
     render.say(f"{node.name}: {state}{node.detail}", when, err=True)
 
 
-def _look_again(job: Rollout, last: Standing) -> Standing:
+def _scan_again(job: Rollout, last: Standing) -> Standing:
     """The rollout goes on through an outage of the API server, and so does watching it."""
     time.sleep(_POLL)
     began = time.monotonic()
@@ -164,4 +164,4 @@ def draw_stop(stop: Stop, effect: str) -> None:
     click.echo()
     render.say(f"{stop.node} {stop.why}. {effect}")
     without = f" To go on without it: `kubectl -n {stop.namespace} delete lease {stop.lease}`"
-    render.say(f"Mend that, and start the rollout again.{without * bool(stop.lease)}", "  Fix: ")
+    render.say(f"Fix that, and start the rollout again.{without * bool(stop.lease)}", "  Fix: ")

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from agent.configuration.expect import Expect, ExpectedCards, ExpectedVendor
 from agent.decide.acceptance.inventory import NO_NIC, Inventory, SeenCard, SeenVendor
 from agent.decide.offers import is_model
-from agent.memory import Check
+from agent.persistence.memory import Check
 from probes.topology import Distance
 
 CODES = "expected-card-missing", "not-as-expected"

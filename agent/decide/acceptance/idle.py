@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.claims import is_of
 from agent.decide.holders import given_out
 from agent.decide.offers import resource_of
 from agent.decide.partitions import partitions_of
-from agent.memory import Card, Memory
+from agent.persistence.memory import Card, Memory
 from agent.state import KubeletFacts, NodeState, VendorState
 from modules.policy import Policy, keeps_off, left_alone
 from probes.facts import HostFacts, VendorFacts

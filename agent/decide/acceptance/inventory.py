@@ -10,11 +10,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from agent.config import Config
 from agent.configuration.expect import Expect, ExpectedCards, ExpectedVendor
+from agent.configuration.schema import Config
 from agent.decide.acceptance import results
 from agent.decide.intents import is_opted_out
-from agent.memory import Card, Exercised, Memory
+from agent.persistence.memory import Card, Exercised, Memory
 from agent.state import GpuDirect, NodeState, VendorState
 from modules.policy import Policy
 from probes.document import Section

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from agent.config import Config
 from agent.configuration.expect import Expect
+from agent.configuration.schema import Config
 from agent.decide.acceptance import expectation, results
 from agent.decide.acceptance.inventory import Inventory, inventory_of
 from agent.decide.node_health import effect_of
-from agent.memory import Check
+from agent.persistence.memory import Check
 from agent.state import DeviceState, NodeState, VendorState
 from probes.document import Section
 from probes.profile import Profile
@@ -36,12 +36,12 @@ def passive_of(state: NodeState, profiles: Sequence[Profile], config: Config) ->
 
 
 def _health(state: NodeState) -> Iterator[Check]:
-    unwell = [each for each in state.findings if effect_of(each, state.diagnosis) != "ok"]
-    unwell = [each for each in unwell if each.code not in (*expectation.CODES, *results.CODES)]
-    for each in unwell:
+    unhealthy = [each for each in state.findings if effect_of(each, state.diagnosis) != "ok"]
+    unhealthy = [each for each in unhealthy if each.code not in (*expectation.CODES, *results.CODES)]
+    for each in unhealthy:
         name = each.fault or each.code
         yield Check(name, each.subject, "fail", each.headline, f"no {name}", each.evidence, each.remedy)
-    told, troubled = {each.code for each in unwell}, {each.device for each in unwell}
+    told, troubled = {each.code for each in unhealthy}, {each.device for each in unhealthy}
     if not state.facts.bus_readable:
         yield Check("health", "host", "unknown", evidence=state.condition.message)
     for vendor in state.vendors:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from agent.config import Config
-from agent.memory import Check, Exercised, Memory
+from agent.configuration.schema import Config
+from agent.persistence.memory import Check, Exercised, Memory
 from agent.state import Finding
 from probes.facts import Device, HostFacts
 from probes.text import timestamp
@@ -62,7 +62,7 @@ def in_force(facts: HostFacts, topology: Topology, config: Config, memory: Memor
         if subject not in subjects or _is_replaced(stored, card.identity.uuid if card else None):
             continue
         if (stored.boot_id, stored.drivers) != (memory.boot.id, driver_versions(facts, card)):
-            # A context also fails for what a reboot mends, such as a library that is newer than the driver.
+            # A context also fails for what a reboot fixes, such as a library that is newer than the driver.
             lasting = (each for each in stored.checks if each.is_broken and each.name != CONTEXT)
             stored = replace(stored, checks=tuple(lasting))
         if stored.checks:

@@ -8,29 +8,29 @@ from msgspec.structs import replace
 
 from agent.decide.acceptance import results
 from agent.decide.diagnosis import containers, drivers, opt_in, paths, peermem, ports, resources, settings
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.state import Diagnosis, Severity
 
 
-def diagnose(case: Case) -> Diagnosis:
-    verdicts, ways = tuple(resources.verdicts(case)), tuple(paths.verdicts(case))
-    serving = (*resources.findings(case, verdicts), *containers.findings(case))
+def diagnose_node(context: Context) -> Diagnosis:
+    verdicts, ways = tuple(resources.judge(context)), tuple(paths.judge(context))
+    serving = (*resources.diagnose(context, verdicts), *containers.diagnose(context))
     found = (
-        *drivers.findings(case),
+        *drivers.diagnose(context),
         *serving,
-        *peermem.findings(case),
-        *paths.findings(case),
-        *ports.findings(case),
-        *opt_in.findings(case),
-        *results.findings(case.exercised, case.memory.boot.check_error),
+        *peermem.diagnose(context),
+        *paths.diagnose(context),
+        *ports.diagnose(context),
+        *opt_in.diagnose(context),
+        *results.findings(context.exercised, context.memory.boot.check_error),
     )
-    if case.config.expect.vendors or case.config.expect.kernel:
+    if context.config.expect.vendors or context.config.expect.kernel:
         from agent.decide.diagnosis import expected  # an agent without `expect` does not pay for it
 
-        found += tuple(expected.findings(case, ways, found))
-    found += tuple(settings.findings(case, {(each.code, each.subject) for each in found}))
-    addresses = {str(device.address) for device in case.facts.devices}.union(*case.missing.values())
+        found += tuple(expected.diagnose(context, ways, found))
+    found += tuple(settings.diagnose(context, {(each.code, each.subject) for each in found}))
+    addresses = {str(device.address) for device in context.facts.devices}.union(*context.missing.values())
     named = (replace(each, device=each.subject) if each.subject in addresses else each for each in found)
     findings = sorted(dict.fromkeys(named), key=lambda finding: get_args(Severity).index(finding.severity))
     of_serving = frozenset(each.code for each in serving)
-    return Diagnosis(case.topology, verdicts, ways, tuple(findings), of_serving, case.exercised)
+    return Diagnosis(context.topology, verdicts, ways, tuple(findings), of_serving, context.exercised)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from agent.allocation.hami import is_share
 from agent.decide.delivery import Way, runs_by_default
 from agent.decide.diagnosis import driver_files
-from agent.decide.diagnosis.case import Case
-from agent.hami import is_share
+from agent.decide.diagnosis.context import Context
 from agent.state import Finding, KubeletFacts, VendorState
 from modules.policy import opted_out
 from modules.verdict import Verdict
@@ -15,32 +15,34 @@ from probes.facts import VendorFacts
 from probes.runtime import Runtime
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    for vendor, state in case.in_use():
+def diagnose(context: Context) -> Iterator[Finding]:
+    for vendor, state in context.in_use():
         if not vendor.profile.provides_rdma:
-            yield from _delivery(case, vendor, state)
-        if case.kubelet:
-            yield from _unlimited(case.kubelet, state)
+            yield from _delivery(context, vendor, state)
+        if context.kubelet:
+            yield from _unlimited(context.kubelet, state)
 
 
-def _delivery(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
-    opt_out = opted_out(vendor.name, "container-toolkit", case.policy)
-    way: Way = "runtime" if opt_out else case.delivery.way(vendor)
-    served = case.kubelet is not None and any(offer.healthy and not offer.yielded for offer in state.offers)
-    runtime = case.delivery.runtime if served else None
+def _delivery(context: Context, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
+    opt_out = opted_out(vendor.name, "container-toolkit", context.policy)
+    way: Way = "runtime" if opt_out else context.delivery.way(vendor)
+    served = context.kubelet is not None and any(
+        offer.healthy and not offer.yielded for offer in state.offers
+    )
+    runtime = context.delivery.runtime if served else None
     if runtime:
-        yield from _runtime(case, vendor, runtime, way, opt_out)
+        yield from _runtime(context, vendor, runtime, way, opt_out)
     # Without a kubelet, Podman and Docker get the CDI spec.
     if state.cdi and way != "runtime":
-        by_mounts = way == "mounts" and (served or case.delivery.wanted == "mounts")
-        yield from driver_files.findings(vendor, by_mounts=by_mounts, expected=runtime is not None)
+        by_mounts = way == "mounts" and (served or context.delivery.wanted == "mounts")
+        yield from driver_files.diagnose(vendor, by_mounts=by_mounts, expected=runtime is not None)
 
 
 def _runtime(
-    case: Case, vendor: VendorFacts, runtime: Runtime, way: Way, opt_out: Verdict | None
+    context: Context, vendor: VendorFacts, runtime: Runtime, way: Way, opt_out: Verdict | None
 ) -> Iterator[Finding]:
     container, own = vendor.profile.container, vendor.profile.container.runtime
-    if way == "cdi" and case.delivery.reads_our_specs is False:
+    if way == "cdi" and context.delivery.reads_our_specs is False:
         evidence = f"allocation.delivery is cdi, but {runtime.name} {runtime.version} does not read our specs"
         remedy = "Run `accelnode runtime configure --restart`, or set allocation.delivery to auto."
         yield Finding("cdi-disabled", "error", vendor.name, evidence, remedy)

@@ -15,7 +15,7 @@ _ENABLE_CDI = (
 )
 
 
-def findings(vendor: VendorFacts, *, by_mounts: bool = False, expected: bool = False) -> Iterator[Finding]:
+def diagnose(vendor: VendorFacts, *, by_mounts: bool = False, expected: bool = False) -> Iterator[Finding]:
     """Unless containers are `expected`, a host with none of the driver's libraries is taken to want none."""
     for file in vendor.unusable_files:
         evidence = f"{file.path} {file.cause}, so containers do not get it"

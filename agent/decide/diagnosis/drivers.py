@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from agent.decide import silence
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.decide.layouts import awaits_layout
 from agent.state import Finding, Severity, VendorState
 from modules.explain import SIGN_IT
@@ -19,32 +19,32 @@ from probes.unknown import Unreadable
 _HAVE_OWN_FINDINGS = (silence.NOT_ANSWERING, "device-fault", "switch-fault", "repartitioning")
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    yield from _bus(case)
-    yield from silence.findings(case.facts)
-    for vendor, state in case.in_use():
-        yield from _driver(case, vendor, state)
-        yield from _modules(case, vendor)
+def diagnose(context: Context) -> Iterator[Finding]:
+    yield from _bus(context)
+    yield from silence.findings(context.facts)
+    for vendor, state in context.in_use():
+        yield from _driver(context, vendor, state)
+        yield from _modules(context, vendor)
         yield from _faults(state)
         yield from _pending_reload(vendor, state)
-        yield from _stale_specs(case, vendor)
+        yield from _stale_specs(context, vendor)
         for name in ("container-toolkit", "reload"):
             if (verdict := state.components.get(name)) and verdict.state == "failed":
                 yield from_verdict(verdict, vendor.name, "warning")
-        yield from _layout(case, state)
+        yield from _layout(context, state)
         fabric = state.components.get("fabric")
         if fabric and fabric.reason not in ("running", "joined", "after-driver", "reloading"):
             yield from_verdict(fabric, vendor.name)
-    for path, why in case.facts.modprobe.unreadable.items() if case.facts.vendors else ():
+    for path, why in context.facts.modprobe.unreadable.items() if context.facts.vendors else ():
         yield unknown(path, f"it cannot be read ({why}), so a blacklist or an option in it is not seen")
-    if (doubt := case.facts.kernel.lockdown_unknown) and case.facts.vendors:
+    if (doubt := context.facts.kernel.lockdown_unknown) and context.facts.vendors:
         yield unknown("kernel", f"it may load only signed modules: {doubt}")
-    if case.facts.kernel.lockdown and case.facts.vendors:
+    if context.facts.kernel.lockdown and context.facts.vendors:
         yield Finding(
             "lockdown",
             "info",
             "kernel",
-            f"only signed modules load ({case.facts.kernel.lockdown})",
+            f"only signed modules load ({context.facts.kernel.lockdown})",
             "Keep the key that signs the drivers enrolled, so that they still load after an upgrade.",
         )
 
@@ -62,11 +62,13 @@ def from_verdict(verdict: Verdict, subject: str, severity: Severity = "error") -
     )
 
 
-def from_step(case: Case, step: Step, module: ModuleFacts | None, severity: Severity = "error") -> Finding:
+def step_finding(
+    context: Context, step: Step, module: ModuleFacts | None, severity: Severity = "error"
+) -> Finding:
     subject = step.module or step.vendor
     if step.failure or step.verdict.reason not in ("loading", "settling"):
         return from_verdict(step.verdict, subject, severity)
-    lockdown = case.facts.kernel.lockdown
+    lockdown = context.facts.kernel.lockdown
     if lockdown and module and module.file and module.on_disk.signed is False:
         return Finding(
             "unsigned",
@@ -84,9 +86,11 @@ def from_step(case: Case, step: Step, module: ModuleFacts | None, severity: Seve
     )
 
 
-def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
+def _driver(context: Context, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
     driver = state.components["driver"]
-    pending = [s for s in case.steps if s.vendor == vendor.name and s.part == "driver" and not s.verdict.done]
+    pending = [
+        s for s in context.steps if s.vendor == vendor.name and s.part == "driver" and not s.verdict.done
+    ]
     if silence.silent_driver(vendor):
         return
     blocked = any(step.blocked_by for step in pending)
@@ -96,7 +100,7 @@ def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Fin
         # A later module that is missing or forbidden is its own trouble, and not an effect of the first.
         causes = [step for step in pending if step.verdict.state == "failed"] or pending[:1]
         modules = {module.name: module for module in vendor.modules}
-        yield from (from_step(case, step, modules.get(step.module or "")) for step in causes)
+        yield from (step_finding(context, step, modules.get(step.module or "")) for step in causes)
     else:
         subjects: dict[Verdict, list[str]] = {}  # a shared node fails every card alike
         for each in state.devices:
@@ -106,13 +110,13 @@ def _driver(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Fin
             yield from_verdict(verdict, addresses[0] if len(addresses) == 1 else vendor.name)
 
 
-def _layout(case: Case, state: VendorState) -> Iterator[Finding]:
+def _layout(context: Context, state: VendorState) -> Iterator[Finding]:
     if (layout := state.components.get("mig")) and layout.state == "failed":
         yield from_verdict(layout, state.name, "error" if awaits_layout(state) else "warning")
     served = (offer for offer in state.offers if state.resources[offer.resource].state == "ready")
     offered = {device.card for offer in served for device in offer.devices.values() if device.healthy}
     divided = [str(each.device.address) for each in state.devices if each.device.partitions]
-    if state.layout and case.config.vendor(state.name).mig_strategy == "none" and offered & {*divided}:
+    if state.layout and context.config.vendor(state.name).mig_strategy == "none" and offered & {*divided}:
         yield Finding(
             "mig-offered-whole",
             "warning",
@@ -122,10 +126,10 @@ def _layout(case: Case, state: VendorState) -> Iterator[Finding]:
         )
 
 
-def _modules(case: Case, vendor: VendorFacts) -> Iterator[Finding]:
-    for step in case.steps:
+def _modules(context: Context, vendor: VendorFacts) -> Iterator[Finding]:
+    for step in context.steps:
         if step.vendor == vendor.name and step.part == "optional" and step.verdict.state == "failed":
-            yield from_step(case, step, None, "warning")
+            yield step_finding(context, step, None, "warning")
     for module in vendor.all_modules:
         if (rule := module.unclear_rule) and rule.why == "opaque":
             yield Finding(
@@ -139,8 +143,8 @@ def _modules(case: Case, vendor: VendorFacts) -> Iterator[Finding]:
             yield from_verdict(verdict, module.name, "warning")
 
 
-def _bus(case: Case) -> Iterator[Finding]:
-    facts = case.facts
+def _bus(context: Context) -> Iterator[Finding]:
+    facts = context.facts
     if not facts.bus_readable:
         yield Finding("unknown", "info", "PCI bus", f"{DEVICES} cannot be read", "Check --host-root.")
         return
@@ -152,11 +156,11 @@ def _bus(case: Case) -> Iterator[Finding]:
             f"no address, vendor or class could be read for {', '.join(unreadable)}",
             f"Check these entries of {DEVICES}: a card among them is not seen.",
         )
-    for address, verdict in (pair for cards in case.missing.values() for pair in cards.items()):
-        yield from_verdict(verdict, address, "error" if address in case.memory.boot.seen else "warning")
-    if facts.vendors and case.log and not case.log.readable and facts.live:
+    for address, verdict in (pair for cards in context.missing.values() for pair in cards.items()):
+        yield from_verdict(verdict, address, "error" if address in context.memory.boot.seen else "warning")
+    if facts.vendors and context.log and not context.log.readable and facts.live:
         yield unknown("kernel log", "/dev/kmsg cannot be read")
-    if facts.vendors and (lost := case.memory.boot.log.lost):
+    if facts.vendors and (lost := context.memory.boot.log.lost):
         evidence = f"{lost} records of this boot were overwritten before they were read"
         yield Finding(
             "log-gap", "info", "kernel log", evidence, "Look for faults in journalctl -k; raise log_buf_len."
@@ -190,9 +194,9 @@ def _pending_reload(vendor: VendorFacts, state: VendorState) -> Iterator[Finding
             return
 
 
-def _stale_specs(case: Case, vendor: VendorFacts) -> Iterator[Finding]:
+def _stale_specs(context: Context, vendor: VendorFacts) -> Iterator[Finding]:
     majors = {node.path: node.expected[0] for node in vendor.nodes if node.expected}
-    for pin in case.facts.pinned_majors:
+    for pin in context.facts.pinned_majors:
         if majors.get(pin.node, pin.major) != pin.major:
             yield Finding(
                 "stale-cdi-spec",

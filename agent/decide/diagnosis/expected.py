@@ -6,23 +6,23 @@ from collections.abc import Iterator, Sequence
 
 from agent.decide.acceptance.expectation import compare
 from agent.decide.acceptance.inventory import take_inventory, vendors_left_alone
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.decide.diagnosis.gpudirect import with_promises
 from agent.state import Finding, PathVerdict
 
 
-def findings(case: Case, paths: Sequence[PathVerdict], told: Sequence[Finding]) -> Iterator[Finding]:
+def diagnose(context: Context, paths: Sequence[PathVerdict], told: Sequence[Finding]) -> Iterator[Finding]:
     """A card that has a finding in `told` gets no second one, nor does a card that is known to be lost."""
-    vendors = with_promises(case, paths)
-    left_alone = vendors_left_alone(case.profiles, case.config, case.policy)
+    vendors = with_promises(context, paths)
+    left_alone = vendors_left_alone(context.profiles, context.config, context.policy)
     inventory = take_inventory(
-        case.facts, vendors, case.topology, case.memory.cards, case.links, {}, left_alone
+        context.facts, vendors, context.topology, context.memory.cards, context.links, {}, left_alone
     )
-    addresses = {str(device.address) for device in case.facts.devices}
+    addresses = {str(device.address) for device in context.facts.devices}
     troubled = {each.device or each.subject for each in told if each.severity != "info"} & addresses
-    for check in compare(case.config.expect, inventory):
+    for check in compare(context.config.expect, inventory):
         evidence = f"{check.name}: {check.measured}; expected {check.expected}"
-        if check.shortfall > len(case.missing.get(check.subject, ())):
+        if check.shortfall > len(context.missing.get(check.subject, ())):
             yield Finding("expected-card-missing", "error", check.subject, evidence, check.remedy)
         elif check.result == "fail" and not check.shortfall and check.subject not in troubled:
             yield Finding("not-as-expected", "error", check.subject, evidence, check.remedy)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agent.decide.components import offered_route
 from agent.decide.diagnosis import data_direct
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.decide.diagnosis.peermem import is_unregistered, unreached
 from agent.decide.diagnosis.platforms import rule_of
 from agent.decide.labels import published_route, weakest_route
@@ -46,29 +46,29 @@ def _unknown(message: str, promise: GpuDirect | None = None) -> Answer:
     return Answer("unknown", message, promise)
 
 
-def with_promises(case: Case, paths: Sequence[PathVerdict]) -> list[VendorState]:
+def with_promises(context: Context, paths: Sequence[PathVerdict]) -> list[VendorState]:
     return [
-        replace(state, gpudirect=_promise_of(case, vendor, paths))
-        for vendor, state in zip(case.facts.vendors, case.vendors, strict=True)
+        replace(state, gpudirect=_promise_of(context, vendor, paths))
+        for vendor, state in zip(context.facts.vendors, context.vendors, strict=True)
     ]
 
 
-def _promise_of(case: Case, vendor: VendorFacts, paths: Iterable[PathVerdict]) -> GpuDirect | None:
+def _promise_of(context: Context, vendor: VendorFacts, paths: Iterable[PathVerdict]) -> GpuDirect | None:
     """What every accelerator of the vendor can do. `paths` leaves out a vendor that is not in use."""
     if not has_route(vendor):
         return None
     promises = [path.promise for path in paths if path.accelerator.vendor == vendor.name]
-    return weakest_route(promises or (each.promise for _, _, each in answers(case, vendor)))
+    return weakest_route(promises or (each.promise for _, _, each in answers(context, vendor)))
 
 
-def answers(case: Case, vendor: VendorFacts) -> list[tuple[Device, Pair | None, Answer]]:
-    pairs = {pair.accelerator.device.address: pair for pair in case.topology.pairs}
+def answers(context: Context, vendor: VendorFacts) -> list[tuple[Device, Pair | None, Answer]]:
+    pairs = {pair.accelerator.device.address: pair for pair in context.topology.pairs}
     cards = ((card, pairs.get(card.address)) for card in vendor.cards if card.role == "accelerator")
-    return [(card, pair, _answer(case, vendor, card, pair)) for card, pair in cards]
+    return [(card, pair, _answer(context, vendor, card, pair)) for card, pair in cards]
 
 
-def _answer(case: Case, vendor: VendorFacts, card: Device, pair: Pair | None) -> Answer:
-    facts = case.facts
+def _answer(context: Context, vendor: VendorFacts, card: Device, pair: Pair | None) -> Answer:
+    facts = context.facts
     if vendor.profile.gpudirect.own_ports:
         return _none("it uses no NIC of the host")
     if pair is None and not facts.other_nics:
@@ -84,19 +84,19 @@ def _answer(case: Case, vendor: VendorFacts, card: Device, pair: Pair | None) ->
         )
     if pair.nearer:
         return _unknown(f"its nearest RDMA device is {_named(pair.nearer)}, which no profile in use covers")
-    return _of_pair(case, vendor, pair)
+    return _of_pair(context, vendor, pair)
 
 
 def _named(nic: OtherNic) -> str:
     return f"{nic.name} ({nic.driver or nic.address})"
 
 
-def _of_pair(case: Case, vendor: VendorFacts, pair: Pair) -> Answer:
-    facts, state = case.facts, case.state_of(vendor.name)
+def _of_pair(context: Context, vendor: VendorFacts, pair: Pair) -> Answer:
+    facts, state = context.facts, context.state_of(vendor.name)
     doubt, dmabuf = limit_of(facts, "unknown", *pair.cards), can_use_dmabuf(facts, vendor, pair)
     peermem, by_api = state.components["peermem"], uses_peer_api(facts.vendor_of(pair.nic.device))
     offered = offered_route(facts, vendor, peermem, pair.nic.device)
-    needed = [_device(case, card) for card in pair.cards]
+    needed = [_device(context, card) for card in pair.cards]
     silent = next((each for each in needed if each.reason == NOT_ANSWERING), None)
     if by_api and not (dmabuf or doubt or silent):
         needed.append(peermem)
@@ -106,14 +106,14 @@ def _of_pair(case: Case, vendor: VendorFacts, pair: Pair) -> Answer:
             not_loaded = trouble.reason in ("loading", "snapshot")
             return _broken("a module is not loaded" if not_loaded else trouble.message)
     if silent:
-        return _unknown(silent.message, published_route(case.memory, vendor.name))
+        return _unknown(silent.message, published_route(context.memory, vendor.name))
     if doubt:
         return _unknown(doubt.why)
     route = _route(offered, pair, dmabuf=dmabuf)
     if route == "peermem" and is_unregistered(facts, vendor):
         return _broken("peer memory is loaded but not registered")
     if pair.nic.down:
-        cabled = any(case.is_cabled(pair.nic.device, port) for port in pair.nic.device.ports)
+        cabled = any(context.is_cabled(pair.nic.device, port) for port in pair.nic.device.ports)
         return _broken("the NIC's port is down") if cabled else _none("the NIC's port has never had a link")
     obstacle = _on_the_way(facts, pair)
     if obstacle and obstacle.verdict == "broken":
@@ -178,5 +178,5 @@ def unread_bridges(facts: HostFacts, pair: Pair) -> list[str]:
     return [port.address for port in deciding if port.redirects is None] if pair.visible else []
 
 
-def _device(case: Case, device: Device) -> Verdict:
-    return next(each.verdict for each in case.state_of(device.vendor).devices if each.device is device)
+def _device(context: Context, device: Device) -> Verdict:
+    return next(each.verdict for each in context.state_of(device.vendor).devices if each.device is device)

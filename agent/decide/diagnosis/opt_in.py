@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.state import Finding
 from probes.other_nics import OtherNic
 from probes.profile import Profile
@@ -13,10 +13,14 @@ from probes.topology import shares_a_switch
 _FABRIC_GIGABITS = 100  # no server has that as its ordinary port
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    unasked = (each for each in case.profiles if each.opt_in and each.name not in case.config.vendors)
-    for profile in unasked if case.facts.other_nics else ():
-        nics = [nic.name for nic in case.facts.other_nics if _covers(profile, nic) and _would_help(case, nic)]
+def diagnose(context: Context) -> Iterator[Finding]:
+    unasked = (each for each in context.profiles if each.opt_in and each.name not in context.config.vendors)
+    for profile in unasked if context.facts.other_nics else ():
+        nics = [
+            nic.name
+            for nic in context.facts.other_nics
+            if _covers(profile, nic) and _would_help(context, nic)
+        ]
         if nics:
             yield Finding(
                 "vendor-not-enabled",
@@ -31,13 +35,13 @@ def _covers(profile: Profile, nic: OtherNic) -> bool:
     return nic.ids[:1] == (profile.pci.vendor,) and profile.role_of(*nic.ids[1:]) == "nic"
 
 
-def _would_help(case: Case, nic: OtherNic) -> bool:
+def _would_help(context: Context, nic: OtherNic) -> bool:
     """Distributions give an ordinary port an RDMA device too."""
-    topology = case.topology
+    topology = context.topology
     served = (
         place
         for place in topology.accelerators
-        if not case.facts.profile_of(place.device).gpudirect.own_ports
+        if not context.facts.profile_of(place.device).gpudirect.own_ports
     )
     only_fabric = nic.gigabits >= _FABRIC_GIGABITS and not topology.nics
     return not nic.down and any(only_fabric or shares_a_switch(place, nic) for place in served)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from agent.decide.diagnosis import data_direct, gpudirect
-from agent.decide.diagnosis.case import Case
+from agent.decide.diagnosis.context import Context
 from agent.decide.diagnosis.drivers import unknown
 from agent.decide.diagnosis.platforms import rule_of
 from agent.decide.diagnosis.proof import with_proof
@@ -14,10 +14,10 @@ from probes.gpudirect import counts_on_gpudirect, has_route
 from probes.topology import Distance, Pair
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    facts, pairs = case.facts, pairs_in_use(case)
+def diagnose(context: Context) -> Iterator[Finding]:
+    facts, pairs = context.facts, pairs_in_use(context)
     rules = [(pair, rule_of(facts, pair)) for pair in pairs]
-    yield from _access_control(case, [pair for pair, rule in rules if rule == "x86"])
+    yield from _access_control(context, [pair for pair, rule in rules if rule == "x86"])
     yield from filter(None, (data_direct.finding(facts, pair) for pair, rule in rules if rule == "coherent"))
     if unread := sorted({bridge for pair in pairs for bridge in gpudirect.unread_bridges(facts, pair)}):
         evidence = f"the configuration space of {len(unread)} bridges, such as {unread[0]}, cannot be read"
@@ -27,13 +27,13 @@ def findings(case: Case) -> Iterator[Finding]:
     yield from _placement([pair for pair, rule in known if rule != "coherent" or pair.crosses_sockets])
 
 
-def pairs_in_use(case: Case) -> list[Pair]:
+def pairs_in_use(context: Context) -> list[Pair]:
     """Those that have a way to do GPUDirect RDMA."""
-    vendors = {vendor.name for vendor, _ in case.in_use() if has_route(vendor)}
+    vendors = {vendor.name for vendor, _ in context.in_use() if has_route(vendor)}
     return [
         pair
-        for pair in case.topology.pairs
-        if pair.accelerator.device.vendor in vendors and counts_on_gpudirect(case.facts, pair)
+        for pair in context.topology.pairs
+        if pair.accelerator.device.vendor in vendors and counts_on_gpudirect(context.facts, pair)
     ]
 
 
@@ -41,13 +41,13 @@ def _name(pair: Pair) -> str:
     return f"{pair.accelerator.device.address} to {pair.nic.device.address}"
 
 
-def _acs_remedy(case: Case, bridge: str) -> str:
-    if case.facts.platform.virtual:
+def _acs_remedy(context: Context, bridge: str) -> str:
+    if context.facts.platform.virtual:
         return "A VM needs ACS. Have the hypervisor's owner turn on ATS in the NIC, and let ACS pass it."
     return f"Turn ACS off in the firmware setup, or at each boot: `setpci -s {bridge} ECAP_ACS+0x6.w=0000`."
 
 
-def _access_control(case: Case, pairs: list[Pair]) -> Iterator[Finding]:
+def _access_control(context: Context, pairs: list[Pair]) -> Iterator[Finding]:
     crossings: dict[str, list[Pair]] = {}
     for pair in pairs:
         for bridge in pair.redirecting:
@@ -61,9 +61,9 @@ def _access_control(case: Case, pairs: list[Pair]) -> Iterator[Finding]:
             "error" if switched else "warning",
             bridge,
             f"ACS redirects the traffic of {', '.join(map(_name, crossing))} at this bridge; IOMMU: {iommu}",
-            _acs_remedy(case, bridge),
+            _acs_remedy(context, bridge),
         )
-    for nic in () if case.topology.accelerators else case.topology.nics:
+    for nic in () if context.topology.accelerators else context.topology.nics:
         for port in nic.route.bridges:
             if port.redirects and not nic.hidden:
                 evidence = f"ACS redirects peer traffic at this bridge, above {nic.device.address}"
@@ -109,9 +109,9 @@ def _placement(pairs: list[Pair]) -> Iterator[Finding]:
             )
 
 
-def verdicts(case: Case) -> Iterator[PathVerdict]:
-    for vendor, _ in case.in_use():
-        for card, pair, answer in gpudirect.answers(case, vendor):
+def judge(context: Context) -> Iterator[PathVerdict]:
+    for vendor, _ in context.in_use():
+        for card, pair, answer in gpudirect.answers(context, vendor):
             yield with_proof(
-                case, vendor, PathVerdict(card, None if pair and pair.nearer else pair, *answer), pair
+                context, vendor, PathVerdict(card, None if pair and pair.nearer else pair, *answer), pair
             )

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from agent.decide.diagnosis.case import Case
-from agent.decide.diagnosis.drivers import from_step
+from agent.decide.diagnosis.context import Context
+from agent.decide.diagnosis.drivers import step_finding
 from agent.state import Finding, Severity, VendorState
 from modules.explain import REBUILD_WITH_PEER_API
 from modules.plan import Step
@@ -24,26 +24,29 @@ from probes.rdma import PEER_CLIENTS
 from probes.topology import Pair
 
 
-def findings(case: Case) -> Iterator[Finding]:
-    optional = [step.module for step in case.steps if step.part == "optional"]  # these have no finding yet
-    for vendor, state in case.in_use():
-        yield from _without_route(case, vendor, state)
-        step = next((s for s in case.steps if s.vendor == vendor.name and s.part == "peermem"), None)
+def diagnose(context: Context) -> Iterator[Finding]:
+    optional = [step.module for step in context.steps if step.part == "optional"]  # these have no finding yet
+    for vendor, state in context.in_use():
+        yield from _without_route(context, vendor, state)
+        step = next((s for s in context.steps if s.vendor == vendor.name and s.part == "peermem"), None)
         if step is None or step.verdict.state == "skipped":
             continue
         if (peermem := state.components.get("peermem")) and peermem.reason == "reloading":
             continue
-        if not needs_peer_memory(case.facts, vendor, case.topology) and not case.policy.force_peermem:
+        if (
+            not needs_peer_memory(context.facts, vendor, context.topology)
+            and not context.policy.force_peermem
+        ):
             continue
         module = next(module for module in vendor.peer_modules if module.name == step.module)
         yield from _both_variants(vendor)
         if step.verdict.done:
-            yield from _registration(case.facts, vendor, module)
+            yield from _registration(context.facts, vendor, module)
         elif step.after in (None, *optional) and step.verdict.reason not in (
             "after-driver",
             "installer-at-work",
         ):
-            yield _not_loaded(case, vendor, step, module)
+            yield _not_loaded(context, vendor, step, module)
 
 
 def unreached(facts: HostFacts, pair: Pair) -> str:
@@ -55,12 +58,12 @@ def unreached(facts: HostFacts, pair: Pair) -> str:
     return f"{nic.vendor}'s driver does not reach {accelerator.vendor}'s memory{shown}, nor does DMA-BUF"
 
 
-def _without_route(case: Case, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
+def _without_route(context: Context, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
     """Pairs that no module of ours could help."""
-    facts, peermem = case.facts, state.components.get("peermem")
+    facts, peermem = context.facts, state.components.get("peermem")
     if not (peermem and has_route(vendor) and state.components["driver"].state == "ready"):
         return
-    for pair in (each for each in case.topology.pairs if each.accelerator.device.vendor == vendor.name):
+    for pair in (each for each in context.topology.pairs if each.accelerator.device.vendor == vendor.name):
         nic = pair.nic.device
         if not (nic.rdma_devices and counts_on_gpudirect(facts, pair)):
             continue
@@ -79,12 +82,12 @@ def _without_route(case: Case, vendor: VendorFacts, state: VendorState) -> Itera
             yield Finding("no-gpudirect", "warning", vendor.name, peermem.message, remedy)
 
 
-def _not_loaded(case: Case, vendor: VendorFacts, step: Step, module: ModuleFacts) -> Finding:
-    severity: Severity = "warning" if dmabuf_suffices(case.facts, vendor, case.topology) else "error"
-    finding = from_step(case, step, module, severity)
+def _not_loaded(context: Context, vendor: VendorFacts, step: Step, module: ModuleFacts) -> Finding:
+    severity: Severity = "warning" if dmabuf_suffices(context.facts, vendor, context.topology) else "error"
+    finding = step_finding(context, step, module, severity)
     needs = module.file.needs if module.file else ()
     # A real one imports the API. If the stack is built into the kernel, that makes no dependency.
-    stack_is_modular = "ib_uverbs" in (case.facts.kernel.modules or ())
+    stack_is_modular = "ib_uverbs" in (context.facts.kernel.modules or ())
     if (
         finding.code == "module-not-loaded"
         and needs

@@ -6,29 +6,29 @@ from collections.abc import Collection, Iterator
 
 from agent.configuration.ownership import taken_resources
 from agent.decide.diagnosis import driver_files
-from agent.decide.diagnosis.case import Case
-from agent.decide.packages import MEND_PACKAGE, reader_failure
+from agent.decide.diagnosis.context import Context
+from agent.decide.packages import REPAIR_PACKAGE, reader_failure
 from agent.state import Finding
 from probes.text import safe_name
 from probes.vendors.profiles import Note
 
 
-def findings(case: Case, told: Collection[tuple[str, str]]) -> Iterator[Finding]:
-    yield from map(_of_note, case.vendor_notes)
-    for vendor, _ in case.in_use():
+def diagnose(context: Context, told: Collection[tuple[str, str]]) -> Iterator[Finding]:
+    yield from map(_of_note, context.vendor_notes)
+    for vendor, _ in context.in_use():
         failure = reader_failure(vendor)
         if failure and all(code != failure.reason for code, _ in told):
-            yield Finding("package-failed", "error", vendor.name, failure.message, MEND_PACKAGE)
-        if cause := case.exporter_failures.get(vendor.name):
-            yield Finding("package-failed", "warning", vendor.name, cause, MEND_PACKAGE)
-    yield from _programs(case)
-    yield from _taken_resources(case)
+            yield Finding("package-failed", "error", vendor.name, failure.message, REPAIR_PACKAGE)
+        if cause := context.exporter_failures.get(vendor.name):
+            yield Finding("package-failed", "warning", vendor.name, cause, REPAIR_PACKAGE)
+    yield from _programs(context)
+    yield from _taken_resources(context)
 
 
 def _of_note(note: Note) -> Finding:
     vendor, text = safe_name(note.vendor), safe_name(note.text)
     if note.kind == "unusable":
-        return Finding("package-unusable", "warning", vendor, text, MEND_PACKAGE)
+        return Finding("package-unusable", "warning", vendor, text, REPAIR_PACKAGE)
     if note.kind == "mistake":
         remedy = "Correct it, and restart the agent. `accelnode config check` gives the file and the line."
         return Finding("profile-mistake", "warning", vendor, text, remedy)
@@ -37,18 +37,18 @@ def _of_note(note: Note) -> Finding:
     )
 
 
-def _programs(case: Case) -> Iterator[Finding]:
+def _programs(context: Context) -> Iterator[Finding]:
     """Where containers.py does not look at the driver's files."""
-    for vendor, state in case.in_use():
+    for vendor, state in context.in_use():
         container = vendor.profile.container
         if not (container.programs and state.cdi):
             continue
         if vendor.profile.provides_rdma:
-            yield from driver_files.findings(vendor)
+            yield from driver_files.diagnose(vendor)
         elif (
-            case.delivery.wanted == "runtime"
+            context.delivery.wanted == "runtime"
             and not container.runtime
-            and case.config.allocation.mode != "dra"
+            and context.config.allocation.mode != "dra"
         ):
             evidence = (
                 f"containers do not get {', '.join(container.programs)}: allocation.delivery is runtime, "
@@ -59,13 +59,13 @@ def _programs(case: Case) -> Iterator[Finding]:
             )
 
 
-def _taken_resources(case: Case) -> Iterator[Finding]:
+def _taken_resources(context: Context) -> Iterator[Finding]:
     # Only a vendor that has given up a name is scanned with another `resource` than its profile's.
-    written = {profile.name: profile.resource for profile in case.profiles}
-    for vendor, _ in case.in_use():
+    written = {profile.name: profile.resource for profile in context.profiles}
+    for vendor, _ in context.in_use():
         if vendor.profile.resource == written.get(vendor.name):
             continue
-        for resource, owner in taken_resources(case.config, case.profiles).get(vendor.name, {}).items():
+        for resource, owner in taken_resources(context.config, context.profiles).get(vendor.name, {}).items():
             evidence = f"{resource} is the resource of {owner}, so {vendor.name} does not offer it"
             remedy = f"If you want both, set vendors.{vendor.name}.resourceName or rename the other."
             yield Finding("resource-taken", "info", vendor.name, evidence, remedy)

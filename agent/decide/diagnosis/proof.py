@@ -7,8 +7,8 @@ from typing import Literal
 from msgspec.structs import replace
 
 from agent.decide.acceptance import results
-from agent.decide.diagnosis.case import Case
-from agent.memory import Exercised
+from agent.decide.diagnosis.context import Context
+from agent.persistence.memory import Exercised
 from agent.state import PathVerdict
 from probes.facts import VendorFacts
 from probes.gpudirect import peer_route
@@ -20,22 +20,24 @@ Route = Literal["peermem", "builtin", "dmabuf"]
 _BY = {"peermem": "by peer memory", "builtin": "by the driver's own peer memory", "dmabuf": "by DMA-BUF"}
 
 
-def with_proof(case: Case, vendor: VendorFacts, path: PathVerdict, pair: Pair | None) -> PathVerdict:
+def with_proof(context: Context, vendor: VendorFacts, path: PathVerdict, pair: Pair | None) -> PathVerdict:
     """A transfer overrules a doubt, but not a fault that has come since. A rate decides nothing."""
-    card, device = path.accelerator, results.rdma_device_of(pair, case.config)
-    if path.verdict in ("broken", "none") or not (device and case.exercised):
+    card, device = path.accelerator, results.rdma_device_of(pair, context.config)
+    if path.verdict in ("broken", "none") or not (device and context.exercised):
         return path
-    own, moved = (case.exercised.get(each) for each in (str(card.address), results.path_name(card, device)))
+    own, moved = (
+        context.exercised.get(each) for each in (str(card.address), results.path_name(card, device))
+    )
     for stored in filter(None, (own, moved)):
         for check in stored.checks:
             if check.is_broken and (stored is moved or check.name in results.CARD_TESTS):
                 message = f"{check.name} failed at {timestamp(at := stored.time_of(check))}"
                 return replace(path, verdict="broken", message=message, promise="none", tested_at=at)
     cards = pair.cards if pair else (card,)
-    states = (each for state in case.vendors for each in state.devices if each.device in cards)
+    states = (each for state in context.vendors for each in state.devices if each.device in cards)
     if moved is None or not all(each.verdict.done for each in states):
         return path
-    by_address = peer_route(case.facts, vendor, pair.nic.device if pair else None)
+    by_address = peer_route(context.facts, vendor, pair.nic.device if pair else None)
     # The label keeps the route that it has, so a pass by the other one does not prove it.
     route = next((each for each in _passed(by_address, moved) if path.verdict in (each, "unknown")), None)
     if route is None:

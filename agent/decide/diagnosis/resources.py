@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from functools import partial
 
-from agent.decide.diagnosis.case import Case
+from agent.allocation.offer import DRA_DRIVER
+from agent.decide.diagnosis.context import Context
 from agent.decide.diagnosis.drivers import from_verdict
-from agent.offer import DRA_DRIVER
 from agent.state import Finding, ResourceVerdict, VendorState
 
 _NODE_REASONS = ("nodes-missing", "nodes-unknown", "nodes-ambiguous", "stale-node")
 
 
-def verdicts(case: Case) -> Iterator[ResourceVerdict]:
+def judge(context: Context) -> Iterator[ResourceVerdict]:
     """A pool with the NICs of several vendors is as usable as the best of them."""
     found: dict[tuple[str, str], ResourceVerdict] = {}
-    for vendor, state in case.in_use():
-        for each in (_verdict(case, state, name) for name in state.resources if vendor.cards):
+    for vendor, state in context.in_use():
+        for each in (_verdict(context, state, name) for name in state.resources if vendor.cards):
             key = each.name, vendor.name if each.name == DRA_DRIVER else ""
             last = found.get(key)
             if last is None or each.allocatable or last.step in ("driver", "device-nodes"):
@@ -25,7 +25,7 @@ def verdicts(case: Case) -> Iterator[ResourceVerdict]:
     yield from found.values()
 
 
-def _verdict(case: Case, state: VendorState, name: str) -> ResourceVerdict:
+def _verdict(context: Context, state: VendorState, name: str) -> ResourceVerdict:
     verdict = partial(ResourceVerdict, name, state.name)
     plugin, offer = (
         state.resources[name],
@@ -43,13 +43,13 @@ def _verdict(case: Case, state: VendorState, name: str) -> ResourceVerdict:
         return verdict(None, "another-plugin", plugin.message)
     if plugin.reason in ("other-plugin-away", "displaced"):
         return verdict(False, "another-plugin", plugin.message)
-    if case.kubelet is None and plugin.reason == "no-kubelet":
+    if context.kubelet is None and plugin.reason == "no-kubelet":
         return verdict(None, None, "its devices are usable; the kubelet could not be asked")
     if name == DRA_DRIVER and plugin.state == "ready":
         return verdict(True, None, plugin.message)
     if offer is None or plugin.state != "ready":
         return verdict(False, "kubelet-registration", plugin.message)
-    holdings = case.kubelet.holdings if case.kubelet else ()
+    holdings = context.kubelet.holdings if context.kubelet else ()
     taken = {each for holding in holdings if holding.resource == name for each in holding.ids}
     free = sum(device.healthy and device.id not in taken for device in offer.devices.values())
     if not free and state.under_test:
@@ -61,9 +61,9 @@ def _verdict(case: Case, state: VendorState, name: str) -> ResourceVerdict:
     return verdict(True, None, f"{free} of {len(offer.devices)} are free")
 
 
-def findings(case: Case, resources: Iterable[ResourceVerdict]) -> Iterator[Finding]:
+def diagnose(context: Context, resources: Iterable[ResourceVerdict]) -> Iterator[Finding]:
     for resource in resources:
-        plugin = case.state_of(resource.vendor).resources[resource.name]
+        plugin = context.state_of(resource.vendor).resources[resource.name]
         if resource.step == "all-in-use":
             remedy = f"Wait for a pod to end, or share the cards with vendors.{resource.vendor}.replicas."
             yield Finding("all-in-use", "info", resource.name, resource.message, remedy)
@@ -76,8 +76,8 @@ def findings(case: Case, resources: Iterable[ResourceVerdict]) -> Iterator[Findi
             plugin.state == "failed" and plugin.reason not in _NODE_REASONS
         ):
             yield from_verdict(plugin, resource.name)
-    kubelet = case.kubelet
-    if kubelet and kubelet.present and kubelet.missing_socket and case.vendors:
+    kubelet = context.kubelet
+    if kubelet and kubelet.present and kubelet.missing_socket and context.vendors:
         yield Finding(
             "no-pod-resources",
             "warning",
@@ -85,12 +85,12 @@ def findings(case: Case, resources: Iterable[ResourceVerdict]) -> Iterator[Findi
             f"{kubelet.missing_socket} does not answer",
             "If the kubelet runs with --root-dir, give the same directory as --kubelet-dir.",
         )
-    if case.facts.rdma_exclusive and case.facts.rdma_vendors:
-        exclusive = {pool.resource_name for pool in case.config.rdma.sriov}
+    if context.facts.rdma_exclusive and context.facts.rdma_vendors:
+        exclusive = {pool.resource_name for pool in context.config.rdma.sriov}
         served = any(
             verdict.state == "ready" and name not in exclusive
-            for vendor in case.facts.rdma_vendors
-            for name, verdict in case.state_of(vendor.name).resources.items()
+            for vendor in context.facts.rdma_vendors
+            for name, verdict in context.state_of(vendor.name).resources.items()
         )
         if exclusive and not served:  # the mode that keeps one pod's virtual function from another
             return

@@ -1,1 +1,1 @@
-"""How faults arise and end, how grave each is, and what mends it. `agent.decide.health` applies them."""
+"""How faults arise and end, how grave each is, and what fixes it. `agent.decide.health` applies them."""

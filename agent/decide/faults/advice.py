@@ -1,10 +1,10 @@
-"""What a fault is called in a report, and what mends it."""
+"""What a fault is called in a report, and what fixes it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.faults.ledger import Active
 from agent.state import Finding
 from modules.verdict import Verdict

@@ -1,4 +1,4 @@
-"""Cards that work, but worse than their equals on the node or than their own link allows."""
+"""Cards that work, but worse than their peers on the node or than their own link allows."""
 
 from __future__ import annotations
 
@@ -33,20 +33,20 @@ def in_readings(
         if "links_up" in each.values and each.traits.get("partitions", WHOLE) == WHOLE
     ]
     for card, up, down in linked:
-        equals = [count for other, count, _ in linked if _model(other) == _model(card)]
+        peers = [count for other, count, _ in linked if _model(other) == _model(card)]
         expected = max(
-            _expected_links(up, up + down, equals, switched=switched), most.get(str(card.address), 0)
+            _expected_links(up, up + down, peers, switched=switched), most.get(str(card.address), 0)
         )
         if up < expected:
             yield card, "links-down", f"{up} of its {expected} links to other cards are up"
 
 
-def _expected_links(up: int, ports: int, equals: Sequence[int], *, switched: bool) -> int:
-    best = max(equals)
+def _expected_links(up: int, ports: int, peers: Sequence[int], *, switched: bool) -> int:
+    best = max(peers)
     if up == 0 and not switched:  # it has no bridge
         return 0
     if ports < _FEW_LINKS:
-        return best if 2 * equals.count(best) > len(equals) else 0
+        return best if 2 * peers.count(best) > len(peers) else 0
     # A design that leaves links unused leaves a third or more.
     return ports if 3 * best > 2 * ports else best
 
@@ -81,15 +81,15 @@ def _slow_hops(place: Place) -> Iterator[str]:
             yield f"{link} trained at {has}; both ends allow {allowed}"
 
 
-def _narrower(place: Place, equals: Sequence[int]) -> Iterator[str]:
-    """In a VM, or in a slot that is set up wrongly, only its equals show what it should have."""
+def _narrower(place: Place, peers: Sequence[int]) -> Iterator[str]:
+    """In a VM, or in a slot that is set up wrongly, only its peers show what it should have."""
     card, bridges = place.route.card, place.route.bridges
     if card.current is None or (card.best and card.current.width >= card.best.width):
         return
-    wider = sum(width > card.current.width for width in equals)
+    wider = sum(width > card.current.width for width in peers)
     slot_is_known = not (place.hidden or place.stated) and bridges and bridges[-1].best
-    if 2 * wider > len(equals) if slot_is_known else wider:
-        yield f"its PCIe link is x{card.current.width}, and its equals have x{max(equals)}"
+    if 2 * wider > len(peers) if slot_is_known else wider:
+        yield f"its PCIe link is x{card.current.width}, and its peers have x{max(peers)}"
 
 
 def _slow_ports(topology: Topology) -> Found:
@@ -106,4 +106,4 @@ def _slow_ports(topology: Topology) -> Found:
         for card, port, rate in (each for each in ports if each[2] < fastest):
             peers = [other for nic, _, other in ports if (nic.address in paired) == (card.address in paired)]
             if 2 * sum(other > rate for other in peers) >= len(peers) or 4 * rate < fastest:
-                yield card, "port-slow", f"{port.name} runs at {rate:g} Gb/s, and its equals at {fastest:g}"
+                yield card, "port-slow", f"{port.name} runs at {rate:g} Gb/s, and its peers at {fastest:g}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 
-from agent.memory import Memory
+from agent.persistence.memory import Memory
 from probes.facts import HostFacts
 from probes.incidents import Incident, Minor
 from probes.pci import PciAddress

@@ -8,8 +8,8 @@ from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from agent.config import Config
-from agent.memory import Fault
+from agent.configuration.schema import Config
+from agent.persistence.memory import Fault
 from probes.fault_rules import FaultSeverity
 from probes.fault_table import RESETS, Rule, rule_for
 from probes.globs import matches
@@ -98,7 +98,7 @@ class Ledger:
                     self._end([each])
 
     def _follow_reset(self, call: Active, now: float, *, asked: bool, all_clear: bool) -> None:
-        """The reset mends the faults that were there while the driver asked for it, and no later one."""
+        """The reset fixes the faults that were there while the driver asked for it, and no later one."""
         faults = self._needing_reset()
         if asked and any(each.fault.at > call.fault.at for each in faults):
             self.codes[call.code] = replace(call.fault, at=now)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent.memory import Tally
+from agent.persistence.memory import Tally
 
 
 class _Limit(NamedTuple):

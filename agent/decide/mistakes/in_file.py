@@ -7,10 +7,10 @@ from collections.abc import Container, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from agent.config import Config, HamiConfig, MonitorsConfig, VendorConfig
+from agent.configuration.rdma_pools import Selectors
+from agent.configuration.schema import Config, HamiConfig, MonitorsConfig, VendorConfig
 from agent.decide.mistakes.mistake import Mistake, suggestion
 from agent.decide.offers import resource_of
-from agent.pools import Selectors
 from probes.fault_table import table_of
 from probes.globs import matches
 from probes.kernel import module_name

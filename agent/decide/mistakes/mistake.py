@@ -10,7 +10,7 @@ from probes.document import suggest
 
 MAX_MISTAKES = 20  # reported at a time, since a suggestion takes a search
 
-# A mistake stays until someone mends it, and is found again in every decision.
+# A mistake stays until someone fixes it, and is found again in every decision.
 suggestion = lru_cache(maxsize=4 * MAX_MISTAKES)(suggest)
 
 

@@ -8,12 +8,12 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from agent.config import Config, VendorConfig
-from agent.decide.extended import unshared_stock
+from agent.configuration.schema import Config, VendorConfig
+from agent.decide.extended import unshared_group
 from agent.decide.mistakes.in_file import loads_by_modalias, modules_of, not_its_module
 from agent.decide.mistakes.mistake import Mistake, suggestion
 from agent.decide.offers import is_model, model_of
-from agent.memory import Card
+from agent.persistence.memory import Card
 from agent.state import VendorState
 from modules.verdict import Verdict
 from probes.document import closest
@@ -43,9 +43,9 @@ def _not_uniform(
     config: Config, vendor: VendorFacts, state: VendorState, cards: Mapping[str, Card]
 ) -> Iterator[Mistake]:
     """Claims are served whatever the layout, so nothing else says why pods that name the resource wait."""
-    stock = unshared_stock(vendor, state, config, cards)
-    if stock and stock.trouble and any(device.offered for device in state.claimable):
-        yield Mistake(f"vendors.{vendor.name}.migStrategy", stock.trouble.message, stock.trouble.remedy)
+    group = unshared_group(vendor, state, config, cards)
+    if group and group.trouble and any(device.offered for device in state.claimable):
+        yield Mistake(f"vendors.{vendor.name}.migStrategy", group.trouble.message, group.trouble.remedy)
 
 
 @lru_cache(maxsize=1024)

@@ -10,16 +10,16 @@ from types import ModuleType
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent import hami
+from agent.allocation import hami
 from agent.cluster.api import ApiError
 from agent.cluster.pods import list_pods
-from agent.concurrency import in_thread
-from agent.config import ReloadOptions
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import ReloadOptions
 from agent.decide.claims import claims_on
 from agent.decide.layouts import partitionable, withheld
 from agent.maintenance.assess import Subject, Users, irremovable, sort_users
 from agent.maintenance.layout.worker import ask_cards
-from agent.memory import KeptLayout
+from agent.persistence.memory import KeptLayout
 from modules.systemd import runs_systemd, systemctl
 from probes.document import Document, DocumentError, Section
 from probes.layouts import Layout, LayoutError, SurveyedCard

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
 from agent.decide.layouts import bindings_of
 from agent.maintenance.assess import Subject, countermanded
 from agent.maintenance.layout.assess import Assessment, vendor_module
-from agent.memory import LAYOUT_STEPS, KeptLayout, LayoutChange, LayoutStatus, Memory
+from agent.persistence.memory import LAYOUT_STEPS, KeptLayout, LayoutChange, LayoutStatus, Memory
 from modules.policy import installer_at_work
 from modules.verdict import Verdict, failed, ready, skipped
 from probes.layouts import Answer
@@ -54,7 +54,7 @@ def record(
     memory: Memory,
     *,
     takes_turn: bool,
-    has_turn: bool = False,
+    has_lease: bool = False,
 ) -> Memory:
     """Offers the cards that need no change, and opens the journal for the others if nothing objects."""
     vendor, name, reload = subject.vendor.name, found.plan.layout or "", memory.reload
@@ -84,7 +84,7 @@ def record(
     choices = ReloadOptions(**{key: getattr(options, key) for key in ReloadOptions.__struct_fields__})
     change = LayoutChange(
         *(vendor, name, changing, choices),
-        step="turn" if takes_turn and not has_turn else "cordon",
+        step="turn" if takes_turn and not has_lease else "cordon",
         disturbs=found.disturbs,
         takes_turn=takes_turn,
         services=services,
@@ -119,7 +119,7 @@ def _verdict(name: str, found: Assessment) -> Verdict:
 
 
 def _failure(name: str, cause: str) -> Verdict:
-    remedy = f"Mend that and run `accelnode mig {name}`, or ask for another layout."
+    remedy = f"Fix that and run `accelnode mig {name}`, or ask for another layout."
     return failed("mig-failed", f"the change to {name} failed: {cause}", remedy)
 
 

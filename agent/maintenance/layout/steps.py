@@ -9,13 +9,13 @@ from functools import partial
 from msgspec import Struct
 
 from agent.cluster import cordon
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 from agent.decide.partitions import partitions_of
 from agent.maintenance.assess import Subject
 from agent.maintenance.layout.assess import users_of
 from agent.maintenance.layout.worker import ask_cards
 from agent.maintenance.steps import evict_pods, start_services, stop_services, write_node
-from agent.memory import LayoutChange, LayoutStep
+from agent.persistence.memory import LayoutChange, LayoutStep
 from probes.layouts import Answer
 from probes.processes import find_users
 

@@ -14,16 +14,17 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from agent.cluster.api import ApiError
-from agent.concurrency import backoff, first_of, in_thread
-from agent.config import ReloadOptions
+from agent.concurrency.tasks import backoff, first_of
+from agent.concurrency.threads import in_thread
+from agent.configuration.schema import ReloadOptions
 from agent.decide.layouts import partitionable, withheld
 from agent.maintenance.assess import Subject
 from agent.maintenance.layout import journal
 from agent.maintenance.layout.assess import Assessment, Plan, assess, vendor_module
 from agent.maintenance.layout.steps import Steps
-from agent.maintenance.reload import Agent, subject_of, turns_of
+from agent.maintenance.reload import Agent, leases_of, subject_of
 from agent.maintenance.steps import StepError, running_services
-from agent.memory import LayoutChange, LayoutStatus, Memory
+from agent.persistence.memory import LayoutChange, LayoutStatus, Memory
 from agent.state import NodeState, VendorState
 from modules.policy import keeps_off, left_alone
 from probes.text_files import file_stamp
@@ -119,11 +120,11 @@ class Repartitioner:
         await self._agent.refreshed()
         return subject_of(self._agent, vendor)
 
-    async def _judge(self, vendor: str, turn: LayoutChange | None = None) -> None:
+    async def _judge(self, vendor: str, waited: LayoutChange | None = None) -> None:
         """With `turn`, that change has waited for its turn, and is planned again now that it has it."""
         agent, subject = self._agent, await self._fresh_subject(vendor)
         asked = subject and subject.verdicts.layout
-        if not (subject and asked and asked.can_check) or agent.memory.boot.relayout != turn:
+        if not (subject and asked and asked.can_check) or agent.memory.boot.relayout != waited:
             return
         basis, request = self._basis(subject.verdicts), self._request(subject.verdicts)
         found = await assess(subject, asked.name, subject.config.maintenance)
@@ -132,9 +133,9 @@ class Repartitioner:
             return
         may_pass = found.unread or (found.plan.objections and not found.impossible)
         self._judged[vendor] = basis, time.monotonic() + _RETRY if may_pass else float("inf")
-        takes_turn = turn is not None or (found.disturbs and agent.cluster is not None)
+        takes_turn = waited is not None or (found.disturbs and agent.cluster is not None)
         record = await self._recorder(subject, found, subject.config.maintenance, takes_turn=takes_turn)
-        await agent.commit(partial(record, has_turn=turn is not None))
+        await agent.commit(partial(record, has_lease=waited is not None))
 
     async def _recorder(
         self, subject: Subject, found: Assessment, options: ReloadOptions, *, takes_turn: bool
@@ -179,8 +180,8 @@ class Repartitioner:
         """The journal as it is to be next. None: it has been written anew."""
         agent = self._agent
         if change.step == "turn":
-            turns = turns_of(agent)
-            if turns and (reason := await in_thread(turns.take)):
+            leases = leases_of(agent)
+            if leases and (reason := await in_thread(leases.take)):
                 return replace(change, progress=reason)
             await self._judge(change.vendor, change)
             return None if agent.memory.boot.relayout != change else change
@@ -220,17 +221,17 @@ class Repartitioner:
         """On a task of its own, since one step may take longer than a Lease lasts."""
         agent = self._agent
         while True:
-            await agent.cycles.until(lambda: turns_of(agent) and journal.lease_duty(agent.memory))
-            duty, turns = journal.lease_duty(agent.memory), turns_of(agent)
+            await agent.cycles.until(lambda: leases_of(agent) and journal.lease_duty(agent.memory))
+            duty, leases = journal.lease_duty(agent.memory), leases_of(agent)
             assert duty
-            assert turns
+            assert leases
             seconds = _POLL
             with suppress(ApiError):
                 try:
                     if duty.action == "give-up":
-                        await in_thread(partial(turns.give_up, even_if_failed=duty.was_marked))
+                        await in_thread(partial(leases.give_up, even_if_failed=duty.was_marked))
                     else:
-                        await in_thread(partial(turns.renew, duty.failure))
+                        await in_thread(partial(leases.renew, duty.failure))
                 except ApiError as error:
                     if error.status not in (403, 404):  # a role without Leases has none to give up
                         raise

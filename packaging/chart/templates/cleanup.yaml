@@ -119,13 +119,13 @@ metadata:
     helm.sh/hook-weight: "1"
 spec:
   backoffLimit: 0
-  # A pod that could not start must not do so much later, and sweep a new installation away.
+  # A pod that could not start must not do so much later, and clean a new installation away.
   activeDeadlineSeconds: {{ add .Values.cleanup.timeoutSeconds 300 }}
   # Helm leaves a Job that failed, and its log names the nodes that are not clean.
   ttlSecondsAfterFinished: 86400
   template:
     metadata:
-      labels: {{- include "accelnode.selector" (list . "sweep") | nindent 8 }}
+      labels: {{- include "accelnode.selector" (list . "cleanup-nodes") | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
       {{- include "accelnode.pod" . | nindent 6 }}
@@ -154,11 +154,11 @@ spec:
         {{- end }}
         {{- end }}
       containers:
-        - name: sweep
+        - name: cleanup-nodes
           {{- include "accelnode.agentImage" . | nindent 10 }}
           args:
-            - sweep
-            - /etc/sweep/pod.json
+            - cleanup-nodes
+            - /etc/cleanup/pod.json
             - --timeout={{ int .Values.cleanup.timeoutSeconds }}
             - {{ printf "--selector=%s" (.Values.cleanup.selector | default (join "," $terms)) | quote }}
           terminationMessagePolicy: FallbackToLogsOnError
@@ -169,7 +169,7 @@ spec:
             capabilities: {drop: [ALL]}
           resources: {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts:
-            - {name: pod, mountPath: /etc/sweep, readOnly: true}
+            - {name: pod, mountPath: /etc/cleanup, readOnly: true}
       volumes:
         - name: pod
           configMap: {name: {{ $name }}}

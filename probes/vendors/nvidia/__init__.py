@@ -1,5 +1,1 @@
 """NVIDIA's GPUs and NVSwitches."""
-
-from probes.moved import moved
-
-__getattr__ = moved(f"{__name__}.reader", "Reader")

@@ -4,10 +4,10 @@ import asyncio
 import sys
 from pathlib import Path
 
-from agent.concurrency import Broadcast
+from agent.allocation.offer import Offer, OfferedDevice
+from agent.concurrency.tasks import Broadcast
 from agent.kubelet.endpoint import Endpoint
 from agent.kubelet.wire import call, device_plugin
-from agent.offer import Offer, OfferedDevice
 
 DIRECTORY = Path("/var/lib/kubelet/device-plugins")
 DEVICES = [OfferedDevice(f"id{index}", True, nodes=(path,)) for index, path in enumerate(sys.argv[2:])]

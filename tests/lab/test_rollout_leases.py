@@ -9,9 +9,9 @@ import json
 
 import pytest
 
-from agent.cluster.turns import Turns
-from agent.config import MaintenanceConfig
-from tests.lab.machine import soon, turns
+from agent.cluster.reload_leases import ReloadLeases
+from agent.configuration.schema import MaintenanceConfig
+from tests.lab.machine import becomes, soon
 
 DRIVERS = {
     "one": ("cabc", "1200", "cambricon_drv"),
@@ -62,7 +62,7 @@ def fleet(agentless, cluster):
                 f"systemd-run --unit {name} /opt/accelnode/bin/accelnode run --config /tmp/{name}/config.yaml"
             )
         for name in DRIVERS:
-            turns(lambda name=name: cluster.labels(name).get("accelnode.io/acme.wait"), "false")
+            becomes(lambda name=name: cluster.labels(name).get("accelnode.io/acme.wait"), "false")
         yield agentless
     finally:
         for name in DRIVERS:
@@ -116,14 +116,14 @@ def test_silence_or_a_cancelled_reload_stops_the_rest_and_cancel_calls_them_off(
     (first,) = soon(lambda: cordoned(cluster))
     others = sorted(DRIVERS.keys() - {first})
     for name in DRIVERS:
-        says(name, "to end" if name == first else "other nodes have their turn")
+        says(name, "to end" if name == first else "other nodes hold the Leases")
     fleet.sh(f"systemctl kill --signal STOP {first}")
-    turns(stops, [f"{first} has fallen silent during its turn"])
+    becomes(stops, [f"{first} has let its Lease expire"])
     says(others[0], f"{first} has fallen silent")
     fleet.sh(f"systemctl kill --signal CONT {first}")
     fleet.tell("/cancel-reload", f"/tmp/{first}")
     says(others[0], f"{first} failed (it was cancelled)")
-    turns(lambda: cordoned(cluster), [])
+    becomes(lambda: cordoned(cluster), [])
 
     assert json.loads(cluster.plugin("rollout", "cancel", "acme", "-o", "json").stdout)["calledOff"] == others
     for name in others:
@@ -133,9 +133,9 @@ def test_silence_or_a_cancelled_reload_stops_the_rest_and_cancel_calls_them_off(
 
 def test_as_many_nodes_go_at_once_as_are_allowed(cluster):
     api, config = cluster.api(cluster.tokens["accelnode"]), MaintenanceConfig(max_parallel=2)
-    first, second, third = (Turns(api, name, config) for name in ("first", "second", "third"))
+    first, second, third = (ReloadLeases(api, name, config) for name in ("first", "second", "third"))
     try:
-        assert [each.take() for each in (first, second, third)] == [None, None, "other nodes have their turn"]
+        assert [each.take() for each in (first, second, third)] == [None, None, "other nodes hold the Leases"]
         first.give_up()
         assert third.take() is None
         third.give_up()

@@ -1,21 +1,11 @@
-"""The few pieces that the daemon's tasks share."""
+"""How the daemon's tasks wait: for an event, for each other, and between attempts."""
 
 from __future__ import annotations
 
 import asyncio
 import random
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import Any, TypeVar
-
-from probes.slow_reads import start_thread
-
-T = TypeVar("T")
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    """Like asyncio.to_thread, but work that is stuck in a driver or a socket does not hold up exit."""
-    return await asyncio.wrap_future(start_thread(work))
+from typing import Any
 
 
 async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
@@ -40,11 +30,6 @@ async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
         # A failed task that stays here is in a cycle with its traceback, which may hold a connection open.
         while tasks:
             tasks.pop().cancel()
-
-
-def from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
-    with suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(callback)
 
 
 def backoff(failures: int, longest: float) -> float:

@@ -17,13 +17,13 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.concurrency import in_thread
+from agent.allocation.offer import DRA_DRIVER, OWN_PREFIX
+from agent.concurrency.threads import in_thread
+from agent.configuration.settings import KubeletPaths
 from agent.kubelet.cri import ask_runtime
 from agent.kubelet.deadline import in_time
 from agent.kubelet.presence import KUBELET_SOCKET as KUBELET_SOCKET
 from agent.kubelet.wire import call, device_plugin, pod_resources
-from agent.offer import DRA_DRIVER, OWN_PREFIX
-from agent.settings import KubeletPaths
 from agent.state import Holding, KubeletFacts
 from probes.cgroups import pod_cgroups
 from probes.processes import read_process
@@ -89,7 +89,9 @@ def locate(paths: KubeletPaths, host: HostRoot) -> KubeletPaths:
     return in_time(("kubelet's root", paths.device_plugins), search) or paths
 
 
-async def look(paths: KubeletPaths, host: HostRoot, runtime_socket: str | None = None) -> KubeletFacts:
+async def scan_kubelet(
+    paths: KubeletPaths, host: HostRoot, runtime_socket: str | None = None
+) -> KubeletFacts:
     seen = await ask_kubelet(paths, host)
     return replace(seen, runtime=await ask_runtime(host, runtime_socket)) if seen.present else seen
 

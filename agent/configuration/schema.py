@@ -7,11 +7,11 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from agent import hami
+from agent.allocation import hami
 from agent.configuration.expect import CheckConfig, Expect, check_expected_vendors
 from agent.configuration.layouts import LayoutsConfig
 from agent.configuration.ownership import Claim, claims
-from agent.pools import RdmaConfig
+from agent.configuration.rdma_pools import RdmaConfig
 from probes.devices import SiteFacts
 from probes.document import Deferred, Document, Section, shaped, shortened, suggest
 from probes.fault_rules import FaultCode, FaultSeverity

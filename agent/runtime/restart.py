@@ -13,9 +13,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from agent.concurrency import in_thread
+from agent.concurrency.threads import in_thread
 from agent.runtime.documents import ConfigFile
-from agent.runtime.journal import Journal, Trial, digest, write
+from agent.runtime.journal import Journal, PendingRestart, digest, write
 from agent.runtime.plan import Plan
 from agent.runtime.wanted import RefusedError, Wanted
 from modules.command import Completed
@@ -64,36 +64,36 @@ async def begin(host: HostRoot, journal: Journal, name: str, plan: Plan, wanted:
     await check_unit(host, name)
     # An earlier edit that still waits for its restart is on trial too.
     waiting = [each for each in journal.record.changes[-1:] if each.after == digest(plan.after.data)]
-    trial = Trial(name, wanted, mark, waiting[0] if waiting else None)
+    pending = PendingRestart(name, wanted, mark, waiting[0] if waiting else None)
     if plan.edits:
-        await in_thread(lambda: journal.apply(host, name, plan, trial))
+        await in_thread(lambda: journal.write(host, name, plan, pending))
     else:
-        journal.save(trial=trial)
+        journal.save(trial=pending)
 
 
 async def conclude(host: HostRoot, journal: Journal, ask: Ask) -> Verdict | None:
     """Takes the journal's trial to its end. None: there is none, or it never touched the file."""
-    if not (trial := journal.record.trial):
+    if not (pending := journal.record.trial):
         return None
-    if trial.failure is None:
-        change = trial.change
+    if pending.failure is None:
+        change = pending.change
         unwritten = change and digest(ConfigFile.read(host, change.path, change.syntax).data) == change.before
-        if change and unwritten and not trial.restarts:
+        if change and unwritten and not pending.restarts:
             journal.forget([change])
             journal.save(trial=None)
             return None
-        outcome = await _try(host, journal, trial, ask)
+        outcome = await _try(host, journal, pending, ask)
         if isinstance(outcome, Runtime):
             failures = {
-                key: each for key, each in journal.record.failures.items() if key != trial.fingerprint
+                key: each for key, each in journal.record.failures.items() if key != pending.fingerprint
             }
             journal.save(trial=None, failures=failures)
-            return configured(outcome, trial.wanted)
+            return configured(outcome, pending.wanted)
         log.error("%s", outcome)
-        journal.save(trial=(trial := replace(trial, failure=outcome, restarts=0)))
-    verdict = await _go_back(host, journal, trial, ask)
-    failures = dict([*journal.record.failures.items(), (trial.fingerprint, verdict)][-_MAX_FAILURES:])
-    changes = tuple(each for each in journal.record.changes if each != trial.change)
+        journal.save(trial=(pending := replace(pending, failure=outcome, restarts=0)))
+    verdict = await _go_back(host, journal, pending, ask)
+    failures = dict([*journal.record.failures.items(), (pending.fingerprint, verdict)][-_MAX_FAILURES:])
+    changes = tuple(each for each in journal.record.changes if each != pending.change)
     journal.save(trial=None, failures=failures, changes=changes)
     return verdict
 
@@ -108,32 +108,36 @@ async def restart(host: HostRoot, name: str, ask: Ask) -> Runtime | str:
     return await _answer(ask) or f"{name} did not answer within {_ANSWER_SECONDS:.0f} s of its restart"
 
 
-async def _try(host: HostRoot, journal: Journal, trial: Trial, ask: Ask) -> Runtime | str:
-    outcome: Runtime | str = f"{trial.runtime} did not answer after its restart"
-    if trial.restarts:
+async def _try(host: HostRoot, journal: Journal, pending: PendingRestart, ask: Ask) -> Runtime | str:
+    outcome: Runtime | str = f"{pending.runtime} did not answer after its restart"
+    if pending.restarts:
         outcome = await _answer(ask) or outcome
-    if trial.restarts < _MAX_RESTARTS and not (isinstance(outcome, Runtime) and trial.wanted.met_by(outcome)):
-        journal.save(trial=replace(trial, restarts=trial.restarts + 1))
-        outcome = await restart(host, trial.runtime, ask)
-    if isinstance(outcome, Runtime) and trial.wanted.met_by(outcome) is False:
-        return f"{trial.runtime} came back, but not with {trial.wanted}"
+    if pending.restarts < _MAX_RESTARTS and not (
+        isinstance(outcome, Runtime) and pending.wanted.met_by(outcome)
+    ):
+        journal.save(trial=replace(pending, restarts=pending.restarts + 1))
+        outcome = await restart(host, pending.runtime, ask)
+    if isinstance(outcome, Runtime) and pending.wanted.met_by(outcome) is False:
+        return f"{pending.runtime} came back, but not with {pending.wanted}"
     return outcome
 
 
-async def _go_back(host: HostRoot, journal: Journal, trial: Trial, ask: Ask) -> Verdict:
-    remedy = retry_remedy(trial.runtime)
-    if not (change := trial.change):
-        return failed("runtime-restart-failed", f"{trial.failure}; its file was not edited", remedy)
+async def _go_back(host: HostRoot, journal: Journal, pending: PendingRestart, ask: Ask) -> Verdict:
+    remedy = retry_remedy(pending.runtime)
+    if not (change := pending.change):
+        return failed("runtime-restart-failed", f"{pending.failure}; its file was not edited", remedy)
     await in_thread(lambda: write(host, journal.reversal(host, [change])[0]))
-    if trial.restarts < _MAX_RESTARTS:
-        journal.save(trial=replace(trial, restarts=trial.restarts + 1))
-        back = isinstance(await restart(host, trial.runtime, ask), Runtime)
+    if pending.restarts < _MAX_RESTARTS:
+        journal.save(trial=replace(pending, restarts=pending.restarts + 1))
+        back = isinstance(await restart(host, pending.runtime, ask), Runtime)
     else:
         back = await _answer(ask) is not None
     if back:
-        return failed("runtime-rolled-back", f"{trial.failure}; {change.path} was restored", remedy)
-    message = f"{trial.failure}; {change.path} was restored, but {trial.runtime} did not come back on that"
-    return failed("runtime-down", message, f"No pod can start here. See `journalctl -u {trial.runtime}`.")
+        return failed("runtime-rolled-back", f"{pending.failure}; {change.path} was restored", remedy)
+    message = (
+        f"{pending.failure}; {change.path} was restored, but {pending.runtime} did not come back on that"
+    )
+    return failed("runtime-down", message, f"No pod can start here. See `journalctl -u {pending.runtime}`.")
 
 
 async def _answer(ask: Ask) -> Runtime | None:

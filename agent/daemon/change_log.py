@@ -19,7 +19,7 @@ def _level(change: Change) -> int:
     return logging.DEBUG if on_the_way else logging.INFO
 
 
-def log_news(before: NodeState | None, state: NodeState, changes: Iterable[Change]) -> None:
+def log_changes(before: NodeState | None, state: NodeState, changes: Iterable[Change]) -> None:
     if before is None:  # a restart changes nothing, but its log should say where things stand
         changes = [Change(name, verdict, None) for name, verdict in state.components.items()]
         if not state.vendors:

@@ -1,4 +1,4 @@
-"""`accelnode sweep`, which the Helm chart runs after it is uninstalled."""
+"""`accelnode cleanup-nodes`, which the Helm chart runs after it is uninstalled."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ import msgspec
 from agent.cli.options import option
 from agent.cli.render_layout import print_error
 from agent.cluster.api import Api, ApiError
-from agent.cluster.sweep import PodTemplate, run_everywhere
+from agent.cluster.cleanup_pods import PodTemplate, run_everywhere
 from probes.document import DocumentError
 from probes.text_files import MAX_BYTES, check_size, read_bounded, text_of
 
 _STRING_OR_NO_BREAK_SPACE = re.compile(r'("(?:[^"\\]|\\.)*"?)|\xa0')
 
 
-@click.command(hidden=True)
+@click.command("cleanup-nodes", hidden=True)
 @click.argument("template", type=click.Path(path_type=Path))
 @option("--kubeconfig", metavar="FILE", type=click.Path(path_type=Path), help="[default: the pod's account]")
 @option("--selector", metavar="LABELS", default="", help="Only the Nodes that match, such as pool=a.")
 @option("--timeout", metavar="SECONDS", type=click.IntRange(min=1), default=240, show_default=True)
-def sweep(template: Path, kubeconfig: Path | None, selector: str, timeout: int) -> int:
+def cleanup_nodes(template: Path, kubeconfig: Path | None, selector: str, timeout: int) -> int:
     """Run the pod in TEMPLATE, a JSON file, once on each Node that has our labels."""
     pod = _read_template(template)
     try:

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from msgspec.structs import replace
 
-from agent.config import ReloadOptions
+from agent.configuration.schema import ReloadOptions
 from agent.fleet.summary import Trouble
 from modules.history import ModuleHistory
 from modules.verdict import Verdict

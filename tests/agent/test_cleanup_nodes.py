@@ -1,13 +1,13 @@
-"""The sweep, against an API server that pages, refuses and loses answers."""
+"""`cleanup-nodes`, against an API server that pages, refuses and loses answers."""
 
 import pytest
 
-from agent.cli.sweep import sweep as command
-from agent.cluster import sweep
+from agent.cli.cleanup_nodes import cleanup_nodes as command
+from agent.cluster import cleanup_pods
 from agent.cluster.api import ApiError
 from probes.document import DocumentError
 
-TEMPLATE = sweep.PodTemplate("cleanup", "ns", {}, {})
+TEMPLATE = cleanup_pods.PodTemplate("cleanup", "ns", {}, {})
 SUCCEEDED = {"phase": "Succeeded"}
 
 
@@ -29,7 +29,7 @@ class Server:
         self.sent = []
 
     def request(self, method, path, query=None, body=None):
-        self.sent.append((method, sweep.time.now))
+        self.sent.append((method, cleanup_pods.time.now))
         error = self.errors[method].pop(0) if self.errors.get(method) else None
         if error and error.status:
             raise error
@@ -58,11 +58,11 @@ class Server:
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    monkeypatch.setattr(sweep, "time", Clock())
+    monkeypatch.setattr(cleanup_pods, "time", Clock())
 
 
 def run(server):
-    result = sweep.run_everywhere(server, TEMPLATE, "", 30)
+    result = cleanup_pods.run_everywhere(server, TEMPLATE, "", 30)
     assert server.pods == {}
     return result
 

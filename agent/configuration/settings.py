@@ -15,17 +15,17 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.config import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
+from agent.allocation.hami import limiter_files
 from agent.configuration.by_node import ByNode
 from agent.configuration.groups import read_groups
 from agent.configuration.ownership import in_effect
 from agent.configuration.plugin_configs import read_plugin_configs
+from agent.configuration.rdma_pools import read_shared_config
+from agent.configuration.schema import DEFAULT_USAGE_DIR, Config, MonitorsConfig, check_against_profiles
 from agent.configuration.snapshot_paths import without_host_paths
 from agent.configuration.text import ConfigText, kept_copy, read_at_start, read_text
 from agent.fleet.keys import NAME_PATTERN
-from agent.hami import limiter_files
-from agent.memory import NodeChoice
-from agent.pools import read_shared_config
+from agent.persistence.memory import NodeChoice
 from agent.snapshot.context import CONFIG, TOPOLOGY
 from probes.document import Document, DocumentError
 from probes.nccl_topology import StatedPlace, read_topology_file

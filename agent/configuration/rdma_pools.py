@@ -27,7 +27,7 @@ _SURROGATES = re.compile(
     r"\\u((?i:d[89ab][0-9a-f]{2}))\\u((?i:d[c-f][0-9a-f]{2}))|\\u(?i:d[89a-f][0-9a-f]{2})|\\\\"
 )
 
-Seats = Annotated[int, Meta(ge=0, le=10_000)]
+PoolSize = Annotated[int, Meta(ge=0, le=10_000)]
 
 
 class Selectors(Section, frozen=True, omit_defaults=True):
@@ -77,7 +77,7 @@ def _names(values: tuple[str, ...]) -> list[str]:
 
 class SharedPool(Section, frozen=True):
     resource_name: ResourceName
-    replicas: Seats = 63
+    replicas: PoolSize = 63
     selectors: Selectors = Selectors()
 
 
@@ -103,7 +103,7 @@ class RdmaConfig(Section, frozen=True):
 
 class _Entry(Section, frozen=True):
     resource_name: Annotated[str, shaped(r"(?a)\w{1,63}", "a name of letters, digits and underscores")]
-    rdma_hca_max: Seats
+    rdma_hca_max: PoolSize
     resource_prefix: str = ""
     selectors: Selectors = Selectors()
     devices: tuple[str, ...] = ()

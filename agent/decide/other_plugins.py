@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from agent.config import Config
-from agent.decide.hami import displaced
-from agent.decide.offers import Stock
+from agent.configuration.schema import Config
+from agent.decide.hami import displaced_by
+from agent.decide.offers import OfferGroup
 from agent.state import KubeletFacts
 from modules.verdict import Verdict, skipped, waiting
 from probes.globs import matches
@@ -16,7 +16,7 @@ from probes.globs import matches
 _HAMI_PATIENCE = 15.0  # that plugin was an intruder, and not the resource's rightful owner
 
 
-class Rivals(Struct):
+class OtherPlugins(Struct):
     config: Config
     now: float
     known: dict[str, str]  # resource -> the plugin that it is left to
@@ -24,14 +24,14 @@ class Rivals(Struct):
     gone: dict[str, float] = {}  # resource -> since when its rival has been away
     deadlines: list[float] = []
 
-    def left_to(self, vendor: str, stock: Stock, kubelet: KubeletFacts) -> Verdict | None:
+    def verdict_on(self, vendor: str, group: OfferGroup, kubelet: KubeletFacts) -> Verdict | None:
         """A resource is taken back only after an absence during which the kubelet ran."""
-        resource, seen = stock.resource.name, _find_rival(stock, kubelet)
-        hami, take_over = any(offer.assigned for offer in stock.offers), self.config.vendor(vendor).take_over
+        resource, seen = group.resource.name, _find_other_plugin(group, kubelet)
+        hami, take_over = any(offer.assigned for offer in group.offers), self.config.vendor(vendor).take_over
         if seen and (hami or not take_over):
             self.known[resource] = seen
             return (
-                displaced(resource, seen)
+                displaced_by(resource, seen)
                 if hami
                 else skipped("other-plugin", f"{resource} is left to {seen}")
             )
@@ -55,7 +55,7 @@ class Rivals(Struct):
         )
 
 
-def _find_rival(stock: Stock, kubelet: KubeletFacts) -> str | None:
+def _find_other_plugin(group: OfferGroup, kubelet: KubeletFacts) -> str | None:
     """Describes another live plugin of these cards.
 
     A plugin cannot be asked its resource, and a second ListAndWatch steals health events from some,
@@ -65,7 +65,7 @@ def _find_rival(stock: Stock, kubelet: KubeletFacts) -> str | None:
     def describe(path: str) -> str:
         return f"{kubelet.listeners.get(path, 'the plugin')} at {path}"
 
-    resource = stock.resource
+    resource = group.resource
     domain, _, short = resource.name.partition("/")
     patterns = (*resource.rival_sockets, f"{short}.sock", f"{domain}[-_]{short}*")
     for path in kubelet.other_sockets:
@@ -73,7 +73,7 @@ def _find_rival(stock: Stock, kubelet: KubeletFacts) -> str | None:
             return describe(path)
     if not kubelet.other_sockets:
         return None
-    offered = {offer.resource: offer.devices for offer in stock.offers}
+    offered = {offer.resource: offer.devices for offer in group.offers}
     counted = kubelet.checkpointed if kubelet.allocatable is None else kubelet.allocatable
     for name, ids in sorted(counted.items()):
         # The kubelet counts nothing of ours while we have no stream; its checkpoint may.

@@ -13,7 +13,7 @@ from msgspec import Struct
 from agent.cluster.api import Api, ApiError, Json
 from agent.cluster.backoff import LONGEST_BACKOFF
 from agent.cluster.errors import printable
-from agent.config import MaintenanceConfig
+from agent.configuration.schema import MaintenanceConfig
 from agent.fleet.keys import LEASE_FAILED, LEASE_LABEL
 from agent.fleet.leases import TIME, failure_of, holder, trouble
 from probes.utf8 import cut_to_bytes
@@ -21,7 +21,7 @@ from probes.utf8 import cut_to_bytes
 _FAILURE_BYTES = 1024
 
 
-class Turns(Struct, frozen=True):
+class ReloadLeases(Struct, frozen=True):
     """Every call blocks, and may raise ApiError."""
 
     api: Api
@@ -54,7 +54,7 @@ class Turns(Struct, frozen=True):
             except ApiError as error:
                 if error.status != 409:
                     raise
-        return "other nodes have their turn"
+        return "other nodes hold the Leases"
 
     def renew(self, failure: str | None = None) -> None:
         """A `Retry-After` may outlast the Lease, so none delays the next renewal."""

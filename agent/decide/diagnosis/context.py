@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from agent.config import Config
+from agent.configuration.schema import Config
 from agent.decide.delivery import Delivery
-from agent.memory import Exercised, Memory, NodeChoice
-from agent.state import KubeletFacts, LogNews, VendorState
+from agent.persistence.memory import Exercised, Memory, NodeChoice
+from agent.state import KubeletFacts, LogBatch, VendorState
 from modules.plan import Step
 from modules.policy import Policy
 from modules.verdict import Verdict
@@ -22,7 +22,7 @@ from probes.vendors.profiles import Note
 _NO_LINK = ("Polling", "Disabled")  # as InfiniBand and as Ethernet show an empty cage
 
 
-class Case(Struct, frozen=True):
+class Context(Struct, frozen=True):
     facts: HostFacts
     config: Config
     policy: Policy
@@ -32,7 +32,7 @@ class Case(Struct, frozen=True):
     kubelet: KubeletFacts | None
     memory: Memory
     missing: Mapping[str, Mapping[str, Verdict]]
-    log: LogNews | None
+    log: LogBatch | None
     delivery: Delivery
     profiles: Sequence[Profile] = ()  # of absent vendors too; without them the file's names are not checked
     shutting_down: bool = False

@@ -84,7 +84,7 @@ def _list(api: Api, path: str, selector: str) -> Iterator[Json]:
 
 
 class _Pods:
-    """One sweep's pods. Each has a fixed name, so a request whose answer was lost can be repeated."""
+    """The pods of one cleanup. Each has a fixed name, so a request whose answer was lost can be repeated."""
 
     def __init__(self, api: Api, backoff: Backoff, template: PodTemplate, nodes: list[str]) -> None:
         self._api = api

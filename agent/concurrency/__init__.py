@@ -1,0 +1,1 @@
+"""The asyncio and thread helpers that the daemon's tasks share."""

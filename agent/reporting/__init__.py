@@ -1,0 +1,1 @@
+"""What people and their programs read: the JSON of the commands and of /status, and the log."""
