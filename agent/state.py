@@ -134,6 +134,7 @@ class ResourceVerdict(Struct, frozen=True):
     allocatable: bool | None
     step: FailingStep | None
     message: str
+    kubelet: Literal["absent", "not-asked"] | None = None  # if that is all that is wrong or unknown
 
 
 class Diagnosis(Struct, frozen=True):
@@ -162,7 +163,7 @@ class Change(Struct, frozen=True):
             return any(each and each.state == "failed" for each in (self.verdict, self.before))
         if self.verdict.state == "waiting":
             was_ready = self.before is not None and self.before.state == "ready"
-            return was_ready and self.verdict.reason not in ("reloading", "repartitioning")
+            return was_ready and not self.verdict.because("reloading", "repartitioning")
         return (
             self.verdict.state != "skipped"
             or self.before is not None
@@ -199,6 +200,7 @@ class NodeState(Struct, frozen=True):
     node_group: str | None = None
     links: Mapping[str, int] = {}  # by address, the links to other cards that are up
     checks_due: tuple[str, ...] = ()  # vendors that the agent has yet to check by itself
+    other_plugins: Mapping[str, str] = {}  # by resource, the other plugin that has it or last had it
 
     @property
     def annotations(self) -> dict[str, str]:

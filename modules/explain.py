@@ -9,13 +9,14 @@ from itertools import takewhile
 from msgspec.structs import replace
 
 from modules.modprobe import Attempt, Load
+from modules.reasons import Reason
 from modules.verdict import Verdict, failed
 from probes.kernel import module_name
 from probes.vendors import files_named
 from probes.vendors.rdma_stacks import RDMA_STACKS
 
 # Trying again changes nothing until a module file, its options or the RDMA stack has changed.
-HOPELESS = frozenset(
+HOPELESS: frozenset[Reason] = frozenset(
     {
         *("not-installed", "not-root", "not-permitted", "unsigned", "bad-parameter", "wrong-format"),
         *("built-without-peer-api", "peer-api-missing", "rdma-stack-mismatch", "symbol-mismatch"),

@@ -87,7 +87,7 @@ def note_attempt(history: History, attempt: Attempt, now: float) -> History:
     verdict = explain(attempt)
     count = past.failure.count + 1 if past.failure and past.failure.circumstances == load.circumstances else 1
     delay = min(FIRST_RETRY * 2 ** min(count - 1, 16), LAST_RETRY)
-    failure = Failure(verdict, count, None if verdict.reason in HOPELESS else now + delay, load.circumstances)
+    failure = Failure(verdict, count, None if verdict.because(*HOPELESS) else now + delay, load.circumstances)
     return {**history, load.module: replace(past, failure=failure)}
 
 

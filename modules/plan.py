@@ -13,6 +13,7 @@ from modules.explain import never_permitted, not_installed, peer_api_missing
 from modules.history import REMOVAL_LIMIT, Failure, History, ModuleHistory
 from modules.modprobe import Load
 from modules.policy import Policy, held, installer_at_work, keeps_off, left_alone, opted_out, paused
+from modules.reasons import as_reason
 from modules.verdict import Verdict, failed, ready, skipped, waiting
 from probes.facts import HostFacts, ModuleFacts, VendorFacts
 from probes.globs import matches
@@ -147,7 +148,7 @@ class _Planner(Struct, frozen=True):
             return Step(vendor.name, "optional", module.name, verdict)
         chain = [other.name for other in (*vendor.modules, module)]
         step = self._due(vendor, "optional", module, driver, chain)
-        unwanted = step.verdict.reason in ("blacklisted", "kept-out")
+        unwanted = step.verdict.because("blacklisted", "kept-out")
         return replace(step, verdict=replace(step.verdict, state="skipped")) if unwanted else step
 
     def peermem(self, vendor: VendorFacts, drivers: Mapping[str, list[Step]]) -> Step:
@@ -386,7 +387,7 @@ def _conflict(vendor: VendorFacts) -> Verdict | None:
 
 def held_by(driver: str, subject: str) -> Verdict:
     return failed(
-        f"held-by-{driver}",
+        as_reason(f"held-by-{driver}"),
         f"{driver} has taken {subject}",
         f"Add `blacklist {driver}` to /etc/modprobe.d, rebuild the initramfs and reboot.",
     )

@@ -20,10 +20,6 @@ from agent.cli.render_layout import say as say
 from agent.cli.render_layout import table as table
 from agent.cli.render_layout import warn as warn
 
-# A resource has no reason code in the JSON, so only its message tells that the kubelet is missing.
-_NO_KUBELET = "no kubelet listens at "
-_KUBELET_NOT_ASKED = "its devices are usable; the kubelet could not be asked"
-
 
 def emit(report: Json, output: str, draw: Callable[[Json], None]) -> None:
     if output == "json":
@@ -169,8 +165,8 @@ def draw_status(status: Json) -> None:
 
 def _draw_resources(resources: Sequence[Json]) -> None:
     """A missing kubelet is the same for every resource, and is usual outside Kubernetes: it is said once."""
-    absent = [each for each in resources if each["message"].startswith(_NO_KUBELET)]
-    unasked = [each for each in resources if each["message"] == _KUBELET_NOT_ASKED]
+    absent = [each for each in resources if each.get("kubelet") == "absent"]
+    unasked = [each for each in resources if each.get("kubelet") == "not-asked"]
     if others := [each for each in resources if each not in (*absent, *unasked)]:
         answers = {True: "yes", False: "no", None: "unknown"}
         rows = ((r["name"], answers[r["allocatable"]], r["step"], r["message"]) for r in others)

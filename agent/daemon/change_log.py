@@ -15,7 +15,7 @@ def _level(change: Change) -> int:
         return logging.ERROR
     if change.verdict.state == "waiting" and change.notable:
         return logging.WARNING
-    on_the_way = change.verdict.reason in ("loading", "after-driver", "no-devices", "registering", "starting")
+    on_the_way = change.verdict.because("loading", "after-driver", "no-devices", "registering", "starting")
     return logging.DEBUG if on_the_way else logging.INFO
 
 

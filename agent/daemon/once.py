@@ -141,7 +141,7 @@ def _with_registrations(seen: KubeletFacts, state: NodeState, memory: Memory) ->
             continue
         engaged.add(resource)
         if last and last.reason == "not-registered":
-            errors[resource] = last.message.partition(": ")[2]
+            errors[resource] = memory.boot.unregistered.get(resource) or "the agent's last attempt failed"
         elif (
             seen.allocatable is None
             or resource in seen.allocatable

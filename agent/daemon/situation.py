@@ -12,6 +12,7 @@ from agent.configuration.settings import Settings
 from agent.decide.node import Situation
 from agent.persistence.memory import Memory, uptime
 from agent.state import KubeletFacts, LogBatch, Sample
+from modules.reasons import Reason
 from modules.verdict import Verdict, failed, skipped, waiting
 from probes.cdi import DIRECTORIES
 from probes.facts import HostFacts
@@ -82,8 +83,8 @@ def _toolkit(settings: Settings, memory: Memory) -> Verdict | None:
     return last or waiting("starting", "no agent has asked the container runtime yet")
 
 
-def _reported(memory: Memory, component: str, *reasons: str) -> Verdict | None:
+def _reported(memory: Memory, component: str, *reasons: Reason) -> Verdict | None:
     """Of any vendor, preferring one for which the component is not skipped."""
     verdicts = (each for name, each in memory.boot.reported.items() if name.endswith(f".{component}"))
-    wanted = [each for each in verdicts if not reasons or each.reason in reasons]
+    wanted = [each for each in verdicts if not reasons or each.because(*reasons)]
     return min(wanted, key=lambda verdict: verdict.state == "skipped", default=None)

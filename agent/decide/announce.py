@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from agent.state import Change, Finding, NodeState
+from modules.reasons import as_reason
 from modules.verdict import failed
 
 _MEMORY_SECONDS = 60.0  # a finding that comes back sooner is the same one
@@ -25,7 +26,7 @@ def announce(
         if is_known or finding.code not in on_the_way:
             announced[key] = None
             if not is_known and not any(_tells(change, finding) for change in changes):
-                verdict = failed(finding.code, finding.evidence, finding.remedy)
+                verdict = failed(as_reason(finding.code), finding.evidence, finding.remedy)
                 new.append(Change(finding.subject, verdict, None, finding))
     return new, announced
 

@@ -77,7 +77,7 @@ def _after_restart(before: Verdict, verdict: Verdict) -> bool:
     if verdict.reason == "starting":
         return before.state != "waiting"
     was_served = before.done and before.reason != "no-kubelet"
-    return was_served and verdict.reason in ("registering", "no-kubelet", "other-plugin-away")
+    return was_served and verdict.because("registering", "no-kubelet", "other-plugin-away")
 
 
 def _not_checked_yet(name: str, before: Verdict, current: Mapping[str, Verdict]) -> bool:

@@ -232,7 +232,9 @@ def with_lost_ports(
     lost, health = [each for each in lost if each.device in own], state.components.get("health")
     if not lost or health is None or health.state == "failed":
         return state
-    verdict = summary([failed(each.code, f"{each.subject}: {each.evidence}", each.remedy) for each in lost])
+    verdict = summary(
+        [failed("rdma-port-down", f"{each.subject}: {each.evidence}", each.remedy) for each in lost]
+    )
     worked = {key.partition("/")[0] for key in memory.boot.ports}
     booting = (facts.kernel.uptime or _PORT_PATIENCE) < _PORT_PATIENCE
     if (booting and worked.isdisjoint(f.device for f in lost)) or _just_reloaded(state.name, facts, memory):

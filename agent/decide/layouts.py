@@ -10,12 +10,13 @@ from agent.configuration.schema import Config
 from agent.persistence.memory import KeptLayout, LayoutStatus, Memory, NodeChoice
 from agent.state import AskedLayout, Component, VendorState
 from modules.policy import Policy, keeps_off
+from modules.reasons import Reason
 from modules.verdict import Verdict, skipped, waiting
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.installers import is_repartitioning
 from probes.vendors import module_of
 
-REPARTITIONING = "repartitioning"
+REPARTITIONING: Reason = "repartitioning"
 _STATES = {"waiting": "pending", "ready": "success", "failed": "failed"}
 
 

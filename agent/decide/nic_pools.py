@@ -14,6 +14,7 @@ from agent.decide.ids import variables_of
 from agent.decide.offers import OfferGroup, address_variable, make_offer, socket_name
 from agent.persistence.memory import Card
 from agent.state import VendorState
+from modules.reasons import Reason
 from modules.verdict import Verdict, failed
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.named_rdma import NamedRdmaDevice
@@ -22,7 +23,7 @@ from probes.profile import Resource
 # Of all shared pools together. One pool has 10,000 at most, far below the kubelet's limit for a list.
 MAX_POOL_REPLICAS = 100_000
 # A pod that started now would do without that vendor's NICs for life.
-_ON_ITS_WAY = ("loading", "settling", "reloading", "installer-at-work")
+_ON_ITS_WAY: tuple[Reason, ...] = ("loading", "settling", "reloading", "installer-at-work")
 NO_VENDOR = "rdma"  # in the place of a vendor's name, for RDMA devices that no profile covers
 
 
@@ -79,7 +80,7 @@ def pools_of(
         resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=tuple(sockets))
         excess = _too_many() if listed > MAX_POOL_REPLICAS else None
         slots = () if excess else _slots(some, pool.replicas, _named_nodes(pool, named))
-        if any(each.state.components["driver"].reason in _ON_ITS_WAY for each in makers):
+        if any(each.state.components["driver"].because(*_ON_ITS_WAY) for each in makers):
             slots = [replace(slot, healthy=False) for slot in slots]
         yield _pool(resource, makers, some, slots, excess)
 

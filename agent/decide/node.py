@@ -167,7 +167,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair.verdict), config)
     # Their CDI specs go, with any copy that `accelnode cdi` has made under the vendor's own kind.
     removed = {name + copy: None for name in retired for copy in ("", ".compat")}
-    state = replace(state, checks_due=due, specs={**removed, **state.specs})
+    state = replace(state, checks_due=due, other_plugins=others.known, specs={**removed, **state.specs})
     times = [step.wake_at for step in steps if step.wake_at]
     times += [now + hold.until - situation.wall for hold in state.holds if hold.until]
     times += [*grace.deadlines(), *others.deadlines, *health.deadlines(memory)]
@@ -183,6 +183,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
             troubles=kept,
             to_repair=repair.named,
             doubted=repair.doubted,
+            unregistered=_registration_errors(state, kubelet),
         ),
         actions={
             v.name: possible_actions(v, _steps_of(v, steps), policy) for v in current.vendors if facts.live
@@ -191,6 +192,12 @@ def decide(situation: Situation, memory: Memory) -> Decision:
         rivals_gone=others.gone,
         wake_at=min((time for time in times if time > now), default=None),
     )
+
+
+def _registration_errors(state: NodeState, kubelet: KubeletFacts | None) -> dict[str, str]:
+    errors, verdicts = kubelet.errors if kubelet else {}, (vendor.resources for vendor in state.vendors)
+    names = (name for each in verdicts for name, verdict in each.items() if verdict.because("not-registered"))
+    return {name: errors.get(name) or errors.get(kubelet.socket if kubelet else "", "") for name in names}
 
 
 def _links_up(samples: Mapping[str, Sample]) -> dict[str, int]:

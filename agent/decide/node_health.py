@@ -13,6 +13,7 @@ from agent.decide.grace import Grace
 from agent.decide.silence import NOT_ANSWERING
 from agent.fleet.summary import NodeHealth, Trouble, rank, worst
 from agent.state import Diagnosis, Finding, VendorState
+from modules.reasons import Reason
 from modules.verdict import Verdict
 from probes.utf8 import cut_to_bytes
 
@@ -20,7 +21,7 @@ _HOST = ""  # stands for the vendor of a finding that is about none
 _CERTAIN = ("card-missing", "expected-card-missing", "device-fault")
 _PATIENCE = 300.0  # for a driver that is on its way, as when its firmware starts
 _INSTALLER_PATIENCE = 1800.0  # it may have to compile the driver
-_INTERRUPTED = ("held", "reloading", "repartitioning", "installer-at-work")
+_INTERRUPTED: tuple[Reason, ...] = ("held", "reloading", "repartitioning", "installer-at-work")
 _MOST_TROUBLES = 16  # of one vendor
 _SUBJECT_BYTES, _MESSAGE_BYTES = 100, 200
 
@@ -71,13 +72,13 @@ def _is_unsettled(context: Context, vendor: VendorState, grace: Grace) -> bool:
         return grace.holds(f"{vendor.name} is installed", _INSTALLER_PATIENCE)
     if (driver and driver.state == "failed") or any(part.reason == NOT_ANSWERING for part in parts.values()):
         return False
-    on_its_way = any(part.reason not in _INTERRUPTED for part in _waiting(vendor))
+    on_its_way = any(not part.because(*_INTERRUPTED) for part in _waiting(vendor))
     return on_its_way and grace.holds(f"{vendor.name} settles", _PATIENCE)
 
 
 def _is_partly_seen(vendor: VendorState) -> bool:
     """Its library has yet to answer, or the RDMA stack is away and has taken its peer memory along."""
-    return any(part.reason in ("starting", *_INTERRUPTED) for part in _waiting(vendor))
+    return any(part.because("starting", *_INTERRUPTED) for part in _waiting(vendor))
 
 
 def _waiting(vendor: VendorState) -> Iterator[Verdict]:

@@ -13,6 +13,7 @@ from agent.decide.faults.ledger import Ledger
 from agent.decide.grace import Grace
 from agent.decide.intents import EVERY_VENDOR, is_opted_out
 from agent.state import Sample, ShownHold, VendorState
+from modules.reasons import as_reason
 from modules.verdict import Verdict, failed, ready, waiting
 from probes.fault_table import table_of
 from probes.globs import matches
@@ -66,7 +67,7 @@ def judge_repair(
     verdict = ready("no-fault", "no card is known to have a lasting fault")
     if lasting:
         reason = max((fault.reason for fault in lasting), key=REASONS.index)
-        verdict = failed(reason, "; ".join(fault.message for fault in lasting), "")
+        verdict = failed(as_reason(reason), "; ".join(fault.message for fault in lasting), "")
     return Repair(verdict, frozenset(fault.address for fault in lasting), frozenset(doubted))
 
 

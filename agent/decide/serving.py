@@ -242,11 +242,7 @@ def _awaits_pods(groups: Sequence[OfferGroup], kubelet: KubeletFacts) -> Verdict
 def _none_usable(what: str, state: VendorState) -> Verdict:
     driver = state.components["health" if state.components["driver"].done else "driver"]
     own_cause = next(
-        (
-            each.verdict
-            for each in state.devices
-            if each.verdict.reason in ("nodes-unknown", "virtual-devices")
-        ),
+        (each.verdict for each in state.devices if each.verdict.because("nodes-unknown", "virtual-devices")),
         None,
     )
     return own_cause or waiting("no-devices", f"no {what} is usable: {driver.message}")

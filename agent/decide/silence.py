@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from agent.decide.labels import is_wait_flag, vendor_of
 from agent.persistence.memory import Memory
 from agent.state import OWN_FAMILY, Finding, Labels, Severity, VendorState
+from modules.reasons import Reason
 from modules.verdict import Verdict, waiting
 from probes.facts import ESSENTIAL_PARTS, Device, HostFacts, VendorFacts
 from probes.profile import Profile
 from probes.slow_reads import Silence
 
-NOT_ANSWERING = "not-answering"
+NOT_ANSWERING: Reason = "not-answering"
 # A probe or a busy lock passes within this time. A pod that starts after it would hang in the driver.
 _PATIENCE = 5.0
 _REMEDY = "It returns when it answers. A reset or an unbind may be under way: read dmesg for hung tasks."

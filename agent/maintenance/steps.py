@@ -150,7 +150,7 @@ class Steps(Struct, frozen=True):
                 raise StepError(layout.message)
             return layout.message
         plugin = components.get("device-plugin")
-        return plugin.message if plugin and plugin.reason in ("registering", "no-devices") else None
+        return plugin.message if plugin and plugin.because("registering", "no-devices") else None
 
 
 async def write_node(subject: Subject, plan: Callable[[Node], Write | None]) -> None:

@@ -66,7 +66,7 @@ def state_metrics(state: NodeState, outputs: Mapping[str, Verdict]) -> Iterator[
         "1 while another plugin has taken a resource whose limits HAMi should enforce.",
         "resource by",
         (
-            (name, verdict.message.partition(" has taken ")[0], 1)
+            (name, state.other_plugins.get(name), 1)
             for vendor in state.vendors
             for name, verdict in vendor.resources.items()
             if verdict.reason == "displaced"

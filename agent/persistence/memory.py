@@ -231,6 +231,7 @@ class BootMemory(Section, frozen=True):
     check_error: str | None = None  # why that check could not run, until one has
     layouts: dict[str, LayoutStatus] = {}  # by vendor, where layouts are enabled
     relayout: LayoutChange | None = None
+    unregistered: dict[str, str] = {}  # by resource, why the kubelet does not have it
 
     def shifted(self, seconds: float) -> BootMemory:
         """For a clock that is `seconds` ahead of the one that it was written by."""

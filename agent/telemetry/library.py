@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from modules.channel import OUTPUT_LINES, Channel, describe_end, start_worker
 from modules.child import Child
+from modules.reasons import Reason
 from probes.readings import Readings, unchecked
 
 _CRASHING_SECONDS = 1.0
@@ -21,7 +22,7 @@ _CALL = "the library"
 
 
 class SourceError(Exception):
-    def __init__(self, reason: str, message: str, evidence: tuple[str, ...] = ()) -> None:
+    def __init__(self, reason: Reason, message: str, evidence: tuple[str, ...] = ()) -> None:
         super().__init__(message)
         self.reason = reason
         self.evidence = evidence

@@ -10,13 +10,19 @@ from agent.decide.layouts import awaits_layout
 from agent.state import Finding, Severity, VendorState
 from modules.explain import SIGN_IT
 from modules.plan import Step, unusable_rule
+from modules.reasons import Reason
 from modules.verdict import Verdict
 from modules.verify import how_to_reload
 from probes.facts import ModuleFacts, VendorFacts
 from probes.pci import DEVICES
 from probes.unknown import Unreadable
 
-_HAVE_OWN_FINDINGS = (silence.NOT_ANSWERING, "device-fault", "switch-fault", "repartitioning")
+_HAVE_OWN_FINDINGS: tuple[Reason, ...] = (
+    silence.NOT_ANSWERING,
+    "device-fault",
+    "switch-fault",
+    "repartitioning",
+)
 
 
 def diagnose(context: Context) -> Iterator[Finding]:
@@ -33,7 +39,7 @@ def diagnose(context: Context) -> Iterator[Finding]:
                 yield from_verdict(verdict, vendor.name, "warning")
         yield from _layout(context, state)
         fabric = state.components.get("fabric")
-        if fabric and fabric.reason not in ("running", "joined", "after-driver", "reloading"):
+        if fabric and not fabric.because("running", "joined", "after-driver", "reloading"):
             yield from_verdict(fabric, vendor.name)
     for path, why in context.facts.modprobe.unreadable.items() if context.facts.vendors else ():
         yield unknown(path, f"it cannot be read ({why}), so a blacklist or an option in it is not seen")
@@ -66,7 +72,7 @@ def step_finding(
     context: Context, step: Step, module: ModuleFacts | None, severity: Severity = "error"
 ) -> Finding:
     subject = step.module or step.vendor
-    if step.failure or step.verdict.reason not in ("loading", "settling"):
+    if step.failure or not step.verdict.because("loading", "settling"):
         return from_verdict(step.verdict, subject, severity)
     lockdown = context.facts.kernel.lockdown
     if lockdown and module and module.file and module.on_disk.signed is False:
@@ -94,7 +100,7 @@ def _driver(context: Context, vendor: VendorFacts, state: VendorState) -> Iterat
     if silence.silent_driver(vendor):
         return
     blocked = any(step.blocked_by for step in pending)
-    if blocked or driver.reason in ("installer-at-work", "reboot-required", "reloading"):
+    if blocked or driver.because("installer-at-work", "reboot-required", "reloading"):
         yield from_verdict(driver, vendor.name)
     elif pending:
         # A later module that is missing or forbidden is its own trouble, and not an effect of the first.
@@ -104,7 +110,7 @@ def _driver(context: Context, vendor: VendorFacts, state: VendorState) -> Iterat
     else:
         subjects: dict[Verdict, list[str]] = {}  # a shared node fails every card alike
         for each in state.devices:
-            if not each.verdict.done and each.verdict.reason not in _HAVE_OWN_FINDINGS:
+            if not each.verdict.done and not each.verdict.because(*_HAVE_OWN_FINDINGS):
                 subjects.setdefault(each.verdict, []).append(str(each.device.address))
         for verdict, addresses in subjects.items():
             yield from_verdict(verdict, addresses[0] if len(addresses) == 1 else vendor.name)

@@ -102,8 +102,8 @@ def _of_pair(context: Context, vendor: VendorFacts, pair: Pair) -> Answer:
         needed.append(peermem)
     troubles = [each for each in needed if not each.done]
     for trouble in troubles:
-        if trouble.reason not in ("unknown", NOT_ANSWERING) and facts.kernel.modules is not None:
-            not_loaded = trouble.reason in ("loading", "snapshot")
+        if not trouble.because("unknown", NOT_ANSWERING) and facts.kernel.modules is not None:
+            not_loaded = trouble.because("loading", "snapshot")
             return _broken("a module is not loaded" if not_loaded else trouble.message)
     if silent:
         return _unknown(silent.message, published_route(context.memory, vendor.name))

@@ -42,7 +42,7 @@ def diagnose(context: Context) -> Iterator[Finding]:
         yield from _both_variants(vendor)
         if step.verdict.done:
             yield from _registration(context.facts, vendor, module)
-        elif step.after in (None, *optional) and step.verdict.reason not in (
+        elif step.after in (None, *optional) and not step.verdict.because(
             "after-driver",
             "installer-at-work",
         ):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Literal
 
 from agent.allocation.offer import DRA_DRIVER
 from agent.decide.diagnosis.context import Context
 from agent.decide.diagnosis.drivers import from_verdict
 from agent.state import Finding, ResourceVerdict, VendorState
+from modules.reasons import Reason
 
-_NODE_REASONS = ("nodes-missing", "nodes-unknown", "nodes-ambiguous", "stale-node")
+_NODE_REASONS: tuple[Reason, ...] = ("nodes-missing", "nodes-unknown", "nodes-ambiguous", "stale-node")
 
 
 def judge(context: Context) -> Iterator[ResourceVerdict]:
@@ -37,18 +39,19 @@ def _verdict(context: Context, state: VendorState, name: str) -> ResourceVerdict
         first = troubles[0]
         if first.reason == "unknown":
             return verdict(None, None, first.message)
-        message = "its modules are not loaded" if first.reason in ("loading", "snapshot") else first.message
-        return verdict(False, "device-nodes" if first.reason in _NODE_REASONS else "driver", message)
+        message = "its modules are not loaded" if first.because("loading", "snapshot") else first.message
+        return verdict(False, "device-nodes" if first.because(*_NODE_REASONS) else "driver", message)
     if plugin.reason == "other-plugin":
         return verdict(None, "another-plugin", plugin.message)
-    if plugin.reason in ("other-plugin-away", "displaced"):
+    if plugin.because("other-plugin-away", "displaced"):
         return verdict(False, "another-plugin", plugin.message)
     if context.kubelet is None and plugin.reason == "no-kubelet":
-        return verdict(None, None, "its devices are usable; the kubelet could not be asked")
+        return verdict(None, None, "its devices are usable; the kubelet could not be asked", "not-asked")
     if name == DRA_DRIVER and plugin.state == "ready":
         return verdict(True, None, plugin.message)
     if offer is None or plugin.state != "ready":
-        return verdict(False, "kubelet-registration", plugin.message)
+        kubelet: Literal["absent"] | None = "absent" if plugin.because("no-kubelet") else None
+        return verdict(False, "kubelet-registration", plugin.message, kubelet)
     holdings = context.kubelet.holdings if context.kubelet else ()
     taken = {each for holding in holdings if holding.resource == name for each in holding.ids}
     free = sum(device.healthy and device.id not in taken for device in offer.devices.values())
@@ -72,8 +75,8 @@ def diagnose(context: Context, resources: Iterable[ResourceVerdict]) -> Iterator
                 "If pods cannot get it, look at that plugin. Remove it to have accelnode serve the resource."
             )
             yield Finding("other-plugin", "info", resource.name, plugin.message, remedy)
-        elif plugin.reason in ("other-plugin-away", "mode-change") or (
-            plugin.state == "failed" and plugin.reason not in _NODE_REASONS
+        elif plugin.because("other-plugin-away", "mode-change") or (
+            plugin.state == "failed" and not plugin.because(*_NODE_REASONS)
         ):
             yield from_verdict(plugin, resource.name)
     kubelet = context.kubelet
