@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection walks every module and test again
+    gc.freeze()  # otherwise each full collection walks every module and test again
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,7 +38,7 @@ def no_outside_settings(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def default_logging():
-    """A command that a test runs in this process configures logging for all of it."""
+    """Resets logging, since a command that a test runs in this process configures it globally."""
     yield
     logging.basicConfig(handlers=[logging.NullHandler()], level=logging.WARNING, force=True)
     for package in logs.PACKAGES:
@@ -52,7 +52,7 @@ def host(tmp_path):
 
 @pytest.fixture
 def short_path():
-    """A socket's path has room for 107 bytes."""
+    """A temporary directory with a short path, since a Unix socket's path has room for 107 bytes."""
     with tempfile.TemporaryDirectory() as directory:
         yield Path(directory)
 

@@ -1,4 +1,4 @@
-"""What can be said of the chart without helm. The rest is in tests/lab/test_chart*.py."""
+"""The chart's tests that need no helm. The rest are in tests/lab/test_chart*.py."""
 
 import runpy
 from importlib.metadata import version

@@ -1,4 +1,4 @@
-"""The manual lists everything that the code can say or be told."""
+"""The manual lists every reason, finding, key, option and metric that the code has."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A vendor is its folder: nothing else names it, and a new folder needs no other change."""
+"""A vendor's code stays in its folder: nothing else names it, and a new folder needs no other change."""
 
 import ast
 import json
@@ -14,8 +14,9 @@ from probes.vendors import PROFILE, files_named, sources
 ROOT = Path(__file__).parents[1]
 VENDORS = files_named(PROFILE)
 WORDS = "|".join((*VENDORS, *sources(), "mlx", "cuda", "dcgm_fi", "dcsm_fi"))
-NAMES = re.compile(f"(?<![a-z])(?:{WORDS})", re.IGNORECASE)  # "default" does not name efa
-# A made-up host, and released names that stand for one vendor's source.
+# The lookbehind keeps "efa" from matching in "default".
+NAMES = re.compile(f"(?<![a-z])(?:{WORDS})", re.IGNORECASE)
+# The sample host, and released names that stand for one vendor's source.
 EXEMPT = {"agent/snapshot/sample.py", "probes/released.py"}
 EXAMPLES = ("such as nvidia.com/gpu", "hardware.nvidia")
 

@@ -1,4 +1,4 @@
-"""The manual's walk from an unknown card to a pod, step by step and with its own text."""
+"""Runs the commands and profiles of docs/adding-a-vendor.md, from an unknown card to an allocation."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""The configurations that the allocation pages show are ones that the agent takes."""
+"""The agent accepts the example configurations of the allocation, RDMA and HAMi pages."""
 
 import re
 from pathlib import Path

@@ -78,7 +78,7 @@ def modules_after_a_request(kubeconfig, then=""):
     return set(subprocess.check_output([sys.executable, "-c", script, kubeconfig], text=True).split())
 
 
-def test_a_request_loads_little_of_the_client_and_the_rest_still_works(server):
+def test_a_request_imports_little_of_the_client_and_the_rest_still_works(server):
     rest = (
         "import kubernetes, multiprocessing; from kubernetes.client import ApiClient;"
         "assert isinstance(ApiClient(), ApiClient) and kubernetes.watch.Watch and multiprocessing.cpu_count()"
@@ -88,7 +88,7 @@ def test_a_request_loads_little_of_the_client_and_the_rest_still_works(server):
     assert not modules & {"pydantic", "requests", "websocket", "oauthlib.oauth2.rfc6749", "zipfile"}
 
 
-def test_an_expired_oidc_token_is_refreshed_by_the_parts_that_were_put_off(server, tmp_path):
+def test_an_expired_oidc_token_is_refreshed_through_the_deferred_imports(server, tmp_path):
     class Issuer(Handler):
         def do_GET(self):
             if "openid" not in self.path:
@@ -140,7 +140,7 @@ def test_renewing_the_client_under_a_watch_leaves_no_idle_connection(server, mon
         api.request("GET", "/api")
         monkeypatch.setattr("agent.cluster.api._CREDENTIALS_LIFETIME", -1)
         api.request("GET", "/api")
-        becomes(lambda: len(connections), 2, 10)  # the watch's, and the new client's
+        becomes(lambda: len(connections), 2, 10)  # the watch's connection and the new client's
 
 
 def test_in_cluster_credentials_are_sent(server, tmp_path, monkeypatch):
@@ -201,7 +201,7 @@ def test_a_silent_or_expired_watch_starts_over_from_a_fresh_list(server, monkeyp
     assert "resourceVersion=3" in server.paths[3]
 
 
-def test_a_watch_that_hears_nothing_ends_without_an_error(server):
+def test_a_watch_without_events_ends_without_an_error(server):
     assert list(api_of(server.kubeconfig).watch("/api", {}, silence=0.2)) == []
 
 

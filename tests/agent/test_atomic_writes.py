@@ -1,4 +1,4 @@
-"""The one writer of whole files."""
+"""Atomic file writes, which go through a temporary file (the draft) and a rename."""
 
 import errno
 import fcntl

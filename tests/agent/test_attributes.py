@@ -1,4 +1,4 @@
-"""What a profile alone can say of a card: its number, its chips, its id, its variables and its labels."""
+"""What a profile without a reader can define: a card's minor numbers, chips, id, variables and labels."""
 
 import pytest
 from hypothesis import given
@@ -157,7 +157,7 @@ def test_a_directory_of_nodes_and_another_path_in_the_container(host, acme):
     assert (first["path"], first["hostPath"]) == ("/dev/acme_ctl", "/dev/acme_ctl_docker")
 
 
-def test_ordinary_parts_count_only_when_included_and_are_not_missed_afterwards(host, acme):
+def test_opt_in_devices_count_only_when_included_and_are_not_missing_afterwards(host, acme):
     add(host, "01", 0, kind="030000")
     add(host, "02", 1, ids="1bcf:0011", modalias="pci:v00001BCFd00000011sv00001BCFsd0000400Abc12sc00i00")
     state = acme.state()
@@ -191,7 +191,7 @@ def test_slurm_gets_a_line_for_each_chip(host, acme):
     assert lines == [(("/dev/acme2",), (-1, 1)), (("/dev/acme3",), (1, -1))]
 
 
-def test_a_renamed_module_that_has_the_card_will_do(host):
+def test_all_by_modalias_accepts_a_renamed_module_that_drives_the_card(host):
     path = add(host, "01", 0)
     host.unload("acme")
     host.load("acme_next")

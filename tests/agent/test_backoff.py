@@ -1,4 +1,4 @@
-"""What goes to an API server that fails. Back-off runs on a clock of the tests' own, so nothing is timed."""
+"""Requests to a failing API server. Back-off runs on a fake clock, so no test depends on real timing."""
 
 import asyncio
 import json
@@ -45,7 +45,7 @@ WATCH_FAULTS = {
 
 
 class Clock:
-    """A sleep takes no time. The one that would pass `end` never returns."""
+    """A fake clock whose sleeps return at once. A sleep that would pass `end` never returns."""
 
     def __init__(self):
         self.now, self.end, self.ended, self.on_sleep = 0.0, math.inf, False, lambda: None
@@ -76,7 +76,8 @@ def server(tmp_path, clock):
 
 @pytest.fixture
 def cluster(server, clock, monkeypatch):
-    monkeypatch.setattr(watch, "_SHORT_WATCH", 3600)  # on a busy machine, no watch passes for a lasting one
+    # On a busy machine, a failing watch could otherwise stay open long enough to count as working.
+    monkeypatch.setattr(watch, "_SHORT_WATCH", 3600)
     for module, name in ((service, "_WRITE_SPACING"), (slices, "_SPACING"), (monitors, "_SPACING")):
         monkeypatch.setattr(module, name, 0)
     access = ClusterAccess("node", server.kubeconfig)
@@ -86,7 +87,7 @@ def cluster(server, clock, monkeypatch):
 
 
 def run(until, *jobs):
-    """Runs the jobs until `until()` is true. The limit is not a measurement."""
+    """Runs the jobs until `until()` is true. The time limit only guards against a hang."""
 
     async def main():
         tasks, give_up = [asyncio.create_task(job) for job in jobs], time.monotonic() + 30
@@ -240,7 +241,7 @@ def test_monitors_past_the_limit_are_refused_in_their_status(recording, server, 
     assert {path.stem for path in (tmp_path / "usage/team").iterdir()} == {"job-0", "job-1", "job-2", "job-5"}
 
 
-def test_late_lines_keep_their_cadence(recording, server, clock, tmp_path, monkeypatch):
+def test_late_usage_log_lines_keep_their_cadence(recording, server, clock, tmp_path, monkeypatch):
     monkeypatch.setattr(monitors, "time", SimpleNamespace(monotonic=clock))
     recording._monitors.listed([server.items["podusagemonitors"][0] | {"spec": {"speed": 10}}])
     recording._pods.listed(server.items["pods"])
@@ -366,7 +367,7 @@ def test_any_refusal_is_one_line_with_a_bounded_wait(header, body):
     assert str(error).splitlines() == [str(error)]
 
 
-def test_the_servers_words_reach_the_log_as_text(cluster, server, clock, caplog):
+def test_the_servers_message_is_escaped_and_cut_in_the_log(cluster, server, clock, caplog):
     server.fault, clock.end = lambda _: refusal(403, message="no\n\x1b[2J\ud800" + "x" * 9999), 0
     run(lambda: clock.ended, cluster.watch())
     assert caplog.messages == [f"watching the Node: no \ufffd1b[2J?{'x' * 1016} (HTTP 403)"]

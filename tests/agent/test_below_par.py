@@ -1,4 +1,4 @@
-"""A card that works, but worse than it should, is a warning that every report has."""
+"""A card that works, but worse than it should, gets a warning in every report."""
 
 import json
 import re
@@ -40,17 +40,18 @@ def codes(state):
         ),
     ],
 )
-def test_it_stays_on_offer_and_the_warning_ends_with_its_cause(gpus, readings, code):
+def test_a_degraded_card_stays_on_offer_and_the_warning_ends_with_its_cause(gpus, readings, code):
     state = cycle(gpus, samples=sampled({FIRST: readings})).state
     assert (codes(state), state.findings[0].severity) == ([(code, FIRST)], "warning")
     assert (state.offers["nvidia"].healthy, state.condition.state) == (2, "ready")
     assert [state.health_of(each) for each in state.vendors[0].devices] == ["degraded", "ok"]
-    assert codes(cycle(gpus, samples={}).state) == [(code, FIRST)]  # not read is not mended
+    # A missing sample does not clear the warning.
+    assert codes(cycle(gpus, samples={}).state) == [(code, FIRST)]
     assert codes(cycle(gpus).state) == []
 
 
 @pytest.mark.parametrize(("severity", "expected"), [("count", [True, True]), ("fatal", [False, True])])
-def test_a_user_can_silence_it_or_withdraw_for_it(gpus, severity, expected):
+def test_a_severity_can_silence_the_warning_or_withdraw_the_card(gpus, severity, expected):
     config = f"health: {{severities: {{ecc-uncorrected: {severity}}}}}"
     samples = sampled({FIRST: Readings({"ecc_uncorrected": 2})})
     assert healthy(gpus, config=config, samples=samples) == expected
@@ -89,21 +90,21 @@ def with_links(ports, ups, **traits):
         (18, [18, 0], {"fabric": "joined"}, [1]),
         (12, [8, 8, 7], {}, [2]),
         (6, [6, 6, 5], {}, [2]),
-        (12, [12, 12, 0], {}, []),  # two are bridged, and one is not
+        (12, [12, 12, 0], {}, []),  # two GPUs are bridged, and the third is not
         (12, [12, 0], {"fabric": "joined", "partitions": ""}, []),  # in MIG mode
         (12, [8, 8], {}, []),  # a model with a third of its links switched off
         (12, [0, 0], {}, []),
         (6, [4, 4, 5, 5], {}, []),  # half of a mesh of eight, in a VM
     ],
 )
-def test_links_are_compared_with_those_of_equals(host, ports, ups, traits, short):
+def test_links_are_compared_with_those_of_peers(host, ports, ups, traits, short):
     for number in range(len(ups)):
         host.add_gpu(address(number), number)
     found = codes(cycle(host, samples=with_links(ports, ups, **traits)).state)
     assert found == [("links-down", address(number)) for number in short]
 
 
-def test_links_that_were_up_are_missed(host):
+def test_links_that_were_up_and_go_down_are_reported(host):
     host.add_gpu(address(0))
     assert [len(alarms(cycle(host, samples=with_links(6, [up])).state)) for up in (4, 0, 4)] == [0, 1, 0]
 
@@ -112,7 +113,7 @@ def test_links_that_were_up_are_missed(host):
     ("links", "narrow"),
     [([(16, 16), (16, 8)], [1]), ([(2.5, 16), (16, 16)], []), ([(16, 8), (16, 8)], [])],
 )
-def test_without_its_slot_a_pcie_link_is_compared_with_its_equals(host, links, narrow):
+def test_without_its_slot_a_pcie_link_is_compared_with_its_peers(host, links, narrow):
     for number, (speed, width) in enumerate(links):
         rates = {"current_link_speed": f"{speed} GT/s", "max_link_speed": "16 GT/s", "max_link_width": 16}
         host.add_gpu(address(number), number, current_link_width=width, **rates)
@@ -128,7 +129,7 @@ def test_without_its_slot_a_pcie_link_is_compared_with_its_equals(host, links, n
         ([("200", "InfiniBand")] * 3 + [("400", "InfiniBand")], []),
     ],
 )
-def test_a_ports_rate_is_compared_with_its_equals(host, ports, slow):
+def test_a_ports_rate_is_compared_with_its_peers(host, ports, slow):
     for number, (rate, layer) in enumerate(ports):
         port = f"{host.add_nic(address(number), number)}/infiniband/mlx5_{number}/ports/1"
         host.write(f"{port}/rate", f"{rate} Gb/sec (4X NDR)")
@@ -146,13 +147,13 @@ def test_a_storage_nic_may_be_slower_than_those_of_the_gpus(pair):
 @pytest.mark.parametrize(
     ("counter", "counts", "found"),
     [
-        ("link_downed", [255, 255], []),  # of unknown age
+        ("link_downed", [255, 255], []),  # the errors are of unknown age
         ("link_downed", [0, 1], ["port-flapping"]),
-        ("link_downed", [9, 0], []),  # cleared
+        ("link_downed", [9, 0], []),  # the counter was cleared
         ("local_link_integrity_errors", [3, 4], ["port-errors"]),
         ("symbol_error", [14, 60, 100], []),
         ("symbol_error", [14, 80, 150], ["port-errors"]),
-        ("symbol_error", [9000], ["port-errors"]),  # too many for its uptime
+        ("symbol_error", [9000], ["port-errors"]),  # too many for the host's uptime
         ("port_rcv_errors", [0, 100, 200, 300], []),
         ("port_rcv_errors", [0, 200], ["port-errors"]),
     ],
@@ -179,7 +180,7 @@ def test_a_port_that_was_never_cabled_raises_nothing(pair):
     assert (alarms(state), state.condition.state, state.diagnosis.paths[0].verdict) == ([], "ready", "none")
 
 
-def test_a_port_that_a_gpu_needs_is_missed_across_a_reboot(pair):
+def test_a_down_port_that_a_gpu_needs_is_still_reported_after_a_reboot(pair):
     cycle(pair)
     unplug(pair)
     state = cycle(pair).state
@@ -191,7 +192,7 @@ def test_a_port_that_a_gpu_needs_is_missed_across_a_reboot(pair):
         assert (alarms(state), state.condition.state) == ([f"error rdma-port-down {NIC}"], condition)
 
 
-def test_a_port_that_has_lost_its_link_says_so_itself(pair):
+def test_a_down_port_is_reported_if_its_counter_shows_that_it_had_a_link(pair):
     unplug(pair)
     samples = sampled({NIC: Readings(ports={"mlx5_0/1": {"link_downed": 1}})}, "mellanox")
     assert alarms(cycle(pair, samples=samples).state) == [f"error rdma-port-down {NIC}"]

@@ -1,4 +1,4 @@
-"""When the agent asks systemd to keep the kubelet back."""
+"""When the agent delays its readiness, so that systemd holds the kubelet back until pods' devices exist."""
 
 import pytest
 from msgspec.structs import replace

@@ -83,7 +83,7 @@ def test_every_vendor_has_a_spec_that_a_strict_reader_takes(gpus):
         assert all(re.fullmatch(r"[^\W_]([-\w.:]*[^\W_])?", each) for each in devices(spec))
 
 
-def test_no_device_number_is_written_down_to_go_stale(gpus):
+def test_a_spec_holds_no_device_number_that_could_go_stale(gpus):
     gpus.write("/dev/nvidia-uvm", "509:0")
     before = specs(gpus)["nvidia"]
     gpus.write("/proc/devices", "Character devices:\n195 nvidia\n510 nvidia-uvm")

@@ -1,4 +1,4 @@
-"""The tests that act on cards: real workers on stand-in libraries. The lab has the real libibverbs."""
+"""The active checks of `accelnode check`: real workers on stand-in libraries. The lab has real libibverbs."""
 
 import asyncio
 import errno
@@ -45,7 +45,7 @@ def check(host, libraries):
 
 
 def verdicts(found):
-    """Without the rates, which depend on this machine."""
+    """Each check's result, except those of rate checks, which depend on the test machine."""
     return {key: each.result for key, each in found.items() if not each.rates}
 
 
@@ -155,7 +155,7 @@ def test_an_interrupted_check_does_not_wait_for_a_worker_that_hangs(host, librar
         ("no-dmabuf", ["pass", "skipped"], "CUDA has no DMA-BUF"),
     ],
 )
-def test_registration_alone_is_no_pass(host, check, trouble, results, said):
+def test_memory_registration_alone_is_no_pass(host, check, trouble, results, said):
     server(host, 1)
     found = check(trouble)
     assert (found["mlx5_0", "rdma-control"].result, found[FIRST, "memory"].result) == ("pass", "pass")
@@ -178,7 +178,7 @@ def test_a_route_that_the_label_promises_may_not_be_unsupported(host, check):
         ("crash", "fail"),
         ("roce link-local status=12", "unknown"),
         (f"ibv_reg_mr={errno.ENOMEM}", "unknown"),  # the limit on locked memory
-        (f"ibv_create_qp={errno.EOPNOTSUPP}", "skipped"),  # as an EFA says
+        (f"ibv_create_qp={errno.EOPNOTSUPP}", "skipped"),  # an EFA returns this error
     ],
 )
 def test_a_dead_port_is_not_blamed_on_gpudirect(host, check, trouble, result):
@@ -196,7 +196,7 @@ def test_copies_between_cards(host, check):
     assert [found[f"000{n}:03:00.0", "peer-copy"].result for n in range(3)] == ["skipped", "fail", "unknown"]
 
 
-def test_a_slow_card_fails_beside_its_equal_and_below_a_floor(host, check):
+def test_a_slow_card_fails_beside_its_peer_and_below_a_floor(host, check):
     server(host)
     expect = "expect: {vendors: [{name: nvidia, cards: [{deviceId: 20b0, count: 2, rdmaGigabits: 99999}]}]}"
     found = check(f"slow=60000@{FIRST} no-peers no-dmabuf", expect, rates=True)
@@ -222,7 +222,7 @@ def test_a_library_that_does_not_load_is_no_verdict(host, libraries):
         ([50], None, "unknown"),
     ],
 )
-def test_rates_are_judged_by_equals_and_by_expect(gigabytes, floor, results):
+def test_rates_are_judged_by_peers_and_by_expect(gigabytes, floor, results):
     expected = ExpectedCards(model="*", count=1, copy_gigabytes=floor)
     alike = [
         Measurement("copy-rate", "", ("a",), {"in": 50e9, "out": each * 1e9}, expected) for each in gigabytes
@@ -241,7 +241,7 @@ def untried(plan):
         (Holding(GPU, (uuid_of(0),)), [SECOND]),
         (Holding("nvidia.com/gpu.shared", (f"{uuid_of(1)}::3",)), [FIRST]),
         (Holding(GPU, ("7",), ("/dev/nvidia1",)), [FIRST]),
-        (Holding(GPU, ("7",)), []),  # it could be either
+        (Holding(GPU, ("7",)), []),  # an id that cannot be traced could be either card
         (Holding("example.com/fuse", ("7",)), [FIRST, SECOND]),
     ],
 )

@@ -1,4 +1,4 @@
-"""Dynamic Resource Allocation, as decisions."""
+"""What the agent decides in Dynamic Resource Allocation mode, without a kubelet or an API server."""
 
 import pytest
 from hypothesis import given
@@ -106,7 +106,8 @@ def test_the_device_plugin_waits_for_prepared_claims(host):
     state = state_of(host, "")
     assert (offered(state), state.offers.keys()) == (set(), {"mellanox"})
     assert "team/job" in state.components["nvidia.device-plugin"].message
-    assert objection(claim(GPU), {}, state.claimable, known=True) is None  # its container may restart
+    # The container of a claim that is already prepared may restart.
+    assert objection(claim(GPU), {}, state.claimable, known=True) is None
 
 
 def test_nothing_is_offered_if_the_runtime_would_ignore_the_specs(host):

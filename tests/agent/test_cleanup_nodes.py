@@ -22,7 +22,7 @@ class Clock:
 
 
 class Server:
-    """Answers a list one item at a time. `errors` are raised in turn, by method."""
+    """Lists one item a page. `errors` maps an HTTP method to the errors that its requests get, in order."""
 
     def __init__(self, statuses, **errors):
         self.statuses, self.errors, self.pods, self.created = statuses, errors, {}, 0
@@ -34,7 +34,7 @@ class Server:
         if error and error.status:
             raise error
         answer = getattr(self, method.lower())(path, query, body)
-        if error:  # carried out, and the answer lost
+        if error:  # no HTTP status: the request was carried out, but its response was lost
             raise error
         return answer
 
@@ -128,12 +128,12 @@ def test_nothing_is_sent_within_a_retry_after(method, before):
     assert server.sent[refused + 1][1] - server.sent[refused][1] >= 7
 
 
-def test_a_containers_last_words_cannot_steer_the_terminal():
+def test_terminal_escapes_in_a_termination_message_are_made_safe():
     server = Server({"a": container("Failed", terminated={"message": "\x1b[2Jgone"})})
     assert run(server)[1] == {"a": "\ufffd1b[2Jgone"}
 
 
-def test_nodes_that_cannot_be_listed_are_not_taken_for_none():
+def test_a_failure_to_list_nodes_is_an_error_and_not_an_empty_list():
     with pytest.raises(ApiError, match="forbidden"):
         run(Server({"a": SUCCEEDED}, GET=[ApiError("forbidden", 403)] * 99))
 

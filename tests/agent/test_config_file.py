@@ -1,4 +1,4 @@
-"""Following edits of the configuration, and of the file that it names."""
+"""Reloading the configuration file after an edit, and the `rdma.sharedConfig` file that it names."""
 
 import asyncio
 import os
@@ -132,7 +132,7 @@ def test_a_restart_on_the_emptied_file_keeps_the_last_good_one_too(start, file, 
 
     path.write_text("{}")
     assert refresh(second) == (True, "written")
-    path.write_text("")  # with no agent to see it
+    path.write_text("")  # emptied while no agent runs
     assert (start().verdict.reason, replicas(start())) == ("written", None)
 
 
@@ -158,7 +158,8 @@ def test_the_copy_is_found_though_the_file_named_the_state_directory(start, path
     default = path.with_name("default")
     monkeypatch.setattr("agent.configuration.settings.DEFAULT_STATE_DIR", default)
     path.write_text(f"stateDir: {path.parent}/own\n{path.read_text()}")
-    assert start(state_dir=None).settings.config_copy is None  # a snapshot stays out of the default
+    # On a snapshot, the default state directory is not used.
+    assert start(state_dir=None).settings.config_copy is None
 
     monkeypatch.setattr(HostRoot, "live", property(lambda _: True, lambda *_: None), raising=False)
     monkeypatch.setattr(os, "geteuid", lambda: 0)
@@ -178,7 +179,8 @@ def test_the_copy_is_private_and_another_user_does_without(start, file, path, mo
     refresh(file)
     copy = file.settings.config_copy
     assert copy.stat().st_mode & 0o777 == 0o600
-    monkeypatch.setattr(os, "access", lambda name, _: name != copy)  # root could read any mode
+    # Faked, since root can read a file of any mode.
+    monkeypatch.setattr(os, "access", lambda name, _: name != copy)
     assert (replicas(start()), f"only root can read {copy}" in caplog.text) == (None, True)
 
 
@@ -226,7 +228,7 @@ def test_a_fleets_file_gives_a_snapshot_no_place_to_write_to(start, path, caplog
     assert start(run_dir="/srv/flag").settings.run_dir.name == "flag"
 
 
-def test_a_file_that_was_written_for_a_snapshot_does(start, host, path):
+def test_a_file_that_was_written_for_a_snapshot_gives_it_places_to_write_to(start, host, path):
     path.write_text(places(path.parent))
     beside = start(state_dir=None).settings
     assert (written(beside).count(True), beside.cluster, beside.dropped_paths) == (6, None, ("kubeconfig",))

@@ -103,7 +103,7 @@ def test_a_declined_card_is_an_error_unless_it_is_a_lone_old_one(host, others, d
     )
 
 
-def test_an_old_card_that_pods_have_had_is_missed_when_it_loses_its_driver(host):
+def test_an_old_card_that_pods_have_had_is_an_error_when_it_loses_its_driver(host):
     gpu(host, BIG, 0, *RTX4090)
     path = gpu(host, SMALL, 1, *GTX1080)
     host.decide()
@@ -111,7 +111,7 @@ def test_an_old_card_that_pods_have_had_is_missed_when_it_loses_its_driver(host)
     assert counted(host) == (2, 2, "true", ["error unbound"])
 
 
-def test_a_display_card_does_not_replace_a_gpu_that_has_gone_and_is_never_missed(host):
+def test_a_display_card_does_not_replace_a_gpu_that_has_gone_and_is_never_missing(host):
     gpu(host, BIG, 0, *A100)
     gpu(host, SMALL, 1, *T400)
     host.decide()
@@ -133,7 +133,7 @@ def test_an_excluded_card_may_be_the_one_that_drives_the_screen(host, big, role)
 @pytest.mark.parametrize(
     "setting", ["include: [c1:00.0]", "include: [1ff2]", "resourceByModel: {'*T400*': x.io/small}"]
 )
-def test_the_guess_can_be_overruled(host, setting):
+def test_the_configuration_can_make_a_display_card_count(host, setting):
     gpu(host, BIG, 0, *A100)
     gpu(host, SMALL, 1, *T400)
     assert counted(host)[:2] == (1, 1)
@@ -156,7 +156,7 @@ def guest(host):
 
 
 def on_vmbus(host, address="7870:00:00.0", device_id="101a"):
-    """Before any driver has taken it, so without an interface."""
+    """Adds a VMBus function that no driver has bound yet, so it has no network interface."""
     path = f"{VMBUS}/f3a1c2d4-{address[:4]}-4b5e-9c1d-0a1b2c3d4e5f/pci{address[:7]}/{address}"
     for name, value in {"vendor": "0x15b3", "device": f"0x{device_id}", "class": "0x020000"}.items():
         host.write(f"{path}/{name}", value)
@@ -197,7 +197,8 @@ def test_a_vms_own_port_is_listed_and_demands_nothing(guest, kind):
         ethernet_vf,
         lambda host: enslave(host, ethernet_vf(host), "bonding"),
         lambda host: (ethernet_vf(host), default_routes(host, ens5=200, eth0=100)),
-        lambda host: (ethernet_vf(host, device_id="1021"), default_routes(host, ens5=100)),  # a whole card
+        # A whole card, not a virtual function.
+        lambda host: (ethernet_vf(host, device_id="1021"), default_routes(host, ens5=100)),
         lambda host: host.write(
             ethernet_vf(host, "0101:00:02.0") + "/infiniband/mlx5_0/ports/1/link_layer", "InfiniBand"
         ),
@@ -228,7 +229,7 @@ def test_the_port_may_come_and_go(guest, tmp_path):
     assert sorted(guest.memory.cards) == ["0002:00:00.0", "9a31:00:00.0"]
 
 
-def test_a_port_stays_one_while_it_is_being_unplugged(guest):
+def test_a_vms_port_keeps_its_role_while_it_is_being_unplugged(guest):
     path = ethernet_vf(guest)
     enslave(guest, path, "virtio_net")
     guest.decide()

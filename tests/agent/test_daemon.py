@@ -55,7 +55,7 @@ def test_wait_files_status_and_metrics_follow_the_kernel(healthy, agent):
     assert agent.get("/healthz")[0] == agent.get("/readyz")[0] == 200
 
 
-def test_a_wait_file_is_not_trusted_on_sight(healthy, tmp_path):
+def test_a_wait_file_is_void_after_its_expiry_a_reboot_or_an_unload(healthy, tmp_path):
     state = healthy.decide().state
     WaitFiles(tmp_path).publish(state, now=100.0)
     kernel = state.facts.kernel
@@ -139,7 +139,7 @@ def test_systemd_hears_ready_and_the_watchdog_and_logs_are_json(healthy, agent, 
 def test_kernel_events_name_their_devices_and_an_overflow_means_a_rescan_with_a_new_monitor():
     async def scenario(ours, kernel):
         def open_monitor():
-            """As pyudev's, it raises for ever once the socket has overflowed."""
+            """Like pyudev's monitor, every poll raises once the socket has overflowed."""
             heard = []
 
             def poll(timeout):

@@ -1,4 +1,4 @@
-"""The three ways in which the driver's files reach a container."""
+"""The three ways in which the driver's files reach a container: CDI, mounts, and the vendor's runtime."""
 
 import pytest
 from msgspec.structs import replace

@@ -77,8 +77,9 @@ def test_a_preference_ignores_what_it_does_not_know(plugin):
 def test_allocate_answers_while_the_loop_is_stuck(start, agent, host, kubelet):
     start(config=f"labels: {{featureFile: {agent.directory}/features}}")
     becomes(lambda: kubelet.health(GPU), HEALTHY)
-    eventually(lambda: "health=ok" in (agent.directory / "features").read_text())  # its last rewrite
-    # Each turn of the loop ends by comparing that file, which now blocks as on a dead disk.
+    # Wait for the feature file's last rewrite.
+    eventually(lambda: "health=ok" in (agent.directory / "features").read_text())
+    # Each cycle of the loop ends by reading the feature file, which now blocks as on a dead disk.
     with blocked(SimpleNamespace(root=agent.directory), "features"):
         eventually(lambda: "BREAKING" in lease_on(agent.directory / "features"))
         assert kubelet.plugins[GPU].allocate(uuid_of(0)).devices[0].host_path == "/dev/nvidia0"
@@ -93,7 +94,7 @@ def test_a_socket_that_is_deleted_while_its_server_starts_is_not_taken_for_serve
     async def scenario():
         server = Server(short_path / "plugin.sock")
         starting = asyncio.create_task(server.start({}))
-        await asyncio.sleep(0)  # it has bound its socket, and waits for gRPC
+        await asyncio.sleep(0)  # the server has bound its socket, and waits for gRPC to start
         server.socket.unlink()
         await starting
         try:
@@ -104,7 +105,7 @@ def test_a_socket_that_is_deleted_while_its_server_starts_is_not_taken_for_serve
     assert asyncio.run(scenario()) is False
 
 
-def test_it_survives_repeated_kubelet_restarts(plugin, kubelet):
+def test_the_plugin_survives_repeated_kubelet_restarts(plugin, kubelet):
     for _ in range(4):
         kubelet.stop()
         kubelet.start()
@@ -113,7 +114,7 @@ def test_it_survives_repeated_kubelet_restarts(plugin, kubelet):
 
 
 @pytest.mark.parametrize("trouble", ["stream", "socket"])
-def test_it_registers_again_when_its_stream_or_socket_goes(plugin, kubelet, trouble):
+def test_the_plugin_registers_again_when_its_stream_or_socket_goes(plugin, kubelet, trouble):
     plugin.stream.cancel() if trouble == "stream" else (kubelet.directory / "accelnode-nvidia.sock").unlink()
     eventually(lambda: kubelet.plugins[GPU] is not plugin and kubelet.health(GPU) == HEALTHY)
 
@@ -126,7 +127,7 @@ def test_a_kubelet_that_comes_late_is_served(start, agent, kubelet):
     becomes(lambda: agent.reason("nvidia.device-plugin"), "serving")
 
 
-def test_abandoned_streams_use_nothing_up(plugin, kubelet):
+def test_abandoned_streams_do_not_exhaust_the_server(plugin, kubelet):
     for _ in range(100):
         stream = plugin.watch()
         next(stream)
@@ -145,15 +146,15 @@ def test_programs_run_while_grpc_threads_are_live(plugin):
 
 def test_a_serving_plugin_keeps_its_resource_until_it_has_left(start, agent, kubelet, host):
     host.add_mlu()
-    rival = kubelet.other_plugin("nvidia-gpu.sock")
+    other_plugin = kubelet.other_plugin("nvidia-gpu.sock")
     start(config="allocation: {takeOverAfterSeconds: 0.5}")
     eventually(lambda: kubelet.health("cambricon.com/mlu"))
     assert (agent.reason("nvidia.device-plugin"), GPU in kubelet.plugins) == ("other-plugin", False)
-    rival.stop(None).wait()
+    other_plugin.stop(None).wait()
     becomes(lambda: kubelet.health(GPU), HEALTHY)
 
 
-def test_yielding_to_a_newcomer_is_silent_and_keeps_the_stream(plugin, agent, kubelet, host):
+def test_yielding_to_another_plugin_keeps_the_stream_open_and_sends_no_list(plugin, agent, kubelet, host):
     kubelet.other_plugin("nvidia-gpu.sock")
     becomes(lambda: agent.reason("nvidia.device-plugin"), "other-plugin")
     host.remove("/dev/nvidia0")

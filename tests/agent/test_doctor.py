@@ -109,7 +109,8 @@ CASES = [
     (unsigned, ["error unsigned nvidia_peermem", "info lockdown kernel"], "broken"),
     (blacklisted, ["error blacklisted nvidia_peermem"], "broken"),
     (lambda host: acs(host, TO_NIC, 0x1D), [f"error acs-redirect {TO_NIC}"], "broken"),
-    (lambda host: acs(host, PORT, 0x1D), [], "peermem"),  # above the switch, and so not on the way
+    # The root port is above the switch, so it is not on the GPU's path to the NIC.
+    (lambda host: acs(host, PORT, 0x1D), [], "peermem"),
     (lambda host: acs(host, TO_GPU, 0x01), [], "peermem"),  # source validation redirects nothing
     (lambda host: acs(host, TO_GPU, 0x1D, size=64), ["info unknown ACS"], "unknown"),
     (translating, ["warning iommu-translating IOMMU"], "peermem"),
@@ -119,7 +120,7 @@ CASES = [
         "peermem",
     ),
     (lambda host: link(host, GPU, "current", 32, 8), [f"warning link-degraded {GPU}"], "peermem"),
-    (lambda host: link(host, GPU, "current", 5), [], "peermem"),  # idle
+    (lambda host: link(host, GPU, "current", 5), [], "peermem"),  # an idle GPU slows its link down
     (slower_slot, [], "peermem"),
     (lambda host: host.remove(sysfs(GPU, "driver")), [f"error unbound {GPU}"], "broken"),
     (lambda host: host.remove("/dev/nvidia-uvm"), [f"error nodes-missing {GPU}"], "broken"),

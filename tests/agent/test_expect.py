@@ -55,7 +55,7 @@ def failures(host, config, samples=None):
     return state, found
 
 
-def test_it_describes_the_model_and_nothing_of_one_machine(good):
+def test_expect_describes_the_server_model_and_nothing_of_one_machine(good):
     gpus = {"model": "NVIDIA A100-SXM4-40GB", "deviceId": "20b0", "count": 2, "width": 16, "links": 12}
     nics = {"model": "ConnectX-7", "deviceId": "1021", "count": 2, "width": 16, "ports": [400]}
     cards = [gpus | {"pair": "PIX", "firmware": "92.00.19"}]
@@ -81,7 +81,7 @@ def test_a_node_that_first_boots_a_card_short_has_failed(host, good):
     assert (state.health, [each.code for each in state.findings]) == ("failed", ["expected-card-missing"])
 
 
-def test_a_vendor_with_no_card_at_all_is_missed_unless_it_is_switched_off(host, good):
+def test_a_vendor_with_no_card_at_all_is_reported_unless_it_is_switched_off(host, good):
     assert [each.subject for each in failures(host, good)[0].troubles] == ["mellanox", "nvidia"]
     off = json.dumps(
         json.loads(good) | {"vendors": {name: {"enabled": False} for name in ("mellanox", "nvidia")}}
@@ -90,7 +90,7 @@ def test_a_vendor_with_no_card_at_all_is_missed_unless_it_is_switched_off(host, 
 
 
 def narrow(host):
-    for n in range(2):  # both, so that neither is worse than its equal
+    for n in range(2):  # both GPUs, so that neither is worse than its peer
         host.write(f"{DEVICES}/000{n}:03:00.0/current_link_width", "8")
 
 
@@ -145,7 +145,7 @@ def test_what_is_not_known_yet_is_neither_a_pass_nor_a_finding(host, good):
         "cards": "skipped",
         "pair": "pass",
         **unknown,
-    }  # `expect` does not name the NIC's vendor
+    }  # "cards" is skipped because `expect` does not name the NIC's vendor
     assert not [each for each in state.findings if "expected" in each.code]
 
 
@@ -198,7 +198,7 @@ def test_any_node_meets_its_own_description_in_any_order(cards, random):
     assert {each.result for each in compare(expect, inventory(moved))} == {"pass"}
 
 
-def test_a_groups_expect_replaces_the_bases(host, short_path):
+def test_a_groups_expect_replaces_that_of_the_base_configuration(host, short_path):
     expect = "{vendors: [{name: %s, cards: [{model: '*', count: 2}]}]}"
     group = f"{{name: a, selector: pool=a, config: {{expect: {expect % 'cambricon'}}}}}"
     (short_path / "c.yaml").write_text(f"expect: {expect % 'nvidia'}\nnodeGroups: [{group}]")
@@ -266,7 +266,7 @@ def test_the_health_rules_are_rows(gpus):
     assert all((passive.health[0].measured, passive.health[0].expected, passive.health[0].remedy))
 
 
-def test_a_passive_look_asks_no_library_and_calls_no_card_healthy(gpus, monkeypatch):
+def test_a_passive_scan_asks_no_library_and_calls_no_card_healthy(gpus, monkeypatch):
     monkeypatch.setattr("tests.support.sampling.Sampler", lambda root: Sampler(root, opens_devices=False))
     monkeypatch.setattr("modules.channel.Child", None)
     taken = sample(replace(gpus.observe().vendors[0], library=Library("/", "/lib.so")), root=LIVE)

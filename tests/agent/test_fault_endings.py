@@ -36,7 +36,7 @@ def test_a_gpu_that_awaits_a_reset_is_still_out_an_hour_later(gpus):
         ([recovery("GPU Reset Required"), recovery("None"), recovery("GPU Reset Required")], False),
     ],
 )
-def test_the_driver_takes_back_only_what_it_asked_for(gpus, lines, back):
+def test_recovery_action_none_clears_only_the_faults_of_the_earlier_action(gpus, lines, back):
     log(gpus, *lines)
     assert healthy(gpus)[0] is back
 
@@ -55,7 +55,7 @@ def test_a_reset_that_the_library_has_seen_ends_the_faults_that_needed_it(gpus):
 
 
 @pytest.mark.parametrize("still_asked", [True, False])
-def test_a_reset_mends_only_what_came_before_it(gpus, still_asked):
+def test_a_reset_fixes_only_the_faults_that_came_before_it(gpus, still_asked):
     needing = sampled({FIRST: Readings(faults={"reset-required": "NVML says so"})})
     cycle(gpus, samples=needing)
     log(gpus, xid(143), at=1100)
@@ -75,13 +75,13 @@ def test_a_library_that_never_asked_for_a_reset_ends_nothing(gpus):
     assert healthy(gpus, HOUR) == [False, True]
 
 
-def test_what_a_user_calls_fatal_waits_for_that_user(gpus):
+def test_a_fault_configured_as_fatal_is_not_cleared_by_the_driver(gpus):
     log(gpus, recovery("GPU Reset Required"), recovery("None"))
     assert healthy(gpus, HOUR, "health: {severities: {xid-154: fatal}}") == [False, True]
 
 
 @pytest.mark.parametrize(("reason", "other"), [("calls-failed", "ok"), ("library-hung", "unknown")])
-def test_a_check_that_fails_to_answer_is_never_health(gpus, reason, other):
+def test_a_health_check_that_fails_to_answer_leaves_health_unknown(gpus, reason, other):
     devices = sampled({FIRST: Readings(checked=False), SECOND: Readings(checked=other == "ok")})[
         "nvidia"
     ].devices

@@ -1,4 +1,4 @@
-"""An everyday, cut or joined kernel line makes up no fault and hides none."""
+"""An ordinary, truncated or merged kernel log line neither creates a false fault nor hides a real one."""
 
 import pytest
 from hypothesis import given
@@ -22,7 +22,7 @@ from tests.support.faults import FIRST, SECOND, alarms, cycle, log, xid
         "CNRM: Xid [N/A]: 2, unknown board type",
         f"NVRM: Xid [7]: segfault at 0 in {xid(79)}",
         f"NVRM:NVRM: Xid [7]: segfault at 0 in {xid(79)}",
-        # A process chooses 15 characters of its name, and the name of its file.
+        # A process can imitate a fault line through its 15-character name and the name of its file.
         f"traps: {FIRST}: [7] trap invalid opcode in a change power state from a inaccessible[400000+1000]",
         f"a {FIRST}: invoked oom-killer: cpuset=a change power state from a inaccessible {xid(79)}",
     ],

@@ -15,7 +15,8 @@ from tests.support.faults import FIRST, HOUR, cycle, healthy, log, xid
 from tests.support.host import PROFILES
 
 ROOT = Path(__file__).parents[2]
-HAVE_OWN_TESTS = {"amd", "ascend", "gaudi"}  # in tests/vendors, as readings raise some of their faults
+# Tested in tests/vendors, since some of their faults come from readings.
+HAVE_OWN_TESTS = {"amd", "ascend", "gaudi"}
 CHECKS = {
     "wait": "not-listed not-running check-failed drain-required",
     "reboot": "gpu-lost node-reboot-required",

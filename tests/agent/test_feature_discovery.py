@@ -36,7 +36,7 @@ def nvml(tmp_path_factory):
 
 @pytest.fixture
 def read(host, nvml):
-    """Gives each of two GPUs its MIG devices, or None to be whole, and returns what NVML says of them."""
+    """A function that gives two GPUs their MIG devices (None: MIG off) and returns NVML's traits of each."""
     for minor, address in enumerate((FIRST, SECOND)):
         host.add_gpu(address, minor, model="NVIDIA H100 80GB HBM3")
 
@@ -176,7 +176,7 @@ def test_beside_mig_the_model_that_is_whole_is_the_one_described(host, read):
     assert (under(state)["gpu.family"], gist(state, "mig-1g.10gb")[0]) == ("turing", f"{H100}-MIG-1g.10gb")
 
 
-def test_a_long_model_gives_way_to_the_profile(host, read):
+def test_a_long_model_name_is_cut_to_make_room_for_the_mig_profile(host, read):
     traits = read(["1g.10gb+me"], ["1g.10gb+me"])
     host.add_gpu(FIRST, 0, model="NVIDIA RTX PRO 6000 Blackwell Server Edition")
     product = gist(decided(host, "migStrategy: single, replicas: 2", traits))[0]
@@ -205,7 +205,8 @@ def test_a_layout_that_nvml_has_yet_to_list_is_not_called_invalid(host, read):
 def test_a_lost_driver_takes_the_mig_labels_only_after_the_grace(host, read, strategy):
     keys = f"migStrategy: {strategy}"
     before = under(decided(host, keys, read(SEVEN, SEVEN)))
-    assert under(decided(host, keys, now=1500.0)) == before  # as after a restart, from what is remembered
+    # No readings, as after a restart: the labels come from the stored state.
+    assert under(decided(host, keys, now=1500.0)) == before
     host.unload(*NVIDIA)
     host.remove("/proc/driver/nvidia")
     assert under(decided(host, keys, now=2000.0)) == before
@@ -222,7 +223,7 @@ def test_a_lost_driver_takes_the_mig_labels_only_after_the_grace(host, read, str
         ("mig-1g.10gb.count", True),
     ],
 )
-def test_asking_for_a_layout_is_not_feature_discovery(key, is_theirs):
+def test_mig_and_vgpu_config_labels_do_not_belong_to_feature_discovery(key, is_theirs):
     key = f"nvidia.com/{key}"
     fields = {"manager": "another", "fieldsV1": {"f:metadata": {"f:labels": {f"f:{key}": {}}}}}
     metadata = {

@@ -40,7 +40,7 @@ def test_a_shutdown_raises_the_flags_at_once_and_moves_nothing_else(host):
     changed = {key: value for key, value in after.items() if before[key] != value}
     assert raised(changed) == {"wait", "nvidia.wait", "nvidia.peermem.wait", "mellanox.wait", MOFED}
     assert (len(changed), after.keys()) == (5, before.keys())
-    assert flags(host, config) == set()  # it was called off
+    assert flags(host, config) == set()  # the shutdown was cancelled
 
 
 def test_a_host_with_nothing_to_load_has_no_flag_to_raise(host):
@@ -48,14 +48,15 @@ def test_a_host_with_nothing_to_load_has_no_flag_to_raise(host):
 
 
 @pytest.mark.parametrize(("boot", "expected"), [("first", {"wait", "nvidia.wait"}), ("earlier", set())])
-def test_the_kubelets_graceful_shutdown_raises_them_but_not_that_of_an_earlier_boot(
+def test_the_kubelets_graceful_shutdown_raises_the_flags_unless_it_is_from_an_earlier_boot(
     host, agent, boot, expected
 ):
     host.add_gpu()
     api = FailingApi(agent.directory, lambda: 0)
     ready = {"type": "Ready", "status": "False", "message": "node is shutting down"}
     api.items["nodes"] = [NODE | {"status": {"conditions": [ready], "nodeInfo": {"bootID": boot}}}]
-    api.fault = lambda request: refusal(403) if request.verb == "write" else None  # it would echo a bare Node
+    # Refuse writes, which the stand-in would answer with a Node that has only the written fields.
+    api.fault = lambda request: refusal(403) if request.verb == "write" else None
     try:
         agent.start("--node-name", "node", "--kubeconfig", api.kubeconfig)
         becomes(lambda: json.loads((agent.state_dir / "state.json").read_text())["nodeLabels"], {})

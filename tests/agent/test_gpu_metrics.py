@@ -1,4 +1,4 @@
-"""dcgm-exporter's series, from the stand-in NVML through a real worker to the page."""
+"""dcgm-exporter's series, from the stand-in NVML through a real worker to the metrics page."""
 
 import asyncio
 import subprocess
@@ -29,7 +29,7 @@ from tests.support.sampling import LIVE, build_library, set_trouble
 from tests.support.waiting import eventually
 
 GPU = "0002:03:00.0"
-# What dcgm-exporter serves by default, but for the driver's version, which is a label.
+# dcgm-exporter's default series, except the driver version, which is a label.
 DEFAULT_ROWS = {
     "DEV_SM_CLOCK": ("gauge", 1980),
     "DEV_MEM_CLOCK": ("gauge", 2619),
@@ -115,7 +115,7 @@ class Node:
         }
 
     def tell_the_kernel(self):
-        """Of the MIG devices that NVML lists. Returns their UUIDs."""
+        """Writes the /proc and /dev entries of the MIG devices that NVML lists. Returns their UUIDs."""
         listed = [each.split(",") for each in self.sample.devices[GPU].traits["partitions"].split()]
         paths = sorted({path for name, *_ in listed for path in (name, name.partition("/")[0])})
         for minor, path in enumerate(paths, 10):
@@ -159,7 +159,7 @@ def test_every_default_row_has_its_type_unit_and_labels(node):
 
 def test_a_row_that_cannot_be_had_is_left_out_and_costs_no_other(node):
     node.read("encoders")
-    assert node.missing() == {*PROFILING, NVLINK}  # one sample has no rates
+    assert node.missing() == {*PROFILING, NVLINK}  # rates need two samples
     expected = {
         "": (set(), []),
         "gpm-fails=5": ({"PROF_PIPE_TENSOR_ACTIVE"}, ["GPM metric 5"]),
@@ -169,7 +169,7 @@ def test_a_row_that_cannot_be_had_is_left_out_and_costs_no_other(node):
         "link-counters-reset": ({NVLINK}, []),
         "Field139=999": ({NVLINK}, ["field 139"]),
         "no-links GpmSampleGet=999": ({*PROFILING, NVLINK}, ["nvmlGpmSampleGet"]),
-        "no-links": ({*PROFILING, NVLINK}, []),  # the sample that failed is nothing to compare with
+        "no-links": ({*PROFILING, NVLINK}, []),  # rates need the previous sample, and that one failed
         "no-links no-gpm": ({*PROFILING, NVLINK}, []),
         "no-links gpm-version=2": ({*PROFILING, NVLINK}, []),
     }
@@ -186,7 +186,7 @@ def test_only_a_vgpu_licence_counts(node):
     assert {each: node.read(each).values.get("vgpu_licensed") for each in expected} == expected
 
 
-# In a process of its own, as a library stays loaded.
+# Runs in its own process, since a library stays loaded.
 IN_A_HURRY = """
 import ctypes, pathlib, sys
 from probes.vendors.nvidia.nvml_library import Library
@@ -209,7 +209,7 @@ def test_reads_without_a_pause_get_rates_and_leak_no_buffer(node):
     assert subprocess.check_output(command, text=True, timeout=60).split()[-4:] == ["2", "4", "2", "0"]
 
 
-def test_each_instance_has_its_own_memory_and_activity_and_its_cards_heat(node):
+def test_each_instance_has_its_own_memory_and_activity_and_its_cards_temperature(node):
     assert not node.read("mig encoders", times=2).failures
     series = node.series()
     assert node.missing() == {
@@ -251,7 +251,7 @@ def test_series_follow_the_layout_under_one_worker(node):
     set_layout(node.trouble, GPU, "3g.40gb", "3g.40gb")
     halves = {"1": "3g.40gb", "2": "3g.40gb"}
     assert [shown(), shown()] == [(halves, set()), (halves, {"1", "2"})]
-    set_layout(node.trouble, GPU, "4g.40gb", "2g.20gb")  # the id 1 now names another instance
+    set_layout(node.trouble, GPU, "4g.40gb", "2g.20gb")  # instance id 1 now names another instance
     uneven = {"1": "4g.40gb", "5": "2g.20gb"}
     assert [shown(), shown()] == [(uneven, set()), (uneven, {"1", "5"})]
     set_layout(node.trouble, GPU)
@@ -260,7 +260,8 @@ def test_series_follow_the_layout_under_one_worker(node):
     assert [shown(), shown()] == [({None: None}, set()), ({None: None}, {None})]
 
 
-@pytest.mark.parametrize("strategy", ["mixed", "none"])  # with none, another plugin has given them out
+# With "none", another plugin has allocated the instances.
+@pytest.mark.parametrize("strategy", ["mixed", "none"])
 def test_an_instance_names_the_pod_that_has_it_alone(node, strategy):
     # The first GPU instance has two compute instances.
     layout_file(node.trouble, GPU).write_text(
@@ -332,7 +333,7 @@ def test_an_applications_xid_stays_with_its_instance_and_the_cards_is_on_all(nod
     assert node.by_instance("DEV_XID_ERRORS", with_xid(state, 95, place)) == {"1": 95, "3": 95}
 
 
-def test_without_the_kernels_log_no_xid_is_not_reported_as_none(node):
+def test_without_the_kernel_log_the_xid_series_is_left_out_and_not_zero(node):
     node.read()
     state = node.decide(log=LogBatch((), node.host.memory.boot.log, readable=False))
     assert "DEV_XID_ERRORS" not in node.series(state)

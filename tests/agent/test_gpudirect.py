@@ -40,7 +40,7 @@ def healthy(host):
 
 
 def outcome(host, **situation):
-    """Doctor's verdicts, the label and the alarms. Every other output has to agree with them."""
+    """Returns doctor's verdicts, the label and the alarms, after checking that the other outputs agree."""
     state = host.decide(PROMPT + "allocation: {mode: dra}", **situation).state
     verdicts, label = [path.verdict for path in state.diagnosis.paths], state.vendor("nvidia")[1].gpudirect
     found = labels_json(state)
@@ -82,7 +82,7 @@ def test_loaded_peer_memory_proves_nothing_of_the_gpu(healthy, device_id, model,
     [("2e12", "NVIDIA GB10", "none", "none"), ("2236", "NVIDIA A10-24Q", "unknown", None)],
 )
 @pytest.mark.parametrize("open_module", [True, False])
-def test_nothing_is_demanded_for_a_gpu_that_may_not_do_it(
+def test_nothing_is_demanded_for_a_gpu_that_may_lack_gpudirect(
     healthy, device_id, model, verdict, label, open_module
 ):
     gpu(healthy, GPU, 0, device_id, model, above=ABOVE_GPU)

@@ -26,7 +26,7 @@ from tests.support.waiting import becomes
 
 FIRST, SECOND = "0000:0f:00.0", "0000:47:00.0"
 FILES = hami.limiter_files("/usr/local/vgpu")
-RIVAL = {"other_sockets": ("/d/nvidia-gpu.sock",), "listeners": {"/d/nvidia-gpu.sock": "cloud-plugin"}}
+OTHER_PLUGIN = {"other_sockets": ("/d/nvidia-gpu.sock",), "listeners": {"/d/nvidia-gpu.sock": "cloud-plugin"}}
 POD = "11111111-0000-4000-8000-000000000000"
 
 
@@ -96,13 +96,13 @@ def test_without_the_limiter_nothing_is_offered(gpus, missing):
     assert missing in findings(state)["limiter-missing"].evidence
 
 
-def test_displacement_from_the_rivals_arrival_to_the_end_of_its_pods(gpus):
+def test_displacement_from_the_other_plugins_arrival_to_the_end_of_its_pods(gpus):
     limited = Holding(GPU, (f"{uuid_of(0)}-3",), owner=("team", "limited", "main"))
     whole = Holding(GPU, (uuid_of(1),), owner=("team", "whole", "main"))
     pods = {"holdings": (limited, whole), "containers": (limited, whole)}
     registered = state_of(gpus).annotations
 
-    state = state_of(gpus, **RIVAL, **pods)
+    state = state_of(gpus, **OTHER_PLUGIN, **pods)
     assert (health(state), state.offers["nvidia"].yielded) == ([False, False], True)
     assert "cloud-plugin at /d/nvidia-gpu.sock has taken" in findings(state)["displaced"].evidence
     assert "node affinity" in findings(state)["displaced"].remedy
@@ -115,12 +115,12 @@ def test_displacement_from_the_rivals_arrival_to_the_end_of_its_pods(gpus):
     assert state_of(gpus, now=2016.0).annotations == registered
 
 
-def test_a_rival_of_unknown_name_shows_by_the_kubelets_count(gpus):
-    rival = {"other_sockets": ("/d/x.sock",), "allocatable": {GPU: {uuid_of(0)}}, "engaged": {GPU}}
-    assert plugin(state_of(gpus, **rival)).reason == "displaced"
+def test_another_plugin_of_unknown_name_shows_by_the_kubelets_count(gpus):
+    other_plugin = {"other_sockets": ("/d/x.sock",), "allocatable": {GPU: {uuid_of(0)}}, "engaged": {GPU}}
+    assert plugin(state_of(gpus, **other_plugin)).reason == "displaced"
 
 
-def test_a_smaller_split_leaves_running_pods_in_hamis_books(gpus):
+def test_after_a_smaller_split_running_pods_still_count_as_limited_by_hami(gpus):
     pod = Holding(GPU, (f"{uuid_of(0)}-9",), ("/dev/nvidia1",), ("team", "limited", "main"))
     state = state_of(gpus, "split: 2", holdings=(pod,), containers=(pod,))
     assert (len(usable(state)[GPU]), "unlimited-pods" in findings(state)) == (4, False)

@@ -70,7 +70,7 @@ def allocator(server, version):
 
 @pytest.fixture
 def allocate(allocator):
-    """Whose directory the container got, its memory, and whether the limiter is loaded."""
+    """A function that allocates. It returns the container served, its memory, and whether it is limited."""
 
     def allocate(count=1):
         given = asyncio.run(allocator.assign(OFFER, count))
@@ -81,7 +81,7 @@ def allocate(allocator):
 
 @pytest.fixture
 def pauses(monkeypatch):
-    """The allocator's sleeps, which pass at once on a clock of their own."""
+    """Records the allocator's sleeps, which return at once and advance a fake clock."""
     pauses, clock = [], allocation.time.monotonic
     monkeypatch.setattr(
         allocation, "time", SimpleNamespace(sleep=pauses.append, monotonic=lambda: clock() + sum(pauses))
@@ -93,7 +93,8 @@ def idle(name):
     return container(name, CUDA_DISABLE_CONTROL="true")
 
 
-# What each version's own scheduler wrote for an idle init container, then idle, one card, idle, two cards.
+# The slots that each version's real scheduler wrote for a pod with an idle (no GPU) init container, then
+# four containers: idle, one card, idle, two cards.
 RECORDED = {
     "2.5": "1;;,,0,0:;2;",
     **dict.fromkeys(("2.6", "2.7", "2.8"), ";1;;2;"),

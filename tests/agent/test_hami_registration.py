@@ -14,7 +14,7 @@ from tests.support.host import uuid_of
 ADDRESSES = "0000:0f:00.0", "0000:47:00.0"
 BOTH = [uuid_of(0), uuid_of(1)]
 FILES = hami.limiter_files("/usr/local/vgpu")
-RIVAL = {"other_sockets": ("/d/nvidia-gpu.sock",)}
+OTHER_PLUGIN = {"other_sockets": ("/d/nvidia-gpu.sock",)}
 every_version = pytest.mark.parametrize("version", VERSIONS)
 
 
@@ -46,7 +46,7 @@ class Cluster:
                 assert plan(Node.from_json(self.server.node), self.state) is None
 
     def run(self, seconds):
-        """The agent hears of each of the scheduler's writes at once."""
+        """Runs the scheduler's rounds. The agent sees each of the scheduler's writes at once."""
         for _ in range(seconds // 15):
             self.write()
             self.scheduler.tick()
@@ -62,7 +62,7 @@ def cluster(host, tmp_path, version):
 
 @every_version
 def test_a_displaced_node_gets_no_pod_from_the_next_round_until_it_is_back(cluster):
-    cluster.decide(**RIVAL)
+    cluster.decide(**OTHER_PLUGIN)
     cluster.server.allocatable(2)
     for _ in range(7):
         cluster.run(15)
@@ -83,7 +83,7 @@ def test_a_withdrawn_registration_would_stay_in_the_cache_until_the_agent_closes
     for _ in range(6):
         cluster.scheduler.tick()
     assert cluster.scheduler.usable() == BOTH
-    cluster.decide(**RIVAL)
+    cluster.decide(**OTHER_PLUGIN)
     cluster.run(15)
     assert cluster.scheduler.usable() == []
 
@@ -92,13 +92,13 @@ def test_a_withdrawn_registration_would_stay_in_the_cache_until_the_agent_closes
 def test_a_change_is_read_even_if_the_kubelets_count_came_first(cluster):
     cluster.server.allocatable(2)
     cluster.run(15)
-    cluster.decide(**RIVAL)
+    cluster.decide(**OTHER_PLUGIN)
     cluster.run(15)
     assert cluster.scheduler.usable() == []
 
 
 @pytest.mark.parametrize("version", ["2.7"])
-def test_a_change_is_read_even_if_it_crosses_a_question(cluster):
+def test_a_change_is_read_even_if_it_crosses_a_handshake_request(cluster):
     cluster.scheduler.annotate({HANDSHAKE: "Reported"})
     seen = Node.from_json(cluster.server.node)
     cluster.scheduler.tick()
@@ -110,8 +110,8 @@ def test_a_change_is_read_even_if_it_crosses_a_question(cluster):
 
 
 @pytest.mark.parametrize("version", ["2.7"])
-def test_a_change_is_read_even_if_a_question_overwrote_its_answer(cluster):
-    cluster.decide(**RIVAL)
+def test_a_change_is_read_even_if_a_handshake_request_overwrote_its_answer(cluster):
+    cluster.decide(**OTHER_PLUGIN)
     cluster.scheduler.annotate({HANDSHAKE: cluster.scheduler.time("Requesting_%Y-%m-%d %H:%M:%S")})
     cluster.run(30)
     assert cluster.scheduler.usable() == []
@@ -148,7 +148,7 @@ def test_an_unhealthy_card_is_passed_over(cluster):
 def test_the_registration_of_hamis_own_plugin_stands_until_that_has_gone(cluster):
     ours = cluster.scheduler.annotations()[REGISTER]
     cluster.scheduler.annotate({REGISTER: (theirs := ours.replace('"numa":0,', ""))})
-    cluster.decide(**RIVAL)
+    cluster.decide(**OTHER_PLUGIN)
     cluster.decide(now=2000.0)
     assert cluster.scheduler.annotations()[REGISTER] == theirs != ours
     cluster.decide(now=2015.0)
@@ -169,14 +169,14 @@ def test_only_old_schedulers_are_answered_and_none_drops_the_node(cluster, quest
 @pytest.mark.parametrize(
     ("age", "answered"), [(-3600, True), (-5, False), (0, False), (9, False), (10, True)]
 )
-def test_a_fresh_question_waits_unless_the_clocks_disagree(cluster, age, answered):
+def test_a_fresh_handshake_request_waits_unless_the_clocks_disagree(cluster, age, answered):
     cluster.scheduler.now += age
     cluster.write()
     assert cluster.scheduler.annotations()[HANDSHAKE].startswith("Reported") == answered
 
 
 @pytest.mark.parametrize("version", ["2.7"])
-def test_no_answer_vouches_for_a_registration_that_could_not_be_written(cluster):
+def test_the_handshake_is_not_answered_while_the_nodes_registration_is_out_of_date(cluster):
     node = Node.from_json(cluster.server.node)
     later = "2027-01-01T00:00:00Z"
     assert writes.handshake(node, cluster.state, later)

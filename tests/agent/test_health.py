@@ -154,7 +154,7 @@ def test_a_nic_that_the_hypervisor_moves_is_not_missing(host):
     assert host.decide().state.missing == {}
 
 
-def test_only_a_port_that_has_worked_is_missed(host):
+def test_only_a_port_that_has_worked_is_reported_as_down(host):
     host.add_nic("0000:0c:00.0", 0)
     state = f"{host.add_nic('0000:0c:00.1', 1)}/infiniband/mlx5_1/ports/1/state"
     for text, codes in (("1: DOWN", []), ("4: ACTIVE", []), ("1: DOWN", ["rdma-port-down"])):

@@ -31,4 +31,4 @@ def test_an_id_names_a_card_only_as_a_whole(host, device_id, cards):
     }
     assert owners == dict.fromkeys(cards, (holding.owner,))
     withheld = {device.card for device in state.offers["nvidia"].devices.values() if not device.healthy}
-    assert withheld == (cards or {FIRST, SECOND})  # an id that cannot be traced could be any of them
+    assert withheld == (cards or {FIRST, SECOND})  # an id that cannot be traced could be any card

@@ -49,7 +49,7 @@ def test_each_delivery_has_the_channels_that_exist(host, delivery, variable):
     assert env(given).get("NVIDIA_IMEX_CHANNELS") == variable
 
 
-def test_claims_and_generated_specs_have_it(host, tmp_path):
+def test_claims_and_generated_specs_have_the_channel(host, tmp_path):
     assert CHANNEL in shared(served(host, config(allocation="mode: dra")))
     (file := tmp_path / "config.yaml").write_text(config())
     options = "--dry-run", "-o", "json", "--host-root", host.root, "--config", file

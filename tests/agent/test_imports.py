@@ -1,4 +1,4 @@
-"""The agent starts without what it does not need yet."""
+"""The agent defers the imports that it does not need at startup."""
 
 import importlib
 import inspect
@@ -38,8 +38,8 @@ def test_the_daemon_starts_without_the_heavy_libraries_and_the_other_commands():
     }
 
 
-def test_no_put_off_import_hides_the_type_of_a_field():
-    """msgspec resolves them for `inspect.signature`, `help` and every conversion."""
+def test_no_deferred_import_hides_the_type_of_a_field():
+    """msgspec resolves field annotations for `inspect.signature`, `help` and every conversion."""
     packages = map(importlib.import_module, ("agent", "modules", "probes"))
     found = [each.name for p in packages for each in pkgutil.walk_packages(p.__path__, f"{p.__name__}.")]
     modules = [importlib.import_module(name) for name in found if not name.endswith("__main__")]
@@ -50,7 +50,7 @@ def test_no_put_off_import_hides_the_type_of_a_field():
         assert set(inspect.signature(record).parameters) == set(record.__struct_fields__)
 
 
-def test_what_the_resting_daemon_asks_of_processes_needs_no_psutil():
+def test_the_idle_daemons_process_queries_need_no_psutil():
     script = (
         "import os, sys; from probes import processes, root, runtime; host = root.HostRoot('/', live=True);"
         "runtime.kubelet_root(host), runtime.runtime_sockets(host);"

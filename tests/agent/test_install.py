@@ -1,4 +1,4 @@
-"""A reload that installs. The lab has it under systemd, with real modules."""
+"""A reload that runs `installCommand`. The lab tests it under systemd, with real modules."""
 
 import asyncio
 import sys
@@ -32,7 +32,7 @@ def gpu_host(host):
 
 
 def walk(host, monkeypatch, journal, config=CONFIG, failing=None):
-    """The steps that the journal leads through, of which all but `failing` succeed; and the outcome."""
+    """Runs a reload from `journal`, in which only the step `failing` fails. Returns its steps and outcome."""
     taken = []
 
     async def step(name):
@@ -70,7 +70,9 @@ def walk(host, monkeypatch, journal, config=CONFIG, failing=None):
         ("", ReloadOptions(), []),
     ],
 )
-def test_it_installs_after_the_pods_and_the_driver_have_gone(gpu_host, monkeypatch, config, options, middle):
+def test_the_install_runs_after_the_pods_and_the_driver_have_gone(
+    gpu_host, monkeypatch, config, options, middle
+):
     steps, outcome = walk(gpu_host, monkeypatch, Reload("nvidia", "a", options, False), config)
     assert (steps, outcome.result) == ([*BEFORE, *middle, *AFTER], "done")
 
@@ -114,7 +116,9 @@ def test_only_a_driver_that_works_must_be_able_to_come_back(gpu_host):
         ("import time; time.sleep(99)", 1, "did not finish within 1 s"),
     ],
 )
-def test_without_systemd_it_runs_as_a_child_with_no_shell_and_a_deadline(monkeypatch, script, seconds, error):
+def test_without_systemd_the_install_is_a_child_with_no_shell_and_a_deadline(
+    monkeypatch, script, seconds, error
+):
     monkeypatch.setattr(install, "runs_systemd", lambda _: False)
     job = Install(HostRoot("/", live=True), [sys.executable, "-c", script, "$HOME; `id`"], seconds, "a", "b")
     assert (job.is_there, replace(job, command=["no-such-program"]).is_there) == (True, False)

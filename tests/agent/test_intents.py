@@ -1,4 +1,4 @@
-"""Opt-outs, holds and requests for a reload, as decisions."""
+"""What the agent decides on opt-outs, holds and requests for a reload."""
 
 import pytest
 from msgspec.structs import replace

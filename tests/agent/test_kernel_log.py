@@ -83,7 +83,7 @@ def test_a_limit_loses_no_record(kmsg, follower):
     assert (counts(batch), batch.cursor) == ({"xid-13": 25}, LogCursor(25, 0))
 
 
-def test_dev_null_in_its_place_is_unreadable(live):
+def test_dev_null_in_place_of_kmsg_is_unreadable(live):
     live.locate("/dev/kmsg").touch()
     reader = KernelLog(live)
     assert (list(reader.new_records()), reader.readable) == ([], False)
@@ -100,7 +100,10 @@ def test_a_read_of_a_fifo_ends_though_the_flood_goes_on(kmsg, live, monkeypatch)
 
 
 def test_a_read_of_the_device_ends_though_the_flood_goes_on_and_overtakes_it(live, monkeypatch):
-    """A file can seek as the device does. Every other read fails as when the ring buffer has overtaken it."""
+    """A plain file stands in for /dev/kmsg, since both can seek.
+
+    Every other read fails with EPIPE, as when the ring buffer has overwritten unread records.
+    """
     real_read, calls = kernel_log._read, []
 
     def read(*arguments):
@@ -166,7 +169,7 @@ def test_repeats_are_paced_and_a_new_code_is_not(kmsg, follower, monkeypatch):
         kmsg.log(xid(79))
         assert await taken.get() == {"xid-13": 1000, "xid-79": 1}
         monkeypatch.setattr(log, "_REPEAT_SPACING", 0.05)
-        kmsg.log(xid(13))  # the last line of a storm is told too, with nothing after it
+        kmsg.log(xid(13))  # a storm's last line is reported too, though no line follows it
         assert await taken.get() == {"xid-13": 1}
         task.cancel()
 

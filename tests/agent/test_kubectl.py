@@ -1,4 +1,4 @@
-"""`kubectl accelnode`, with a stand-in for kubectl. The lab has the real one."""
+"""`kubectl accelnode`, with a stand-in for kubectl. The lab has the real kubectl."""
 
 import json
 import os
@@ -43,7 +43,7 @@ def sound(tmp_path_factory):
 
 @pytest.fixture
 def cluster(monkeypatch):
-    """It answers lists two items at a time, as a server may, and keeps every command."""
+    """A stand-in for kubectl that records every command and, as a server may, lists two items a page."""
     cluster = SimpleNamespace(
         nodes=[], pods=[], leases=[], commands=[], answer=(0, b"", b""), on_list=lambda: None
     )
@@ -84,7 +84,7 @@ def cluster(monkeypatch):
 
 
 def plugin(*arguments):
-    """The status, or the error that ends the command; and all that it printed."""
+    """Runs the plugin. Returns its exit status or its error message, and everything that it printed."""
     result = CliRunner().invoke(main.plugin, without_switch_values(list(arguments)), standalone_mode=False)
     if result.exception and not isinstance(result.exception, PluginError):
         raise result.exception
@@ -96,7 +96,7 @@ def rows(output):
     return {line.split()[0]: " ".join(line.split()[1:]) for line in output.splitlines()[1:] if line}
 
 
-def test_it_runs_kubectl_and_imports_nothing_that_needs_linux(tmp_path):
+def test_the_plugin_runs_kubectl_and_imports_nothing_that_needs_linux(tmp_path):
     (tmp_path / "kubectl").write_text('#!/bin/sh\necho "refused: $*" >&2; exit 1\n')
     (tmp_path / "kubectl").chmod(0o755)
     script = os.path.join(os.path.dirname(sys.executable), "kubectl-accelnode")
@@ -135,7 +135,7 @@ def test_nodes_lists_the_unhealthy_first_and_no_row_spoils_another(cluster, soun
     now = datetime.now(timezone.utc).strftime(TIME)
     just_ready = {"type": "AcceleratorsReady", "status": "True", "lastTransitionTime": now}
     cluster.nodes = [
-        # Its kubelet has yet to report the devices.
+        # This node's kubelet has yet to report the devices.
         node_of("a-sound", sound, allocatable={"nvidia.com/gpu": "0"}, conditions=[just_ready]),
         node_of("b-garbled", sound, annotations=garbled),
         node_of("c-newer", sound, annotations=newer),
@@ -276,10 +276,11 @@ def lease(holder, failure=None, renewed=None):
         ("t: install: running apt-get", [lease("b")], None),
         ("t: failed: it broke", [lease("b", "it broke")], "b failed (it broke). That stops the rollout."),
         ("t: failed: it broke", None, "b failed (it broke). That stops the rollout."),
-        ("t: failed: it broke", [], None),  # its Lease has been deleted
+        ("t: failed: it broke", [], None),  # the node's Lease has been deleted
         ("t: evict", [lease("b", renewed=datetime(2020, 1, 1))], "b has let its Lease expire."),
-        ("t: evict", [lease("b", "it broke")], None),  # it tries again
-        ("s: failed: it broke", [lease("b", "it broke")], "b failed (it broke)."),  # it has not answered
+        ("t: evict", [lease("b", "it broke")], None),  # the node is trying again
+        # The node has not answered the new request yet.
+        ("s: failed: it broke", [lease("b", "it broke")], "b failed (it broke)."),
     ],
 )
 def test_status_says_which_node_has_stopped_a_rollout(cluster, sound, status, leases, stop):

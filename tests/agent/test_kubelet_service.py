@@ -28,7 +28,10 @@ NEVER = 3600.0
 
 
 class Loop:
-    """Yields to any other plugin, and withholds the card while a pod holds another id."""
+    """A stand-in for the daemon's loop.
+
+    It yields to any other plugin, and withholds the card while a pod holds another device id.
+    """
 
     def __init__(self, kubelet, host):
         self.resources, self.deciding = {"nvidia": GPU}, True
@@ -88,7 +91,7 @@ class Loop:
 
 @pytest.fixture
 def loop(kubelet, short_path, monkeypatch):
-    """Nothing is polled for, so whatever happens is the result of an event."""
+    """A `Loop` with polling disabled, so that whatever happens is the result of an event."""
     for module, name in ((service, "_POLL"), (service, "_POLL_AT_REST"), (arrival, "_POLL")):
         monkeypatch.setattr(module, name, NEVER)
     monkeypatch.setattr(registration, "backoff", lambda *_: NEVER)
@@ -157,7 +160,7 @@ def test_a_kubelet_that_has_bound_its_socket_is_served_once_it_listens(loop, kub
         eventually(lambda: loop.ask(lambda: loop.service._kubelet.identity), interval=0.005)
         server.listen()
         eventually(lambda: GPU in loop.facts.engaged, interval=0.005)
-        kubelet.start()  # and that one never answered
+        kubelet.start()  # replaces the socket above, which never answered
         told(kubelet)
 
 
@@ -183,7 +186,7 @@ def test_nothing_is_polled_fast_unless_a_kubelet_is_expected(
 
 
 @pytest.mark.parametrize("met", [False, True])
-def test_a_kubelet_that_came_just_after_the_look_does_not_get_the_slow_poll(short_path, met):
+def test_a_kubelet_that_came_just_after_the_scan_does_not_get_the_slow_poll(short_path, met):
     arrivals = arrival.Arrivals(path := short_path / "kubelet.sock", lambda: None)
     with silent(path):
         assert arrivals._pause(watched=False, met=met) == arrival._FAST_POLL
@@ -279,7 +282,9 @@ def test_a_resource_that_is_away_for_a_moment_keeps_its_stream(loop, kubelet, mo
 
 
 @pytest.mark.parametrize("needed_by", ["pod", "plugin"])
-def test_a_withdrawn_resource_stays_open_while_its_end_would_harm(loop, kubelet, monkeypatch, needed_by):
+def test_a_withdrawn_resource_keeps_its_socket_while_a_pod_or_another_plugin_has_it(
+    loop, kubelet, monkeypatch, needed_by
+):
     monkeypatch.setattr(registration, "AFTERGLOW", 0.0)
     loop.resources["spare"] = "example.com/spare"
     loop.start()
@@ -326,7 +331,7 @@ def test_a_read_that_is_stuck_is_not_started_again(monkeypatch):
     assert len(starts) == 2
 
 
-def test_a_stuck_process_list_holds_up_no_look(kubelet, short_path, monkeypatch):
+def test_a_stuck_process_list_holds_up_no_scan(kubelet, short_path, monkeypatch):
     monkeypatch.setattr(deadline, "DEADLINE", 0.05)
     release = threading.Event()
     monkeypatch.setattr("agent.kubelet.cri.runtime_sockets", lambda _: release.wait() and [])

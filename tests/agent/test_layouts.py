@@ -1,4 +1,7 @@
-"""Which layout is asked for, and what is offered meanwhile. tests/lab/test_layouts.py runs whole changes."""
+"""Which MIG layout is requested, and what is offered meanwhile.
+
+tests/lab/test_layouts.py runs whole changes of layout.
+"""
 
 from msgspec.structs import replace
 
@@ -42,7 +45,7 @@ def test_the_label_wins_over_a_command_and_that_over_the_configuration(host):
     assert asked(OFF, choice=BY_LABEL) is None
 
 
-def test_without_the_opt_in_there_is_no_component_and_no_answer(host):
+def test_without_the_opt_in_there_is_no_mig_component_and_no_state_label(host):
     host.add_gpu()
     state = state_of(host, OFF, choice=BY_LABEL)
     assert ("nvidia.mig" in state.components, STATE in state.labels[OWN_FAMILY]) == (False, False)
@@ -65,7 +68,7 @@ def test_a_card_that_was_on_offer_stays_so_while_the_layout_is_checked_but_not_a
     assert (state.labels[OWN_FAMILY]["accelnode.io/nvidia.wait"], state.condition.done) == ("false", False)
 
 
-def test_a_node_that_has_not_been_read_is_neither_offered_nor_answered_for(host):
+def test_a_node_that_has_not_been_read_gets_no_offer_and_no_state_label(host):
     host.add_gpu()
     state = state_of(host, choice=NodeChoice(known=False))
     assert STATE not in state.labels[OWN_FAMILY]

@@ -35,7 +35,7 @@ def cambricon(host, tmp_path):
 
 
 def without_rates(readings):
-    """Those take two samples, and time between them."""
+    """Leaves out rates and activities, which need two samples and time between them."""
     values = {
         name: each for name, each in readings.values.items() if not name.endswith(("_rate", "_activity"))
     }
@@ -43,14 +43,14 @@ def without_rates(readings):
 
 
 def on_one_card(vendor, troubles):
-    """The first card's readings by trouble. Its neighbour's must be those of a sound card throughout."""
+    """Maps each trouble to the first card's readings. Asserts that the second card's are unaffected."""
     card, other = (str(each.address) for each in vendor.cards)
     words = (" ".join(f"{word}@{card}" for word in trouble.split()) for trouble in troubles)
     *samples, sound = sample(vendor, *words, "")
     assert sound.verdict.state == "ready"
     assert {(each.checked, *each.faults, *each.failures) for each in sound.devices.values()} == {(True,)}
-    neighbours = [without_rates(each.devices[other]) for each in samples]
-    assert neighbours == [without_rates(sound.devices[other])] * len(samples)
+    others = [without_rates(each.devices[other]) for each in samples]
+    assert others == [without_rates(sound.devices[other])] * len(samples)
     for each in samples:
         readings = each.devices[card]
         assert each.verdict.reason == ("sampling" if readings.checked else "calls-failed")
@@ -65,7 +65,7 @@ def faults(vendor, troubles):
 
 
 def outcomes(vendor, troubles):
-    """Whether it was checked, the first call that failed, and its faults."""
+    """Maps each trouble to whether the card was checked, the first call that failed, and its faults."""
     found = on_one_card(vendor, troubles).items()
     return {trouble: (each.checked, next(iter(each.failures), None), *each.faults) for trouble, each in found}
 
@@ -82,7 +82,7 @@ def test_a_gpu_has_a_fault_for_as_long_as_nvml_says_so(nvidia):
         "remap-pending": "row-remap-pending",
         "remap-failed": "row-remap-failed",
         "retirement-pending": "page-retirement-pending",
-        "clocks=0x117": "",  # idle, the power cap, and clocks that somebody has set
+        "clocks=0x117": "",  # idle, the power cap, and clocks that a user has set
         "clocks=0x8": "hardware-slowdown",
         "clocks=0x20": "thermal-slowdown",
         "clocks=0x48": "thermal-slowdown",
@@ -98,7 +98,7 @@ def test_a_gpu_has_a_fault_for_as_long_as_nvml_says_so(nvidia):
     assert faults(nvidia(), expected) == expected
 
 
-def test_a_sentence_stays_the_same_while_its_fault_does(nvidia):
+def test_a_faults_message_stays_the_same_while_the_fault_does(nvidia):
     software, hardware = sample(nvidia(), "clocks=0x20", "clocks=0x6c")
     assert software.decisive == hardware.decisive
 
@@ -120,7 +120,7 @@ def test_an_older_nvml_is_asked_in_its_own_way(nvidia, driver, by_mask):
     assert faults(nvidia(f"-DDRIVER={driver}"), expected) == expected
 
 
-def test_a_failed_nvml_call_is_neither_unsupported_nor_health(nvidia):
+def test_a_failed_nvml_call_counts_as_neither_unsupported_nor_healthy(nvidia):
     expected = {
         "no-access": (False, "nvmlDeviceGetHandleByPciBusId"),
         "lost": (False, "nvmlDeviceGetHandleByPciBusId", "gpu-lost"),

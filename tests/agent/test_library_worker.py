@@ -1,4 +1,4 @@
-"""One card on which a library hangs, crashes or raises costs no other card its check."""
+"""When a library hangs, crashes or raises on one card, the other cards are still checked."""
 
 import asyncio
 import os
@@ -41,7 +41,7 @@ def cambricon(host, tmp_path):
 
 @pytest.fixture
 def started(monkeypatch):
-    """The workers so far."""
+    """The worker processes started so far."""
     children, child = [], library.Child
 
     def start(*arguments, **options):
@@ -66,7 +66,7 @@ def test_a_hang_on_one_card_needs_no_new_worker_and_ends_by_itself(request, name
         await taker.sample(vendor, 60)
         set_trouble(vendor.library, f"hang@{card} ecc=5")
         first = await taker.sample(vendor, 1)
-        second = await taker.sample(vendor, 600)  # it is not waited for again
+        second = await taker.sample(vendor, 600)  # the hung card is not waited for again
         set_trouble(vendor.library, "")
         last = second
         while last.verdict.state != "ready":
@@ -185,7 +185,7 @@ def test_only_a_source_that_fails_as_a_whole_is_asked_less_often(nvidia, monkeyp
 
 def test_workers_leave_no_descriptor_behind(nvidia):
     def descriptors():
-        """By target, since those of earlier tests may close meanwhile."""
+        """Counts open descriptors by target, since earlier tests' descriptors may close meanwhile."""
         found = Counter()
         for name in os.listdir("/proc/self/fd"):
             with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""The two listeners, among slow, idle and malformed clients."""
+"""The network listener and the control socket, with slow, idle and malformed clients."""
 
 import asyncio
 import gzip
@@ -63,7 +63,7 @@ class Served:
         return asyncio.run_coroutine_threadsafe(call(), self.loop)
 
     def connections(self):
-        """Each is a task, beside the main one and the one that counts."""
+        """Counts connections: one task each, not counting the main task and the one that runs this."""
         return self.on_loop(lambda: len(asyncio.all_tasks()) - 2).result()
 
     def _slow(self, _):
@@ -99,7 +99,7 @@ def answer(client):
 
 
 def ready(clients, seconds=0):
-    """How many have been answered or dropped."""
+    """How many of the clients have been answered or dropped."""
     poll = select.poll()
     for client in clients:
         poll.register(client, select.POLLIN)
@@ -149,7 +149,8 @@ def test_the_deadline_is_for_the_whole_request(served, monkeypatch):
 
 def test_a_client_that_does_not_read_is_dropped_at_the_deadline(served, monkeypatch):
     monkeypatch.setattr(http_server, "CLIENT_SECONDS", 0.1)
-    client = served.on_loop(lambda: served.request("GET /large")).result()  # sent before it is accepted
+    # Sent before the listener accepts the connection.
+    client = served.on_loop(lambda: served.request("GET /large")).result()
     eventually(lambda: ready([client]), interval=0.01)
     becomes(served.connections, 0, interval=0.01)
     assert len(receive(client)) < len(LARGE)

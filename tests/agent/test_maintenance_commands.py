@@ -34,8 +34,8 @@ def test_a_hold_set_with_no_agent_reaches_the_next_and_is_released_through_it(ho
 
 
 @pytest.mark.parametrize("command", ["hold", "release", "clear-fault"])
-def test_an_empty_name_means_nothing(host, agent, command):
-    host.add_nic()  # which has no UUID
+def test_an_empty_name_is_refused(host, agent, command):
+    host.add_nic()  # a NIC has no UUID, and an empty name must not match it
     agent.config.touch()
     done = accelnode(command, "", *agent.common)
     assert (done.returncode, "''" in done.stderr) == (2, True)
@@ -47,7 +47,8 @@ def test_a_snapshot_allows_only_a_dry_run(host):
     assert (done.returncode, "only --dry-run works" in done.stderr) == (2, True)
     done = accelnode("reload", "nvidia", "--dry-run", "--host-root", host.root)
     assert "Modules to unload: " in done.stdout
-    assert (done.returncode, "refused: " in done.stdout) == (1, True)  # its module files are not there
+    # Refused, since the snapshot lacks the module files.
+    assert (done.returncode, "refused: " in done.stdout) == (1, True)
 
 
 def test_cleanup_idles_the_agent_and_removes_only_its_own_files(host, agent, kubelet):

@@ -1,4 +1,4 @@
-"""MIG instances and extended resources in `dra` mode, as decisions."""
+"""What the agent decides on MIG instances and extended resources in `dra` mode."""
 
 import asyncio
 import re
@@ -48,7 +48,7 @@ def hold(host, *names):
     return claims[names[0]]
 
 
-def test_a_card_in_mig_mode_is_its_instances(gpus):
+def test_a_card_in_mig_mode_is_offered_as_its_instances(gpus):
     listed = create_instance(gpus, 1, "3g.20gb"), create_instance(gpus, 2, "1g.5gb+me")
     state_with(gpus, *listed)
     gpus.memory.cards[FIRST].traits.update({"memory": "40960", "partition.3g.20gb.memory": "20096"})
@@ -73,7 +73,8 @@ def test_a_card_is_not_whole_for_lack_of_instances_or_of_their_names_or_nodes(gp
     assert offered(state := state_with(gpus)).keys() == {OTHER}
     assert "MIG mode" in state.claimable[CARD].trouble
     listed = create_instance(gpus, 1, "3g.20gb")
-    assert offered(state_with(gpus, "whole")).keys() == {OTHER}  # the kernel knows before the library
+    # The kernel lists the instance before NVML does.
+    assert offered(state_with(gpus, "whole")).keys() == {OTHER}
     gpus.remove("/dev/nvidia-caps/nvidia-cap11")
     assert offered(state_with(gpus, listed)).keys() == {OTHER}
 
@@ -159,7 +160,9 @@ def test_a_device_has_the_resource_that_the_device_plugin_would_offer_it_as(gpus
         ("--feature-gates=AllBeta=false", "v1.36.0", False),
     ],
 )
-def test_the_kubelets_gate(host, arguments, version, expected):
+def test_the_kubelets_feature_gate_is_read_from_its_flags_files_and_version(
+    host, arguments, version, expected
+):
     root = HostRoot.open(host.root)
     assert kubelet_gates(root, GATES) is None
     host.write("/commented.yaml", f"featureGates:\n  # {GATE}: true\n  A: true")

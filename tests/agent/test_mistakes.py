@@ -1,4 +1,4 @@
-"""A setting is in force, or `config check` fails on it and the agent reports it."""
+"""Every setting either takes effect, or fails `config check` and is reported by the agent."""
 
 import re
 from pathlib import Path
@@ -34,7 +34,7 @@ def vendor(name, keys):
     return f"vendors: {{{name}: {{{keys}}}}}"
 
 
-# The key that is reported, a file, and what is said of it.
+# Each row: the key that is reported, the configuration, and part of the message.
 IN_FILE = [
     ("vendors.hygon.peermem", vendor("hygon", "peermem: false"), "no peer-memory module"),
     (
@@ -142,7 +142,7 @@ ON_HOST = [
     ("moffett.moduleParameters.some_nam", "moduleParameters: {some_nam: {a: 1}}", "'some_name'?"),
     ("hygon.moduleParameters.hycu", "moduleParameters: {hycu: {a: 1}}", "hymgr service loads it"),
 ]
-# Why each other key cannot be accepted and do nothing unnoticed.
+# For every other key: why a wrong value cannot be accepted and then silently ignored.
 OTHERS = {
     "a switch, or a number that its feature always reads": """
         vendors.enabled modules.timeoutSeconds modules.settleSeconds allocation.mode rdma.ipoib

@@ -28,7 +28,7 @@ def steps(decision):
 
 
 def under_switch(host, bus):
-    """The bridges above the two ports of a new switch."""
+    """Adds a PCIe switch. Returns the chain of bridges for each of its two downstream ports."""
     port, switch = f"0000:{bus}0:01.0", f"0000:{bus}1:00.0"
     ports = [[port, switch, f"0000:{bus}2:0{number}.0"] for number in range(2)]
     for *above, bridge in ([port], [port, switch], *ports):
@@ -72,7 +72,7 @@ def test_a_pool_goes_on_with_the_other_vendor(both, gone, left, how):
     key = {"disabled": "enabled", "no plugin": "devicePlugin"}.get(how)
     if key is None:
         both.unload(module := {"mellanox": "mlx5_ib", "pensando": "ionic_rdma"}[gone])
-        assert usable(served(both, POOL))["rdma/all"] == []  # it is about to be loaded
+        assert usable(served(both, POOL))["rdma/all"] == []  # the unloaded module is about to be loaded again
         both.write("/etc/modprobe.d/a.conf", f"blacklist {module}")
     config = POOL + (f"vendors: {{{gone}: {{{key}: false}}}}" if key else "")
     state = served(both, config, registered=frozenset({"rdma/all"}))

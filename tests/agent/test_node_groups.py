@@ -191,7 +191,7 @@ def test_an_agent_offers_nothing_until_it_has_read_its_node_and_then_remembers_i
             "node-unread",
         )
         api.down = False
-        # The group selects on a label of our own, which the Node does not have yet.
+        # The group selects on a label that the agent publishes, and that the Node does not have yet.
         becomes(offered, (2, "a100"))
         assert {len(each) for each in kubelet.plugins[GPU].lists} == {2}
 

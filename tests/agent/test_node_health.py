@@ -1,4 +1,4 @@
-"""What the Node says of the node: the health label, the summary and the fault condition."""
+"""What the agent publishes on the Node: the health label, the summary and the fault condition."""
 
 import json
 
@@ -82,7 +82,7 @@ def test_peer_memory_that_cannot_load_is_below_par_and_a_driver_that_cannot_has_
     assert health(host.decide(now=HOUR)) == "failed"
 
 
-def test_the_command_shows_it_without_the_vendors_library_and_with_an_unused_setting(gpus, tmp_path):
+def test_labels_says_ok_without_the_vendors_library_and_with_an_unused_setting(gpus, tmp_path):
     (tmp_path / "config.yaml").write_text("vendors: {nvidia: {renameShared: true}}")
     labels = report("labels", "--host-root", gpus.root, "--config", tmp_path / "config.yaml")
     assert labels["accelnode.io/health"] == "ok"
@@ -96,7 +96,7 @@ def test_there_is_no_label_before_the_first_verdict_of_a_boot(gpus):
 
 
 @pytest.mark.parametrize("meanwhile", ["it waits for its turn", "the RDMA stack is held"])
-def test_a_driver_that_fails_is_seen_although(host, meanwhile):
+def test_a_failed_driver_shows_during_a_wait_for_the_lease_or_an_rdma_hold(host, meanwhile):
     samples = {"mellanox": server(host).nic_sample, **PASSING}
     assert health(cycle(host, samples=samples)) == "ok"
     if "turn" in meanwhile:
@@ -258,7 +258,7 @@ def test_a_condition_keeps_its_time_while_the_other_changes(gpus):
 
 
 @pytest.mark.parametrize("name", ["Ready", "AcceleratedHardwareReady", "gpuready", "DiskPressure", "a b"])
-def test_a_type_that_others_would_misread_is_refused(name):
+def test_a_condition_type_that_others_would_misread_is_refused(name):
     with pytest.raises(DocumentError, match=f"config.yaml:1: cluster.*faultCondition: '{name}'"):
         parse_config(f"cluster: {{faultCondition: {name}}}")
 

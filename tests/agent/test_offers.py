@@ -147,7 +147,8 @@ def test_swapped_and_replaced_cards_go_by_their_uuids(gpus):
 @pytest.mark.parametrize(
     ("holding", "healthy"),
     [
-        (Holding(GPU, (uuid_of(1),)), [True, True]),  # the kubelet's own books cover it
+        # One of our own ids, so the kubelet already accounts for it.
+        (Holding(GPU, (uuid_of(1),)), [True, True]),
         (Holding(GPU, (f"{uuid_of(1)}::3",)), [False, True]),
         (Holding(GPU, (f"{uuid_of(0)}-9",)), [True, False]),
         (Holding(f"{GPU}.shared", (uuid_of(0),)), [True, False]),
@@ -206,9 +207,9 @@ def test_a_resource_is_taken_back_only_after_a_watched_absence(gpus):
 
 
 def test_taking_over_and_switching_off(gpus):
-    rival = ("/d/nvidia-gpu.sock",)
+    other_plugin = ("/d/nvidia-gpu.sock",)
     assert (
-        not state_of(gpus, "vendors: {nvidia: {takeOver: true}}", other_sockets=rival)
+        not state_of(gpus, "vendors: {nvidia: {takeOver: true}}", other_sockets=other_plugin)
         .offers["nvidia"]
         .yielded
     )

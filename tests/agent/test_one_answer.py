@@ -1,4 +1,4 @@
-"""The daemon and the commands say the same of a host, and none reports what it has not stored."""
+"""The daemon and the commands report the same of a host, and neither reports an unsaved change as done."""
 
 import errno
 import json
@@ -33,7 +33,7 @@ def test_reports_ask_the_agent_first_and_say_where_their_answer_is_from(host, ag
     host.add_nic()
     host.add_gpu(GPU)
     agent.start(config=f"vendors: {{nvidia: {{exclude: ['{GPU}']}}}}")
-    # Without its configuration, as on the host of an agent that runs in a pod.
+    # No --config, as on the host of an agent that runs in a pod.
     bare = "--host-root", host.root, "--run-dir", agent.run_dir
     assert [report(name, *bare)["source"] for name in ("status", "doctor", "topo", "top")] == ["agent"] * 4
     assert report("probe", *bare)["devices"][1]["excluded"]
@@ -178,7 +178,8 @@ def test_sighup_reads_the_configuration_again_whatever_its_stamp(host, agent):
         return agent.status()["labels"]["nvidia.com/gpu.replicas"]
 
     assert replicas() == "2"
-    for wanted in "34":  # the first may also be found by the agent's first look at the file
+    # Twice, since the agent's first check of the file may find the first edit without SIGHUP.
+    for wanted in "34":
         stamp = agent.config.stat()
         with agent.config.open("r+") as file:
             file.write(f"vendors: {{nvidia: {{replicas: {wanted}}}}}")

@@ -40,7 +40,7 @@ MPS = "sharing: {mps: {resources: [{name: gpu, replicas: 2}]}}"
 
 @pytest.fixture
 def mount(gpus, tmp_path):
-    """Lays the files out as the kubelet does, and returns the configuration that names them."""
+    """A function that lays out a ConfigMap as the kubelet does, and returns a config file that names it."""
 
     def mount(files, more=""):
         (data := tmp_path / "mounted/..data").mkdir(parents=True, exist_ok=True)
@@ -57,7 +57,7 @@ def mount(gpus, tmp_path):
 
 
 def served(host, file, name=None, samples=None):
-    """One turn of an agent whose Node asks for `name`."""
+    """One cycle of an agent whose Node asks for the configuration `name`."""
     settings = resolve({"config": str(file), "host_root": str(host.root)})
     settings = settings.following(settings.by_node.choose({LABEL: name} if name else {}, host.memory.choice))
     kubelet, more = (

@@ -35,7 +35,7 @@ def request(data, names):
 
 
 @given(st.lists(st.sampled_from([10, 20, 50, 210]), min_size=28, max_size=28), st.data())
-def test_up_to_eight_cards_it_is_the_best_set_and_leaves_the_best_rest(scores, data):
+def test_up_to_eight_cards_the_choice_is_the_best_set_and_leaves_the_best_rest(scores, data):
     offer = offer_of("abcdefgh", scores)
     available, required, size = request(data, list(offer.devices))
 
@@ -47,7 +47,7 @@ def test_up_to_eight_cards_it_is_the_best_set_and_leaves_the_best_rest(scores, d
 
 
 @given(st.integers(1, 3), st.booleans(), st.data())
-def test_it_is_always_a_valid_choice(replicas, pack, data):
+def test_the_choice_is_always_valid(replicas, pack, data):
     offer = offer_of("abcdefghijkl", range(66), replicas, pack, unhealthy="c")
     available, required, size = request(data, [*offer.devices, "gone"])
     chosen = choose(offer, available, required, size)
@@ -55,7 +55,7 @@ def test_it_is_always_a_valid_choice(replicas, pack, data):
     assert set(required) <= set(chosen) <= set(available)
 
 
-def test_among_sixteen_cards_it_finds_an_island():
+def test_among_sixteen_cards_the_best_connected_eight_are_chosen():
     cards = "abcdefghijklmnop"
     offer = offer_of(
         cards, [100 if cards.index(a) % 2 == cards.index(b) % 2 else 10 for a, b in combinations(cards, 2)]
@@ -75,7 +75,7 @@ def preferred(host, vendor, traits, size):
         vendor: Sample(ready("sampling", ""), {card: Readings(traits=each) for card, each in traits.items()})
     }
     host.decide(samples=samples)
-    # The library has gone silent since.
+    # Decide again without samples: the offer must use the remembered traits.
     offer = host.decide(samples={}, kubelet=KubeletFacts("kubelet.sock", present=True)).state.offers[vendor]
     return sorted(choose(offer, list(offer.devices), [], size))
 

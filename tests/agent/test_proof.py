@@ -1,4 +1,4 @@
-"""What the agent makes of a check: while it runs, and of its results."""
+"""What the agent does while `accelnode check` runs, and with the check's results."""
 
 import asyncio
 import subprocess
@@ -84,7 +84,7 @@ def test_a_dead_port_is_a_finding_of_its_own_and_a_bad_card_fails_the_node(host)
     assert first(host) == ("peermem", "inferred", "peermem", "degraded")
     record(host, FIRST, "context=pass", "memory=fail")
     assert first(host) == ("broken", "proven", "none", "failed")
-    host.nvidia_gpu(FIRST, 0, "NVIDIA A100-SXM4-40GB", uuid_of(7))  # it has been replaced
+    host.nvidia_gpu(FIRST, 0, "NVIDIA A100-SXM4-40GB", uuid_of(7))  # the card has been replaced
     assert first(host) == ("peermem", "inferred", "peermem", "degraded")
 
 
@@ -115,11 +115,12 @@ def test_a_route_that_a_hang_kept_from_its_test_stays_failed(host):
     record(host, PATH, "rdma-peermem=fail", "rdma-dmabuf=skipped")
     record(host, PATH, "rdma-peermem=pass", "rdma-dmabuf=unknown")
     assert first(host) == REFUSED
-    record(host, PATH, "rdma-peermem=pass", "rdma-dmabuf=skipped")  # the driver claims it no more
+    # A skip in a run without failures means that the route no longer applies.
+    record(host, PATH, "rdma-peermem=pass", "rdma-dmabuf=skipped")
     assert first(host) == PROVEN
 
 
-def test_a_rate_that_has_hung_is_mended_by_one_that_has_nothing_to_be_compared_with(host):
+def test_a_hung_rate_check_is_cleared_by_a_measured_rate_even_without_a_verdict(host):
     record(host, FIRST, "memory=pass", "copy-rate=fail")
     assert first(host)[3] != "ok"
     record(host, FIRST, "memory=pass", Check("copy-rate", FIRST, "unknown", rates={"in": 50e9}))
@@ -133,7 +134,7 @@ def test_a_new_card_has_its_own_results_and_none_of_the_old_ones(host):
     assert host.decide().state.diagnosis.exercised[FIRST].checks == (Check("memory", FIRST, "pass"),)
 
 
-def test_a_pass_settles_a_doubt_and_hides_no_later_fault(host):
+def test_a_pass_settles_an_unknown_verdict_and_hides_no_later_fault(host):
     host.write("/proc/sys/kernel/arch", "aarch64")
     assert first(host)[:3] == ("unknown", "inferred", None)
     for path in (PATH, OTHER_PATH):

@@ -66,7 +66,7 @@ def verbs(answer):
         ("pfNames: ens0; ens1", [2, 3]),
     ],
 )
-def test_every_seat_of_a_pool_opens_the_nics_that_it_selects(nics, selectors, members):
+def test_every_slot_of_a_pool_opens_the_nics_that_the_pool_selects(nics, selectors, members):
     state = served(
         nics, f"rdma: {{pools: [{{resourceName: rdma/a, replicas: 2, selectors: {{{selectors}}}}}]}}"
     )
@@ -283,7 +283,7 @@ def test_each_examples_pod_asks_for_what_its_configuration_serves(nics, name):
     assert named == (resource if name == "sriov" else None)
 
 
-def test_a_pool_with_selectors_does_not_miss_devices():
+def test_with_selectors_an_unknown_key_is_not_taken_for_a_misspelt_devices():
     entry = {"resourceName": "a", "rdmaHcaMax": 1, "selectors": {"ifNames": ["ib0"]}, "services": "x"}
     assert parse(entry) == parse(ENTRY)
 

@@ -1,4 +1,4 @@
-"""What a reload takes away makes no Warning Event and no warning in the log, unless it stays away."""
+"""What a reload takes down causes no Warning Event and no logged warning, unless it stays down."""
 
 import logging
 
@@ -81,11 +81,11 @@ def reload_up_to_the_fabric(watched):
     watched.fabric_manager(runs=False)
     watched.at("nvidia", "stop")
     watched.swap_modules("nvidia", NVIDIA)
-    assert not watched.state.components["nvidia.fabric"].done  # so the reload waits for it
+    assert not watched.state.components["nvidia.fabric"].done  # so the reload waits for the fabric
 
 
 def test_a_good_reload_warns_of_nothing(watched):
-    for _ in range(2):  # the second starts from a `reload` component that is ready
+    for _ in range(2):  # the second reload starts from a `reload` component that is ready
         reload_up_to_the_fabric(watched)
         watched.fabric_manager(runs=True)
         watched.finish("nvidia")

@@ -67,7 +67,7 @@ def test_users_of_a_module_are_unloaded_before_it(gpu_host):
         ),
     ],
 )
-def test_it_refuses_what_could_not_be_loaded_again(gpu_host, damage, objection):
+def test_a_reload_refuses_to_unload_what_could_not_be_loaded_again(gpu_host, damage, objection):
     damage(gpu_host)
     assert objection in subject(gpu_host).assess(ReloadOptions()).objections[0]
 
@@ -114,7 +114,7 @@ def test_a_daemonset_that_selects_on_the_wait_flag_leaves_by_itself(gpu_host):
     assert list(irremovable(it, sort_users(it, [pod], []), ReloadOptions())) == []
 
 
-def test_a_nic_beneath_a_vlan_on_a_bond_is_a_lifeline(host):
+def test_a_nic_beneath_a_vlan_on_a_bond_is_an_essential_interface(host):
     host.write(f"{host.add_nic()}/net/ens1/type", "1")
     for upper, lower in ("vlan7", "bond0"), ("bond0", "ens1"):
         host.write(f"/sys/class/net/{upper}/lower_{lower}")
@@ -124,5 +124,5 @@ def test_a_nic_beneath_a_vlan_on_a_bond_is_a_lifeline(host):
     ]
 
 
-def test_the_interface_with_the_nodes_address_is_a_lifeline(host):
+def test_the_interface_with_the_nodes_address_is_essential(host):
     assert essential_interfaces(HostRoot.open(host.root), None, ["127.0.0.1"])["lo"] == "the Node's address"

@@ -157,7 +157,7 @@ def test_undo_leaves_a_handler_that_someone_made_the_default(machine):
 
 
 @pytest.mark.parametrize("theirs", ["# later\n", f'[plugins."{CRI}".cni]\nbin_dir = "/x"\n'])
-def test_undo_leaves_the_version_only_if_others_rest_on_it(machine, theirs):
+def test_undo_leaves_the_version_only_if_later_settings_depend_on_it(machine, theirs):
     machine.configure(*NVIDIA)
     machine.write(CONFIG, machine.read() + theirs)
     machine.configure("--undo", "--restart")

@@ -1,4 +1,4 @@
-"""The daemon's side: one restart, verification, and the way back."""
+"""How the daemon configures the container runtime: one restart, verification, and rollback."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ def machine(tmp_path, monkeypatch):
     return machine
 
 
-def test_one_restart_does_it_all_and_none_follows(machine):
+def test_one_restart_applies_every_change_and_no_other_follows(machine):
     for _ in range(2):
         verdict = machine.ensure(add_runtime="nvidia", set_as_default=True)
         assert verdict.message == "containerd 1.7.24 runs with CDI on and the nvidia runtime as its default"
@@ -72,7 +72,7 @@ def test_a_kill_between_any_two_steps_converges(tmp_path, monkeypatch, works):
         machine.accepts = lambda text: works or "enable_cdi" not in text
         steps = itertools.count()
 
-        def mortal(action, steps=steps, fatal=fatal):
+        def killable(action, steps=steps, fatal=fatal):
             def step(*arguments):
                 if next(steps) == fatal:
                     raise Killed
@@ -84,8 +84,8 @@ def test_a_kill_between_any_two_steps_converges(tmp_path, monkeypatch, works):
             return step
 
         with monkeypatch.context() as patch:
-            patch.setattr("pathlib.Path.replace", mortal(os.replace))
-            patch.setattr(machine, "start", mortal(machine.start))
+            patch.setattr("pathlib.Path.replace", killable(os.replace))
+            patch.setattr(machine, "start", killable(machine.start))
             patch.setattr("agent.runtime.restart.in_thread", in_place)
             try:
                 machine.ensure()
@@ -161,12 +161,12 @@ def test_when_nothing_is_touched(machine, prepare, settings, reason):
     assert (record.changes, record.trial) == ((), None)
 
 
-def test_the_command_and_the_daemon_take_turns(machine):
+def test_the_daemon_waits_while_the_command_has_locked_the_journal(machine):
     with Journal(machine.state).locked():
         assert machine.ensure().reason == "runtime-busy"
 
 
-def test_a_runtime_that_says_little_is_restarted_once(machine, monkeypatch):
+def test_a_runtime_that_does_not_report_its_settings_is_restarted_once(machine, monkeypatch):
     machine.running = Runtime("crio", "1.28.0", "/run/crio/crio.sock", cdi=True)
     monkeypatch.setattr(machine, "start", lambda: None)
     for _ in range(2):

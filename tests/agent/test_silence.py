@@ -64,7 +64,7 @@ def test_a_silent_card_is_reported_then_withdrawn_and_only_the_health_label_move
     assert offered(decide(host).state) == [True, True]
 
 
-def test_a_card_that_has_never_answered_has_not_earned_ready(host, gpus):
+def test_a_card_that_has_never_answered_is_not_ready(host, gpus):
     for _ in range(2):
         state = decide(host, silent_cards={FIRST: Silence(None, 3.0, False)}).state
     assert state.components["nvidia.driver"].reason == "not-answering"

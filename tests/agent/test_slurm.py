@@ -66,7 +66,7 @@ def test_a_line_for_each_card_in_bus_order_also_from_a_snapshot(host, tmp_path):
 @pytest.mark.parametrize(
     ("packages", "nodes", "cores"),
     [
-        ([0, 1] * 4, 2, ["0-3", "4-7"]),  # CPUs are numbered across the sockets in turn
+        ([0, 1] * 4, 2, ["0-3", "4-7"]),  # CPU numbers alternate between the sockets
         ([1] * 4 + [0] * 4, 2, ["0-3", "4-7"]),
         ([0] * 4 + [1] * 4, 4, ["0-3", "0-3"]),  # two NUMA nodes are halves of one socket
         ([0] * 4, 1, ["0-3", "0-3"]),
@@ -79,7 +79,7 @@ def test_cores_are_slurms_indices_of_whole_sockets(host, packages, nodes, cores)
     assert [each.cores for each in lines(host)] == cores
 
 
-def test_links_count_direct_ones(gpus):
+def test_links_counts_only_direct_links_between_cards(gpus):
     gpus.add_gpu(third := "0000:87:00.0", 2)
     peers = {FIRST: f"{SECOND} " * 4 + "0000:c4:00.0", SECOND: f"{FIRST} " * 4, third: "0000:c4:00.0"}
     samples = sampled({card: Readings(traits={"peers": each}) for card, each in peers.items()})
@@ -130,7 +130,7 @@ OURS = "accelnode: xid-79"
 
 
 @pytest.mark.parametrize(
-    ("state", "reason", "actions"),  # when it is faulted, and when it is sound
+    ("state", "reason", "actions"),  # actions: for a faulted node, then for a healthy one
     [
         ("IDLE", "", "drain none"),
         ("ALLOCATED", "left from an earlier drain", "drain none"),
@@ -144,7 +144,7 @@ OURS = "accelnode: xid-79"
         ("DOWN+DRAIN+REBOOT_ISSUED", f"{OURS} : reboot issued", "none none"),
     ],
 )
-def test_it_touches_only_its_own_reason(state, reason, actions):
+def test_the_health_check_changes_only_a_drain_with_its_own_reason(state, reason, actions):
     shown = f"NodeName=n1 Arch=x86_64\n   State={state} ThreadsPerCore=2\n"
     node = SlurmNode.parse(shown + f"   Reason={reason} [root@2026-01-01T10:00:00]\n" * bool(reason))
     assert node.reason == reason
@@ -167,7 +167,7 @@ def judged(state, drain_on="failed", has_agent=True):
     return drain.judge(status_json(state, {}, {}), drain_on, has_agent=has_agent).faulted
 
 
-def test_only_a_node_that_has_been_looked_at_whole_is_sound(gpus):
+def test_only_a_fully_checked_node_is_judged_healthy(gpus):
     assert judged(cycle(gpus).state) is False
     hung = Sample(
         failed("library-hung", "no answer", ""), dict.fromkeys((FIRST, SECOND), Readings(checked=False))
@@ -190,7 +190,7 @@ esac
 """
 
 
-def test_as_slurmd_runs_it_with_no_arguments_and_no_path(gpus, tmp_path):
+def test_the_health_check_runs_as_under_slurmd_with_no_arguments_and_no_path(gpus, tmp_path):
     (tmp_path / "scontrol").write_text(SCONTROL)
     (tmp_path / "scontrol").chmod(0o755)
     (tmp_path / "node").write_text("   State=IDLE\n")

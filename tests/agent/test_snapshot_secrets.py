@@ -74,7 +74,7 @@ def remember(host, **context):
 
 @pytest.fixture
 def planted(host, tmp_path, monkeypatch):
-    """The options that go with the host."""
+    """Plants secrets on the host and in its configuration. Returns the options that name those files."""
     monkeypatch.delenv("ACCELNODE_CONFIG")
     host.add_nic()
     host.add_gpu()

@@ -112,7 +112,7 @@ def test_a_worker_that_cannot_be_killed_gets_no_successor(nvidia, monkeypatch):
     async def scenario():
         worker = LibraryWorker("nvml")
         with monkeypatch.context() as patch:
-            patch.setattr(os, "killpg", lambda *_: None)  # as in uninterruptible sleep
+            patch.setattr(os, "killpg", lambda *_: None)  # as if the worker were in uninterruptible sleep
             for message in ("did not answer", "still stuck"):
                 with pytest.raises(SourceError, match=message):
                     await worker.read("/", nvidia.library.path, [GPU], 0.5)
@@ -134,7 +134,8 @@ def test_a_worker_that_hangs_in_the_library_ends_with_a_killed_agent(nvidia):
     )
     with subprocess.Popen([sys.executable, "-c", script], env={**os.environ, "LIBRARY": path}) as agent:
         try:
-            writer = eventually(partial(open_for_writing, trouble))  # the library now waits for our word
+            # The library now blocks on reading the FIFO.
+            writer = eventually(partial(open_for_writing, trouble))
             assert len(workers(nvidia.library)) == 1
         finally:
             agent.kill()
@@ -143,7 +144,7 @@ def test_a_worker_that_hangs_in_the_library_ends_with_a_killed_agent(nvidia):
 
 
 def open_for_writing(fifo):
-    with suppress(OSError):  # it has no reader yet
+    with suppress(OSError):  # the FIFO has no reader yet
         return os.open(fifo, os.O_WRONLY | os.O_NONBLOCK)
 
 
@@ -255,7 +256,7 @@ def test_a_bound_gpu_that_nvml_does_not_list_is_out_at_once(host, nvidia):
     assert "NVML does not list it" in state.findings[0].evidence
 
 
-def test_a_bound_mlu_that_libcndev_does_not_list_has_a_fault_and_its_neighbour_none(host, build):
+def test_a_bound_mlu_that_libcndev_does_not_list_has_a_fault_and_the_other_mlu_none(host, build):
     host.add_mlu(MLU)
     host.add_mlu("0003:05:00.0", 1)
     taken = sample(replace(host.observe().vendors[0], library=build("cndev.c", "libcndev.so")))

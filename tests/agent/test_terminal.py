@@ -34,7 +34,7 @@ POD = "research-foundation-models", "llama-finetune-worker-7c9d8f6b5-x2x9q", "ma
 
 
 def crowd(host):
-    """Long names of every kind, a fault, and a module that cannot load."""
+    """Builds a host with long names of every kind, a fault, and a module that cannot load."""
     paired.build(host)
     above = bridges(host, ["0000:20:01.0", "0000:21:00.0", "0000:22:00.0"])
     host.add_gpu("0000:2f:00.0", 1, model=MODEL, above=above)
@@ -62,7 +62,7 @@ def crowded(tmp_path_factory):
 
 
 def in_process(*arguments):
-    """As into a pipe, and without the time that a start takes."""
+    """Runs a command as if into a pipe, in this process to save the startup time."""
     return CliRunner().invoke(program, list(map(str, arguments)), catch_exceptions=False)
 
 
@@ -85,7 +85,7 @@ def test_a_report_fits_80_columns_and_breaks_no_word(crowded, command, whole):
     assert [line for line in shown.splitlines() if len(line) > 80] == []
     assert [text for text in whole if text not in shown] == []
     piped = in_process(*arguments).output
-    # Only the name of a column whose cells have all moved may be spelt otherwise.
+    # Headers are not compared: a column whose cells all moved below their rows is named in lower case.
     assert {word for word in piped.split() if not word.isupper()} - {"-"} <= set(shown.split())
 
 
@@ -166,7 +166,7 @@ def command_lines(command, *words):
 
 
 def test_every_command_takes_a_short_help_flag():
-    """In a new process: click keeps the help option that a command first had, here perhaps the man page's."""
+    """Uses a new process: click caches a command's help option, perhaps from the man page's test."""
     lines = [[*words, "-h"] for words in command_lines(program)]
     script = (
         "from agent.cli.main import accelnode\n"
@@ -182,7 +182,7 @@ def test_config_check_takes_the_file_as_an_argument(host, tmp_path):
     check = "config", "check", "--host-root", host.root
     assert in_process(*check, good).exit_code == in_process(*check, good, "--config", good).exit_code == 0
     for arguments, message in (([bad], "nvida"), ([good, "--config", bad], "not both"), ([""], "is empty")):
-        done = accelnode(*check, *arguments)  # ACCELNODE_CONFIG is set too, and yields
+        done = accelnode(*check, *arguments)  # ACCELNODE_CONFIG is set too, and the argument overrides it
         assert (done.returncode, message in done.stderr) == (2, True)
 
 
@@ -194,7 +194,8 @@ def test_doctor_says_once_that_there_is_no_kubelet(host, capsys, kubelet):
     lines = capsys.readouterr().out.splitlines()
     assert sum("kubelet" in line for line in lines) == 1
     assert any("nvidia.com/gpu" in line and "cambricon.com/mlu" in line for line in lines)
-    assert lines[1].split()[:3] == ["moffett.ai/spu", "no", "driver"]  # another cause keeps its row
+    # A resource with another cause keeps its own row.
+    assert lines[1].split()[:3] == ["moffett.ai/spu", "no", "driver"]
 
 
 def test_cdi_generate_warns_of_a_faulted_card(gpus):
@@ -214,7 +215,7 @@ def test_drawing_imports_nothing_of_the_node():
 
 @pytest.fixture
 def reports(gpus):
-    """Of `status`, which has doctor's fields too, `top` and `topo`."""
+    """The JSON reports of `status` (which has doctor's fields too), `top` and `topo`."""
     gpus.add_nic()
     log(gpus, xid(79))
     state = cycle(gpus).state
@@ -242,7 +243,7 @@ def test_the_json_of_the_first_release_is_drawn(reports, capsys):
     assert re.search(rf"{FIRST} .* xid-79 ", capsys.readouterr().out)
 
 
-def test_no_string_of_a_report_drives_the_terminal(reports, capsys):
+def test_no_control_character_of_a_report_reaches_the_terminal(reports, capsys):
     def spoil(value):
         if isinstance(value, dict):
             return {(key + "\a" * (":" in key)): spoil(each) for key, each in value.items()}

@@ -1,4 +1,4 @@
-"""A file that is there and cannot be read passes neither for an absent one nor for good news."""
+"""A file that exists but cannot be read is taken neither for an absent file nor for a healthy value."""
 
 from contextlib import contextmanager
 
@@ -23,7 +23,7 @@ KUBELET = KubeletFacts("kubelet.sock", present=True)
 
 @contextmanager
 def unreadable(host, path):
-    """A directory in the file's place, since root reads a file of any mode."""
+    """Puts a directory in the file's place, since root can read a file of any mode."""
     file = host.root / path.lstrip("/")
     content = file.read_bytes()
     file.unlink()
@@ -65,7 +65,7 @@ def promises(host):
 def is_excused(path, promise):
     if path.endswith(("/vendor", "/class")):  # a function that nobody can identify holds up no other card
         return promise.endswith("wait=false")
-    # modprobe and the kernel apply these themselves, and the load's outcome is checked.
+    # modprobe and the kernel enforce these files themselves, and the load's outcome is checked.
     return promise.startswith("loads") and path.startswith(
         ("etc/modprobe.d", "proc/cmdline", "proc/kallsyms")
     )
@@ -213,7 +213,8 @@ def test_a_kernel_that_may_demand_signatures_does_not_pass_for_one_that_does_not
 
 
 def test_the_kernel_tells_a_failing_file_from_an_absent_one():
-    host, failing = replace(HostRoot.open("/"), strict=True), "/proc/self/mem"  # nothing is mapped at 0
+    # Reading fails, since nothing is mapped at address 0.
+    host, failing = replace(HostRoot.open("/"), strict=True), "/proc/self/mem"
     kinds = map(type, host.contents(["/proc/uptime", failing, "/proc/absent"]))
     assert list(kinds) == [bytes, Unreadable, Unsupported]
     assert (host.text(failing), host.text("/proc/absent", needed=True)) == (None, None)

@@ -28,7 +28,7 @@ from probes.vendors.profiles import load_catalog
 from tests.support.host import PROFILES
 from tests.support.vendor_package import CARD, PROFILE, PYPROJECT, READER, add_card, write_package
 
-# This process chose the names that a profile may use before the package was there.
+# Drops `telemetry`: this process fixed the valid source names at import, before the package existed.
 PLAIN = PROFILE.partition("telemetry")[0]
 CACHES = (
     vendors.packages,

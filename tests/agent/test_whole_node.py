@@ -51,7 +51,7 @@ def test_clearing_a_gpu_says_that_its_switch_keeps_it_out(switched, agent):
     assert "fault" not in accelnode("top", *agent.common).stdout
 
 
-def test_a_switch_hears_its_bridge_and_recovers_without_a_library(switched):
+def test_a_switch_takes_its_bridges_fault_and_recovers_without_a_library(switched):
     log(switched, "pcieport 0000:83:01.0: DPC: containment event, status:0x1f01 source:0x0000")
     assert [healthy(switched, now) for now in (1000.0, 1300.0)] == [[False, False], [True, True]]
 
@@ -83,7 +83,7 @@ def test_a_virtual_functions_trouble_is_not_its_cards(nics):
     assert alarms(cycle(nics).state) == []
 
 
-def test_a_pcie_error_of_one_function_is_one_of_all(gpus, nics):
+def test_a_pcie_error_of_one_function_counts_for_all_functions_of_its_card(gpus, nics):
     log(gpus, f"snd_hda_intel {SECOND[:-1]}1: {FATAL}", f"mlx5_core {TWIN}: {FATAL}")
     faulty = [address for address, codes in cycle(gpus).state.faults.items() if "aer-fatal" in codes]
     assert faulty == [SECOND, TWIN, NIC]

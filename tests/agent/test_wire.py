@@ -29,7 +29,7 @@ def socket(short_path):
 
 @pytest.fixture
 def no_collector():
-    """An agent at rest can go for hours without a full collection."""
+    """Disables the garbage collector, since an idle agent can go for hours without a full collection."""
     gc.disable()
     yield
     gc.enable()
@@ -38,7 +38,7 @@ def no_collector():
 def connections(socket):
     with open("/proc/net/unix", "rb") as table:
         rows = [line.split() for line in table]
-    return sum(row[-1] == bytes(socket) for row in rows) - 1  # one listens
+    return sum(row[-1] == bytes(socket) for row in rows) - 1  # less the listening socket
 
 
 @pytest.mark.parametrize(("method", "deadline"), [("Refuse", 20), ("Dawdle", 0.3)])

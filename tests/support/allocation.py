@@ -1,4 +1,4 @@
-"""What a kubelet would be told of a made-up host, without a socket; and the parts that allocation needs."""
+"""What a made-up host would offer a kubelet, without a socket; and the driver files that containers need."""
 
 from msgspec.structs import replace
 
@@ -14,7 +14,7 @@ LIBRARIES = "/usr/lib/x86_64-linux-gnu"
 
 
 def served(host, config="", *, traits=None, now=1000.0, cdi_directory="/run/cdi", facts=None, **kubelet):
-    """The node state. `traits` is what NVML says of each address."""
+    """Decides with a kubelet present and returns the node state. `traits` maps addresses to NVML's traits."""
     samples = traits and {
         "nvidia": Sample(ready("sampling", ""), {at: Readings(traits=each) for at, each in traits.items()})
     }
@@ -50,7 +50,7 @@ def findings(state):
 
 
 def install_library(host, directory, file, *links):
-    """Each link leads to the name before it."""
+    """Writes `file` and a chain of symlinks, each pointing to the name before it."""
     host.write(f"{directory}/{file}")
     for link, target in zip(links, (file, *links), strict=False):
         host.link(f"{directory}/{link}", f"{directory}/{target}")

@@ -15,7 +15,7 @@ _PARTITIONS = {"SPX": 1, "DPX": 2, "TPX": 3, "QPX": 4, "CPX": 8}
 
 
 def load_amdgpu(host, version="6.12.12"):
-    """Without a version it is the kernel's own build."""
+    """Without a `version`, the module is the kernel's in-tree build."""
     host.install("amdgpu")
     host.load("amdgpu")
     host.write("/dev/kfd")
@@ -34,13 +34,13 @@ def drm_nodes(host, directory, minor):
 
 
 def spare_devices(host, minor):
-    """The driver makes seven for each card that can be partitioned, whatever its mode."""
+    """Adds the seven XCP devices that amdgpu makes for each partitionable card, whatever its mode."""
     for n in range(7):
         drm_nodes(host, f"/sys/devices/platform/amdgpu_xcp_{(minor - 128) // 8 * 7 + n}", minor + 1 + n)
 
 
 def set_mode(host, path, minor, mode, *, hive=HIVE, partitions=None, size=192 * GIB, simds=1216):
-    """Lists the card in the KFD topology. `mode` is such as CPX/NPS4, or None for a card that has none."""
+    """Lists the card in the KFD topology. `mode` is such as CPX/NPS4, or None if it cannot be partitioned."""
     compute, _, memory = (mode or "SPX").partition("/")
     if mode:
         for kind, current, choices in (("compute", compute, "SPX, CPX"), ("memory", memory, "NPS1, NPS4")):
@@ -71,7 +71,7 @@ def set_mode(host, path, minor, mode, *, hive=HIVE, partitions=None, size=192 * 
 def add_instinct(
     host, address="0000:05:00.0", number=0, mode="SPX/NPS1", *, device="74a1", kfd=None, **attributes
 ):
-    """A card under its driver. `kfd` has more arguments for `set_mode`."""
+    """Adds a card that is bound to amdgpu. `kfd` has more arguments for `set_mode`."""
     if "amdgpu" not in host.loaded:
         load_amdgpu(host)
     minor = 128 + 8 * number
@@ -110,7 +110,7 @@ def from_kfd_capture(host, name, class_code, mode=None):
 
 
 def from_rccl_capture(host, name, mode="SPX/NPS1"):
-    """The format leaves out root ports and downstream ports, so they are put back."""
+    """RCCL's topology format leaves out root ports and downstream ports, so this adds them."""
     cards = count()
 
     def bridge(address, above, ids="1000:c030"):

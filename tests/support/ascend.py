@@ -30,7 +30,7 @@ def duo(address, first, card):
 
 
 def captured_chips():
-    """Eight 910B2."""
+    """The chips of a captured host with eight 910B2 NPUs."""
     listed = json.loads(capture("more/ascend-8x910b2-devices.json").read_text())
     return [
         Chip(more["bdf"], more["physical_id"], more["card_id"], numa_node=int(more["numa"]))._replace(
@@ -42,7 +42,7 @@ def captured_chips():
 
 
 def add_npus(host, chips, *, ready=True, files=FILES):
-    """`files` are those of the driver's sysfs files that this release has."""
+    """`files` names the sysfs files to create, which differ between driver releases."""
     host.install(*MODULES)
     ids = sorted({chip.device_id.upper() for chip in chips})
     aliases = (f"alias pci:v000019E5d0000{each}sv*sd*bc*sc*i* {name}" for each in ids for name in MODULES)
@@ -82,7 +82,7 @@ def build_dcmi(directory, *defines):
 
 
 def list_chips(library, chips):
-    """What the stand-in finds when it starts. Logic ids count the chips, and are not the nodes' numbers."""
+    """Writes the chips that the stand-in reads at startup. Logic ids are indices, not device node numbers."""
     lines = (
         f"{c.card} {c.chip} {logic} {c.number} {c.address} {c.device_id} {c.subsystem} {c.name} {c.memory}\n"
         for logic, c in enumerate(chips)

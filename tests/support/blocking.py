@@ -1,4 +1,4 @@
-"""Files that do not answer."""
+"""Files whose reads block."""
 
 import fcntl
 import os
@@ -11,7 +11,10 @@ from probes import slow_reads
 
 @contextmanager
 def blocked(host, *paths):
-    """Opening one waits until the block ends, as behind a driver's lock. The kernel allows that for 45 s."""
+    """Opening any of `paths` waits until the `with` block ends, as behind a driver's lock.
+
+    This uses a file lease, which the kernel breaks after 45 s.
+    """
     descriptors = []
     try:
         for path in paths:
@@ -26,15 +29,15 @@ def blocked(host, *paths):
 
 def _lease(file):
     descriptor = os.open(file, os.O_RDWR)
-    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # unlike SIGIO, it is ignored
+    fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # unlike SIGIO, SIGURG is ignored by default
     while True:
         try:
             fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
             return descriptor
-        except BlockingIOError:  # an agent is reading it
+        except BlockingIOError:  # an agent has the file open
             continue
 
 
 def busy_threads():
-    """This process's threads, less those that are kept for the next work."""
+    """Counts this process's threads, less the idle ones that `slow_reads` keeps for reuse."""
     return threading.active_count() - len(slow_reads._idle)

@@ -85,7 +85,7 @@ def _identify(title, dump):
         return f"{vendor:04x}:{device:04x}", f"{class_code >> 8:06x}"
     if numeric := re.search(r"\[(\w{4})\]: .*\[(\w{4}:\w{4})\]", title):
         return numeric[2], f"{numeric[1]}00"
-    # Plain lspci prints names. Those of other vendors do not matter.
+    # Plain lspci prints names, not ids. Other vendors' ids do not matter to the tests.
     vendor = next((code for name, code in _LSPCI_VENDORS.items() if name in title), "ffff")
     number = re.search(r"Device (\w{4})", title)
     device = (
@@ -97,7 +97,7 @@ def _identify(title, dump):
 
 
 def _config_space(record):
-    """The two capabilities that matter, rebuilt from lspci's decoding of them."""
+    """Configuration space with the PCI Express and ACS capabilities, rebuilt from lspci's text."""
     express = re.search(r"Express \(v\d\) (.*)", record)
     if not express:
         return None

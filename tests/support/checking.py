@@ -24,21 +24,21 @@ SOURCES = {
 
 
 def build_all(directory):
-    """Each reads the file `trouble` in its own directory."""
+    """Builds the stand-in libraries. Each reads the file `trouble` in its own directory."""
     for soname, source in SOURCES.items():
         build_library(directory, source, soname)
     return directory
 
 
 def install(host, directory, *sonames):
-    """The made-up host's links lead to paths that exist here too."""
+    """Links the libraries into the made-up host, by target paths that also exist on the real machine."""
     for soname in sonames or SOURCES:
         host.write(str(directory / soname))
         host.link(f"{LIBRARIES}/{soname}", str(directory / soname))
 
 
 def server(host, count=2):
-    """GPU n is 000n:03:00.0, and the NIC under its switch mlx5_n."""
+    """GPU n is 000n:03:00.0, and the NIC under the same switch is mlx5_n."""
     for n in range(count):
         above = [f"000{n}:00:01.0", f"000{n}:01:00.0"]
         for at, bridges in (("00:01.0", []), ("01:00.0", above[:1]), ("02:00.0", above), ("02:01.0", above)):
@@ -69,14 +69,14 @@ def plan_for(host, config="", *, rdma_device=None, kubelet=None, **situation):
 
 
 class WithoutRates(Run):
-    """They take most of a run's time."""
+    """Skips the rate measurements, which take most of a run's time."""
 
     async def _measure(self, wanted):
         pass
 
 
 def run(plan, deadline=60, rates=False):
-    """By subject and name."""
+    """Runs the plan. Returns its checks by (subject, name)."""
     checks = asyncio.run(
         (Run if rates else WithoutRates)(replace(plan, root="/"), deadline, lambda _: None).checks()
     )
@@ -85,7 +85,7 @@ def run(plan, deadline=60, rates=False):
 
 
 def record(host, subject, *checks, config=""):
-    """Stores results as a check would. Each is a `Check`, or `NAME=RESULT`."""
+    """Stores results as `accelnode check` would. Each of `checks` is a `Check` or `NAME=RESULT`."""
     state = host.decide(config).state
     card = results.subjects_of(state.facts, state.diagnosis.topology, parse_config(config))[subject]
     rows = [

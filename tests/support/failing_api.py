@@ -58,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class FailingApi(ThreadingHTTPServer):
-    """`fault` is given each request, and returns an Answer, a Stream, or None for a sound answer."""
+    """`fault` is called with each request, and returns an Answer, a Stream, or None to answer normally."""
 
     def __init__(self, directory, clock):
         super().__init__(("127.0.0.1", 0), _Handler)

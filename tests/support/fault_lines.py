@@ -14,7 +14,7 @@ def numbers(text):
     return [number for first, _, last in spans for number in range(int(first), int(last or first) + 1)]
 
 
-# Written from the catalogue, not from the shipped table.
+# Written from NVIDIA's Xid catalogue, independently of the shipped table.
 XIDS = {
     ("reset", "fatal"): "46 48 62 64 74 95 110 119 120 136 140 143 155 156 158 159 171 172",
     ("reboot", "fatal"): "79 151",

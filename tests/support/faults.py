@@ -1,4 +1,4 @@
-"""A made-up host with a kernel log, and the agent's turns on it."""
+"""A made-up host with a kernel log, and cycles of the agent's loop on it."""
 
 from agent.state import KubeletFacts, Sample
 from agent.telemetry.log import LogFollower
@@ -8,11 +8,11 @@ from probes.root import HostRoot
 from tests.support.host import PROFILES
 
 FIRST, SECOND, BRIDGE = "0000:0f:00.0", "0000:47:00.0", "0000:00:01.0"
-HOUR = 4600.0  # after the lines that `log` writes
+HOUR = 4600.0  # an hour after the default time of the lines that `log` writes
 
 
 def sampled(readings, vendor="nvidia"):
-    """As from a library that has opened each card."""
+    """Samples of `readings`, as from a library that has opened each card."""
     for index, each in enumerate(readings.values()):
         each.traits["index"] = str(index)
     return {vendor: Sample(ready("sampling", ""), readings)}
@@ -42,7 +42,7 @@ def log(host, *lines, at=1000):
 
 
 def cycle(host, now=1000.0, config="", samples=PASSING):
-    """As a freshly started agent would: the whole log, and what it remembers."""
+    """One cycle as a freshly started agent would run it, from the kernel log and the stored state."""
     follower = LogFollower(HostRoot.open(host.root), PROFILES, host.memory.boot.log)
     follower.read()
     resources = frozenset(profile.resource.name for profile in PROFILES)

@@ -29,7 +29,7 @@ def server(host, *, gpus=2, rates=(400, 400), firmware="28.43.2026", width=16, p
 
 
 def node_of(name, state, config="", *, labels=None, annotations=None, **status):
-    """As the API server lists it once an agent has published `state`."""
+    """The Node as the API server lists it once an agent has published `state`."""
     summary = {"accelnode.io/summary": encode(summary_of(state, parse_config(config), "accelnode"))}
     ours = {
         "type": "AcceleratorsReady",

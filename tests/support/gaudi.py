@@ -1,7 +1,7 @@
 """Gaudi2 cards on a made-up host."""
 
 MODULES = ("habanalabs", "habanalabs_compat", "habanalabs_cn", "habanalabs_en", "habanalabs_ib")
-ADDRESSES = ("0000:19:00.0", "0000:1a:00.0", "0000:43:00.0")  # those that the stand-in for HLML lists
+ADDRESSES = ("0000:19:00.0", "0000:1a:00.0", "0000:43:00.0")  # the cards that the stand-in for HLML lists
 SLOTS = (2, 6, 0)
 
 

@@ -1,4 +1,4 @@
-"""HAMi's scheduler as a node sees it, version by version, faults included; and an API server for it."""
+"""A model of each version of HAMi's scheduler as a node sees it, bugs included; and an API server for it."""
 
 import copy
 import json
@@ -21,7 +21,7 @@ def minor_of(version):
 
 
 def settings_for(version):
-    """The keys below `allocation.hami` that the manual gives for it."""
+    """The keys below `allocation.hami` that the manual gives for this HAMi version."""
     minor = minor_of(version)
     return f"encoding: {'json' if minor >= 8 else 'comma'}, initContainerSlots: {minor >= 9}"
 
@@ -41,13 +41,13 @@ class UnschedulableError(Exception):
 
 
 class Scheduler:
-    """For one Node. `now` is its clock, which only `tick` moves."""
+    """HAMi's scheduler, for one Node. `now` is its clock, which only `tick` moves."""
 
     def __init__(self, version, api, node):
         self.minor, self.api, self.node = minor_of(version), api, node
         self.now = datetime(2026, 1, 1, tzinfo=timezone.utc).timestamp()
-        self.cards = []  # its cache
-        self.questions = 0  # each is a read and a patch of the Node
+        self.cards = []  # the scheduler's cache of the node's cards
+        self.questions = 0  # handshake requests; each is a read and a patch of the Node
         self._counted, self._read = 0, None
 
     def time(self, form="%Y-%m-%dT%H:%M:%SZ"):
@@ -61,7 +61,7 @@ class Scheduler:
         self.api.request("PATCH", f"/api/v1/nodes/{self.node}", {"fieldManager": "hami"}, body, MERGE)
 
     def tick(self, seconds=15):
-        """One round of reading the Node. A registration that is missing or unreadable empties no cache."""
+        """One round of reading the Node. A missing or unreadable registration leaves the cache as it is."""
         self.now += seconds
         node = self._get()
         notes = node["metadata"].get("annotations", {})
@@ -71,7 +71,8 @@ class Scheduler:
         allocatable = int(node.get("status", {}).get("allocatable", {}).get(GPU, 0))
         healthy, changed = self._check(notes, allocatable)
         if not healthy and (self.cards or self.minor < 9):
-            if self.minor not in (6, 7):  # these remove cards by a vendor's name that they never record
+            # 2.6 and 2.7 remove cards by a vendor name that they never record, so the cards stay.
+            if self.minor not in (6, 7):
                 self.cards = []
             self.annotate({HANDSHAKE: f"Deleted_{self.time(_TIME)}" if self.minor < 10 else None})
         elif healthy and changed and cards:
@@ -112,7 +113,7 @@ class Scheduler:
         return [card["id"] for card in self.cards if card["count"] and (card["health"] or self.minor < 7)]
 
     def schedule(self, name, *containers, init=()):
-        """Filters, locks and binds. It chooses the last cards. Returns a reader of the annotations."""
+        """Filters, locks and binds, choosing the last cards. Returns a reader of the pod's annotations."""
         seen = [*(init if self.minor >= 9 else ()), *containers]
         if max(map(gpus_of, seen)) > len(self.usable()):
             raise UnschedulableError("no card fits")
@@ -141,7 +142,7 @@ class Scheduler:
         return "".join(f"{each};" for each in slots)
 
     def _padded_late(self, slots):
-        """2.5 and 2.6 notice idle containers at the front only when a later one is idle too."""
+        """2.5 and 2.6 pad for leading containers without a GPU only when a later one has no GPU too."""
         written = []
         for index, slot in dropwhile(lambda pair: not pair[1], enumerate(slots)):
             missing = [""] * (index - len(written))
@@ -158,7 +159,7 @@ class Scheduler:
 
 
 class AnnotatingApi(FailingApi):
-    """One Node and its pods. It knows merge patches, and applies of annotations with their owners."""
+    """One Node and its pods. Supports merge patches, and server-side apply of annotations with owners."""
 
     def __init__(self, directory):
         super().__init__(directory, lambda: 0)
@@ -192,7 +193,7 @@ class AnnotatingApi(FailingApi):
         return Answer(200, {"items": items, "metadata": {"resourceVersion": "1"}})
 
     def _patch(self, item, given, applied):
-        """The agent's notes are the only apply here. A merge takes from it the keys that it changes."""
+        """Only the agent applies here. A merge patch takes the keys that it changes from the agent."""
         notes, owned = item["metadata"]["annotations"], self._owners.setdefault(id(item), set())
         if applied:
             given = dict.fromkeys(owned) | given

@@ -42,7 +42,7 @@ class FakeHost(SnapshotWriter):
         self.load()
 
     def write(self, path, text=""):
-        """Atomically, because an agent may be reading."""
+        """Writes atomically, because an agent may be reading."""
         super().write(path + "~", text)
         (self.root / f"{path.lstrip('/')}~").replace(self.root / path.lstrip("/"))
 
@@ -58,7 +58,7 @@ class FakeHost(SnapshotWriter):
         self.write("/proc/kallsyms", f"0000000000000000 T _text\n0000000000000000 t {symbol}\t[ib_core]")
 
     def install(self, *names, needs=(), root=""):
-        """Files are spelt with dashes, as vendors ship them."""
+        """Lists modules in modules.dep. Their file names have dashes, as vendors ship them."""
         self.installed.setdefault(root, {}).update(dict.fromkeys(names, needs))
         lines = [
             f"updates/{name.replace('_', '-')}.ko.zst:" + "".join(f" kernel/{each}.ko" for each in needed)
@@ -67,7 +67,7 @@ class FakeHost(SnapshotWriter):
         self.write(f"{root}/lib/modules/{RELEASE}/modules.dep", "\n".join(lines))
 
     def module_files(self, *names, version="580.82.07", kernel=RELEASE):
-        """The content of what `install` has listed."""
+        """Writes the module files that `install` has listed."""
         content = zstandard.compress(f"\x7fELF\0version={version}\0vermagic={kernel} SMP\0".encode())
         for name in names:
             path = self.root / f"lib/modules/{RELEASE}/updates/{name.replace('_', '-')}.ko.zst"
@@ -153,7 +153,7 @@ class FakeHost(SnapshotWriter):
         return Observer(HostRoot.open(self.root), PROFILES, parse_config(config).vendors).observe()
 
     def decide(self, config="", now=1000.0, *, live=True, facts=None, **situation):
-        """One turn of the loop, remembering the last. `live` decides as if modules could be loaded here."""
+        """One cycle of the loop, on the last cycle's memory. `live` decides as if modules could be loaded."""
         facts = replace(facts or self.observe(config), live=live)
         situation = {"profiles": PROFILES, **situation}
         situation = Situation(facts, parse_config(config), now, rivals_gone=self.rivals_gone, **situation)

@@ -6,7 +6,7 @@ from collections import deque
 
 from agent.persistence.memory import uptime
 
-_PIPE_BYTES = 1 << 20  # the most that needs no privilege; a record takes a page
+_PIPE_BYTES = 1 << 20  # the largest pipe that needs no privilege; a record takes a page
 
 
 class Kmsg:
@@ -54,6 +54,6 @@ class Kmsg:
     def _drop_oldest(self):
         try:
             os.read(self.descriptor, 8192)
-        except BlockingIOError:  # the reader has emptied it meanwhile
+        except BlockingIOError:  # the reader has emptied the FIFO meanwhile
             return
         self.overwritten += 1

@@ -63,12 +63,12 @@ class FakeKubelet:
         self.directory = root / "device-plugins"
         self.plugins, self.servers = {}, []
         self.held, self.allocatable = {}, {}  # resource -> ids, for the pod-resources API
-        self.pods = {}  # name -> the same
+        self.pods = {}  # pod name -> resource -> ids
         self.registrations = 0
-        self.asked_for = []  # the resource of each, in order
+        self.asked_for = []  # the resource of each registration, in order
 
     def start(self, *, with_pod_resources=True):
-        """As the real one: it deletes every socket in the directory, and only then listens."""
+        """Like the real kubelet, deletes every socket in the directory, and only then listens."""
         for path in self.directory.glob("*.sock"):
             path.unlink(missing_ok=True)
         if with_pod_resources:

@@ -21,7 +21,7 @@ def layout_file(trouble, address):
 
 
 def set_layout(trouble, address, *shapes):
-    """MIG mode, with these side by side, as an administrator would have left it. The kernel is not told."""
+    """Turns MIG on in the stand-in NVML, with `shapes` side by side. /proc and /dev do not change."""
     lines, start = ["mode 1 1"], 0
     for shape in shapes:
         profile, size = PROFILES[shape]
@@ -32,7 +32,7 @@ def set_layout(trouble, address, *shapes):
 
 
 def layout_of(trouble, address):
-    """The count of its GPU instances by profile, or None with MIG off."""
+    """The card's count of GPU instances by profile, or None with MIG off."""
     file = layout_file(trouble, address)
     lines = [line.split() for line in file.read_text().splitlines()] if file.exists() else [["mode", "0"]]
     names = {str(number): name for name, (number, _) in PROFILES.items()}

@@ -13,7 +13,7 @@ POLLARA = "5201"
 
 
 def add_efa(host, address="0000:10:1b.0", number=0, *, ready=True, ids="1d0f:efa0", name=None, **attributes):
-    """It has no network interface. `p2p="NVIDIA"` makes its driver AWS's build, beside NVIDIA's driver."""
+    """An EFA has no netdev. `p2p="NVIDIA"` makes its driver AWS's build, beside NVIDIA's driver."""
     host.install(*EFA)
     path = host.function(address, ids, "020000", driver="efa" if ready else None, **attributes)
     if ready:
@@ -24,7 +24,7 @@ def add_efa(host, address="0000:10:1b.0", number=0, *, ready=True, ids="1d0f:efa
 
 
 def add_broadcom(host, address="0000:23:00.0", number=0, *, ready=True, ids="14e4:1760", **attributes):
-    """One that is not `ready` is an Ethernet port: its RDMA driver is installed and not loaded."""
+    """A NIC that is not `ready` is an Ethernet port: its RDMA driver is installed and not loaded."""
     return _add_roce(host, BROADCOM, address, ids, f"bnxt_re{number}", number, ready, attributes)
 
 
@@ -43,7 +43,7 @@ def write_counters(host, function, **counters):
 
 
 def port_metrics(host, vendor, config=""):
-    """From a sample of the host: the value of each RDMA series, by its name or by its `counter`."""
+    """Samples the host. Returns the value of each RDMA series, by its name or its `counter` label."""
     state = host.decide(config).state
     samples = {vendor: sample(state.vendor(vendor)[0], root=HostRoot.open(host.root))}
     series = (each for family in reading_metrics(measured(state, samples)) for each in family.samples)
@@ -59,7 +59,7 @@ def to_load(host, config=""):
 
 
 def is_untouched(host, config=""):
-    """The agent would load nothing, offer nothing, and report only that it has nothing to wait for."""
+    """True if the agent would load nothing, offer nothing, and report only that nothing is awaited."""
     state = served(host, config)
     labels = {key for key in labels_json(state) if key not in ("accelnode.io/wait", "accelnode.io/health")}
     assert labels_json(state)["accelnode.io/wait"] == "false"

@@ -7,7 +7,7 @@ import sys
 from tests.support.mig import layout_file, set_layout
 from tests.support.sampling import build_library
 
-# In a process of its own: a library stays loaded, and the binding remembers it.
+# Runs in its own process: a library stays loaded, and the Python binding caches it.
 READ = """
 import json, sys
 from probes.vendors.nvidia import nvml_library, nvml_vgpu
@@ -33,7 +33,7 @@ class StandIn:
         self.process.communicate()
 
     def traits(self, address, words="", shapes=None):
-        """`shapes` are its MIG devices. Without them MIG is off, unless the words say otherwise."""
+        """`shapes` are the card's MIG devices. Without them MIG is off, unless the trouble `words` set it."""
         self.trouble.write_text(words)
         layout_file(self.trouble, address).unlink(missing_ok=True)
         if shapes is not None:

@@ -36,7 +36,8 @@ def put(host, path, data):
 
 def acs(host, address, control, size=4096):
     space = bytearray(4096)
-    struct.pack_into("<IQ", space, 0x100, 0x14010003, 0x1122334455667788)  # a serial number comes first
+    # A Device Serial Number capability comes before ACS.
+    struct.pack_into("<IQ", space, 0x100, 0x14010003, 0x1122334455667788)
     struct.pack_into("<IHH", space, 0x140, 0x0001000D, 0x1F, control)
     put(host, sysfs(address, "config"), space[:size])
 

@@ -19,7 +19,7 @@ def roles(state):
 
 
 def gpu(host, address, minor, device_id, model, class_code="030200", driver="nvidia", **attributes):
-    """Without a model, the driver has not named it."""
+    """Adds an NVIDIA GPU. `model=None` is a card that the driver has not named."""
     path = host.add_gpu(address, minor, model=model or "Unknown", **attributes)
     host.write(f"{path}/device", f"0x{device_id}")
     host.write(f"{path}/class", f"0x{class_code}")
@@ -78,7 +78,7 @@ def ethernet_vf(host, address="0000:00:05.0", device_id="101a", number=0, interf
 
 
 def enslave(host, path, driver, interface="ens5"):
-    """To an interface of a paravirtual driver."""
+    """Enslaves the function's interface to one of a paravirtual driver."""
     host.link("/sys/devices/paravirtual/driver", f"/sys/bus/any/drivers/{driver}")
     host.link("/sys/devices/paravirtual/net/eth0/device", "/sys/devices/paravirtual")
     host.link(f"{path}/net/{interface}/master", "/sys/devices/paravirtual/net/eth0")
@@ -96,7 +96,10 @@ B300, DATA_DIRECT, ITS_NIC, OTHER_NIC = "0009:06:00.0", "0009:03:00.0", "0002:01
 
 
 def gb300(host, function_port=0x19, gpu_port=0x15, groups=(4, 4)):
-    """By default as NVIDIA prescribes. By address alone, the GPU would pair with the other NIC."""
+    """A GB300, by default with NVIDIA's prescribed ACS and IOMMU groups.
+
+    By address alone, the GPU would pair with OTHER_NIC and not with ITS_NIC.
+    """
     host.write("/proc/cpuinfo", ARM)
     shared = [GRACE_PORT, "0009:01:00.0"]
     above = bridges(host, [*shared, TO_B300, "0009:04:00.0", "0009:05:00.0"], 0x1D)

@@ -25,7 +25,7 @@ def build_library(directory, source, soname, *defines):
 
 
 def set_trouble(library, words):
-    """In one step, as a call that hangs keeps reading the file."""
+    """Replaces the trouble file atomically, since a hanging call keeps rereading it."""
     new = Path(library.path).with_name("next-trouble")
     new.write_text(words)
     new.replace(new.with_name("trouble"))

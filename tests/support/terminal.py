@@ -18,8 +18,8 @@ _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[a-zA-Z]")
 def on_terminal(*arguments, columns=80, until=None):
     """What standard output and standard error show, without colours.
 
-    It gets Ctrl-C at the second frame that has the text `until`. A frame that is interrupted may be written
-    twice, and the first does not start by returning the cursor.
+    The command gets Ctrl-C at the second frame that has the text `until`. An interrupted frame may be written
+    twice, and the first frame does not start by returning the cursor.
     """
     ours, theirs = os.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 50, columns, 0, 0))
@@ -35,7 +35,7 @@ def on_terminal(*arguments, columns=80, until=None):
     os.close(theirs)
     shown = b""
     try:
-        with suppress(OSError):  # Linux ends a terminal with EIO
+        with suppress(OSError):  # Linux gives EIO once the terminal's other end has closed
             while select.select([ours], [], [], 60)[0] and (data := os.read(ours, 65536)):
                 shown += data
                 if until and shown.count(until.encode()) > 1:

@@ -74,7 +74,7 @@ CARD = "0000:01:00.0"
 
 
 def write_package(directory, changes=None):
-    """A change to None leaves the file out."""
+    """`changes` maps file names to their new text, or to None to leave the file out."""
     (folder := directory / "accelnode_acme").mkdir(parents=True)
     for name, text in (FILES | (changes or {})).items():
         if text is not None:

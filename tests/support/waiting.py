@@ -2,7 +2,7 @@ import time
 
 
 def eventually(check, seconds=20.0, interval=0.05):
-    """Returns `check()` once it is true and raises no AssertionError. The limit is not a measurement."""
+    """Returns `check()` once it is true and raises no AssertionError. `seconds` guards against a hang."""
     give_up = time.monotonic() + seconds
     while True:
         try:
