@@ -42,7 +42,7 @@ def _render(helm: str, *options: str) -> str:
 
 
 def daemonset(helm: str) -> str:
-    """The chart's defaults, as the oldest cluster that we support takes them."""
+    """The chart rendered with its defaults, for the oldest supported Kubernetes."""
     return _NOTICE + _DAEMONSET_HEAD + _render(helm, "--kube-version=1.25.0")
 
 
@@ -55,7 +55,7 @@ def _chart_files() -> dict[str, str]:
 
 
 def values() -> str:
-    """The chart's values with `drivers` brought up to date. It is copied as text, for its comments."""
+    """values.yaml with `drivers` regenerated. Each section is copied as text, to keep its comments."""
     sections = (
         (name, re.search(r"(?m)^driver:\n((?: .*\n)+)", text)) for name, text in _chart_files().items()
     )
@@ -93,7 +93,7 @@ def values_schema() -> str:
 
 
 def _schema_of(kind: inspect.Type) -> dict[str, Any]:
-    """Keys, types, choices and ranges. The shapes of strings are left to the agent: Go cannot read them."""
+    """A type's JSON schema. String patterns are left to the agent, because Helm's Go cannot read them."""
     match kind:
         case inspect.Metadata(type=inner) | inspect.UnionType(types=(inner, inspect.NoneType())):
             return _schema_of(inner)

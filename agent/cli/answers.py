@@ -1,4 +1,4 @@
-"""A report comes from the running agent if one answers, and otherwise from the host. It says which."""
+"""Gets a report from the running agent, or else by scanning the host, and records which one it was."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from probes.document import DocumentError
 
 class Answer(Struct, frozen=True):
     report: Report
-    source: str | None  # agent or host; None for a snapshot, which has no agent unless one is named
+    source: str | None  # "agent" or "host"; None for a snapshot, which has no agent without --run-dir
     why_not_agent: str = ""
 
     def show(self, output: str, draw: Callable[[Json], None], *, tagged: bool = True) -> None:
-        """The source goes into the JSON if that is `tagged`, and otherwise to standard error."""
+        """Prints the report. Its source goes into JSON or YAML if `tagged`, and otherwise to stderr."""
         body, tagged = self.report.body, tagged and output != "table"
         for warning in self.report.warnings:
             render.warn(warning)
@@ -36,7 +36,7 @@ class Answer(Struct, frozen=True):
 
     @property
     def has_error(self) -> bool:
-        """Then `status`, `top` and `doctor` all exit 1."""
+        """Whether any finding is an error, which makes `status`, `top` and `doctor` exit 1."""
         return any(finding["severity"] == "error" for finding in self.report.body["findings"])
 
     @property
@@ -47,7 +47,10 @@ class Answer(Struct, frozen=True):
 
 
 def _resolve_or_rely_on_agent(options: Options) -> Settings:
-    """A running agent has its last good configuration, so a broken file need not keep us from asking it."""
+    """Resolves the settings, ignoring a broken configuration file if the running agent reports it broken too.
+
+    That agent still has its last good configuration, so it can be asked.
+    """
     try:
         return resolve(options)
     except DocumentError as error:
@@ -65,7 +68,9 @@ def _resolve_or_rely_on_agent(options: Options) -> Settings:
 asks_agent = partial(with_settings, resolver=_resolve_or_rely_on_agent)
 
 
-def _first(settings: Settings, from_agent: Callable[[], Report], from_host: Callable[[], Report]) -> Answer:
+def _from_agent_or_host(
+    settings: Settings, from_agent: Callable[[], Report], from_host: Callable[[], Report]
+) -> Answer:
     try:
         return Answer(from_agent(), "agent")
     except (NoAgentError, RefusedError) as error:
@@ -74,7 +79,7 @@ def _first(settings: Settings, from_agent: Callable[[], Report], from_host: Call
 
 def report(settings: Settings, name: str, *, opens_devices: bool = True) -> Answer:
     def from_agent() -> Report:
-        # The agent declines if it runs with other files than those that were named here.
+        # The agent refuses if the files named here are not the ones that it runs with.
         inputs = inputs_of(settings)
         if settings.config_optional or settings.config == Config():
             inputs.pop("--config", None)
@@ -88,11 +93,13 @@ def report(settings: Settings, name: str, *, opens_devices: bool = True) -> Answ
         scan = scan_once(settings, ask_kubelet=name == "doctor", opens_devices=opens_devices)
         return OF_STATE[name](settings, scan.state)
 
-    return _first(settings, from_agent, from_host)
+    return _from_agent_or_host(settings, from_agent, from_host)
 
 
 def status(settings: Settings) -> Answer:
-    return _first(settings, lambda: Report(agent_status(settings)), partial(_status_from_host, settings))
+    return _from_agent_or_host(
+        settings, lambda: Report(agent_status(settings)), partial(_status_from_host, settings)
+    )
 
 
 def _status_from_host(settings: Settings) -> Report:

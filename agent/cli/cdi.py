@@ -73,7 +73,7 @@ def generate(
 
 
 def _faults(vendor: VendorState) -> Iterator[str]:
-    """A spec keeps a faulted card, so that the containers which have it can restart."""
+    """A warning for each faulted card. Such a card stays in the spec, so that its containers can restart."""
     for each in (each for each in vendor.devices if each.healthy is False and each.device.role != "switch"):
         own = (finding.headline for finding in each.findings if finding.severity == "error")
         fault = next(own, f"{each.device.address}: {each.verdict.message}")

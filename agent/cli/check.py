@@ -48,7 +48,7 @@ def expect(settings: Settings, output: str) -> int:
     _, passive = _ask(settings, opens_devices=True)
     rows = [each for each in (*passive.health, *passive.stored) if each.result in ("fail", "unknown")]
     rows += (each for each in compare(passive.expect, passive.inventory) if each.result == "fail")
-    doubts: dict[str, list[str]] = {}  # a cause often has many subjects
+    doubts: dict[str, list[str]] = {}  # subjects by cause, so that each cause is printed once
     for each in rows:
         said = f"{each.measured}; expected {each.expected}" if each.shortfall else each.evidence
         doubts.setdefault(said.partition(" | ")[0], []).append(each.subject)
@@ -83,7 +83,7 @@ def check(
     quiet: bool,
     output: str,
 ) -> int:
-    """Hold the node against `expect` and the health rules, and move data through its idle cards.
+    """Check the node against `expect` and the health rules, and move data through its idle cards.
 
     Exits 1 if a check fails, or if no card could be tested.
     """
@@ -117,7 +117,7 @@ def check(
         )
     elif untested:
         render.warn("no card was tested")
-    unread = found.inventory.vendors is None  # as under a wrong --host-root
+    unread = found.inventory.vendors is None  # for example under a wrong --host-root
     return int(untested or unread or any(each.result == "fail" for each in checks))
 
 

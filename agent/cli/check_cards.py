@@ -1,4 +1,4 @@
-"""The part of `accelnode check` that opens cards: it has them kept from pods, tests them, and stores that."""
+"""The part of `accelnode check` that opens cards: withholds them from pods, tests them, stores results."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from probes.document import suggest
 from probes.facts import Device
 from probes.pci import PciAddress
 
-_SUBJECTS_AT_ONCE = 8  # a request to the agent has room for 64 KiB
+_SUBJECTS_AT_ONCE = 8  # a request to the agent is limited to 64 KiB
 
 
 def check_cards(
@@ -57,7 +57,7 @@ def check_cards(
         reasons |= reasons_to_skip(scan.state, config, scan.memory, scan.kubelet)
         planner = Planner(settings.host, scan.state, config, expect or config.expect, reasons, rdma_device)
         keep_from_pods(planner.plan(chosen).addresses)
-        # Only once they are off offer can it be known that no pod has got one.
+        # A pod may get a card until the agent has withdrawn it, so plan again after that.
         plan = replace(planner, reasons=reasons | _withhold(settings)).plan(chosen)
         keep_from_pods(plan.addresses)
         progress(f"testing {len(plan.cards)} of {len(chosen)} accelerators")
@@ -67,7 +67,7 @@ def check_cards(
 
 
 def _chosen(settings: Settings, scan: Scan, names: Sequence[str]) -> list[str]:
-    """The addresses of the accelerators that have these names, or with none of all."""
+    """The addresses of the accelerators that `names` selects, or of all accelerators if it is empty."""
     cards = [
         card for vendor in scan.state.facts.vendors for card in vendor.cards if card.role == "accelerator"
     ]
@@ -87,12 +87,12 @@ def _is_named(card: Device, name: str) -> bool:
 
 
 def _withhold(settings: Settings) -> dict[str, str]:
-    """The agent's own reasons to skip cards."""
+    """Waits for the agent to withdraw the cards under test. Returns, by address, why to skip a card."""
     try:
         return msgspec.convert(ask(settings, "POST", "/withhold"), dict[str, str])
     except NoAgentError as error:
         try:
-            amend_memory(settings, lambda memory: memory, error)  # which shows that none runs
+            amend_memory(settings, lambda memory: memory, error)  # taking the lock proves that no agent runs
         except AgentRunningError:
             raise OSError(f"{error}, so it cannot be kept from giving a pod a card under test") from None
     return {}

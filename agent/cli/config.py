@@ -67,7 +67,7 @@ def check(settings: Settings) -> int:
 
 def _errors(settings: Settings) -> list[str]:
     document = settings.config_text.document
-    document.decode(Config)  # it learns each key's line
+    document.decode(Config)  # decoding records each key's line, for the error messages
     by_node, base = settings.by_node, settings.as_written.config
     sources: list[tuple[str | None, Config, Document]] = [(None, base, document)]
     for group, (_, part) in zip(by_node.groups if by_node else (), group_parts(document), strict=True):
@@ -75,14 +75,14 @@ def _errors(settings: Settings) -> list[str]:
         sources.append((group.name, group.config, part))
     errors: dict[Mistake, str] = {}
     for name, config, source in sources:
-        # Only this host's own group can be held against its cards.
+        # Only the group that this host is in can be checked against its cards.
         here = _on_host(settings) if name == settings.choice.group else ()
         by_key: dict[str, Mistake] = {}
         for each in islice(chain(in_file(config, settings.profiles), here), MAX_MISTAKES):
             by_key.setdefault(each.key, each)
         for each in by_key.values():
             cause = f"{each.cause}{'.' * (not each.cause.endswith('?'))} {each.remedy}"
-            errors.setdefault(each, str(source.error(each.key, cause)))  # a group repeats those of the base
+            errors.setdefault(each, str(source.error(each.key, cause)))  # groups inherit the base's errors
     found = [note.located for note in settings.vendor_notes if note.kind != "replaced"]
     found += _package_errors(settings)
     found += _layout_errors(config for _, config, _ in sources)
@@ -91,7 +91,7 @@ def _errors(settings: Settings) -> list[str]:
 
 
 def _layout_errors(configs: Iterable[Config]) -> Iterator[str]:
-    """Whether a layout fits is for `accelnode mig --dry-run` to say, as that takes the cards."""
+    """Errors in the MIG layout files. Only `accelnode mig --dry-run` checks that a layout fits the cards."""
     files = {(name, each.mig_layouts.file) for config in configs for name, each in config.vendors.items()}
     for vendor, file in sorted((vendor, file) for vendor, file in files if file):
         try:
@@ -109,7 +109,7 @@ def _package_errors(settings: Settings) -> Iterator[str]:
 
 def _try_package(vendor: str) -> list[str]:
     command = [sys.executable, "-m", "probes.vendors.try_package", vendor]
-    home = Path(probes.__file__).parents[1]  # `-m` looks here first
+    home = Path(probes.__file__).parents[1]  # as the working directory, `-m` searches it first
     try:
         ran = subprocess.run(command, cwd=home, input=b"", capture_output=True, timeout=_IMPORT_SECONDS)
     except subprocess.TimeoutExpired:
@@ -135,7 +135,7 @@ def _by_node_errors(by_node: ByNode, document: Document) -> Iterator[str]:
 
 
 def _on_host(settings: Settings) -> Iterator[Mistake]:
-    """Looks at the host only for a file that names a card or a module."""
+    """Settings that do not fit this host. Scans it only if the configuration names a card or a module."""
     vendors = settings.config.vendors.values()
     if not any(v.exclude or v.device_nodes or v.resource_by_model or v.module_parameters for v in vendors):
         return

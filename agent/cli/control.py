@@ -27,16 +27,16 @@ class NoAgentError(Exception):
 
 
 class RefusedError(OSError):
-    """The agent's own words."""
+    """The agent declined the request. The message is the agent's reason."""
 
 
 def agent_run_dir(settings: Settings) -> Path | None:
-    """Where the agent of this host would be. A snapshot has none unless it is named."""
+    """The run directory in which to look for the agent. None for a snapshot, unless --run-dir is given."""
     return settings.run_dir or (DEFAULT_RUN_DIR if settings.host.live else None)
 
 
 def ask(settings: Settings, method: str, path: str, **query: object) -> Any:
-    """Raises NoAgentError, or RefusedError if the agent declines."""
+    """Sends a request and returns the JSON reply. Raises NoAgentError, or RefusedError if it is declined."""
     target = f"{path}?{urlencode(query, doseq=True)}"
     run_dir = agent_run_dir(settings)
     if run_dir is None:
@@ -63,7 +63,7 @@ def ask(settings: Settings, method: str, path: str, **query: object) -> Any:
 
 
 def amend_memory(settings: Settings, change: Callable[[Memory], Memory], no_agent: NoAgentError) -> None:
-    """For the next agent, when none runs."""
+    """Applies `change` to the state file while no agent runs, so that the next agent starts with it."""
     if not (settings.state_dir and settings.run_dir):
         raise OSError(str(no_agent))
     with host_lock(settings.run_dir, state_dir=settings.state_dir):

@@ -90,7 +90,10 @@ def clear_fault(settings: Settings, names: tuple[str, ...], everything: bool) ->
 
 
 def _caught_up(settings: Settings) -> Memory:
-    """With the log read to its end and the counters noted, or the next agent would raise the same faults."""
+    """The stored memory, with the kernel log read to its end and the error counters recorded.
+
+    Without that, the next agent would raise the cleared faults again.
+    """
     scan = scan_once(settings)
     after = (scan.memory_after or scan.memory).boot
     return scan.memory.with_boot(faults=after.faults, log=after.log, counters=after.counters)

@@ -60,11 +60,10 @@ def snapshot(settings: Settings, file: Path, keep_identifiers: bool, cards: tupl
                 f"--card: {card!r} is no address on this host's PCI bus; `lspci -D` lists them"
             )
     scan = scan_once(replace(settings, host=host), ask_kubelet=True)
+    # These results are unused: the calls record the files that `probe` and `slurm gres` read.
     for device in scan.state.facts.devices:
-        probe_json(
-            host, device, old=str(device.address) in scan.state.facts.silent_cards
-        )  # for what it reads
-    read_sockets(host)  # and these for `slurm gres`
+        probe_json(host, device, old=str(device.address) in scan.state.facts.silent_cards)
+    read_sockets(host)
     for place in scan.state.diagnosis.topology.accelerators:
         cpus_near(host, place.device.function, place.numa_node)
     entries = snapshot_entries(settings, recording, scan, redact=not keep_identifiers)

@@ -20,7 +20,7 @@ from probes.text import safe_name
 
 
 def _set_hold(settings: Settings, name: str, hold: Hold | None) -> tuple[str, list[ShownHold]]:
-    """Also returns the holds that there are now."""
+    """Sets a hold, or ends it if `hold` is None. Returns the vendor's name and the holds now in force."""
     vendor = EVERY_VENDOR if name.lower() == EVERY_VENDOR else check_vendors(settings, [name])[0]
     try:
         holds = ask(
@@ -29,7 +29,7 @@ def _set_hold(settings: Settings, name: str, hold: Hold | None) -> tuple[str, li
     except NoAgentError as error:
         amend_memory(settings, partial(with_hold, vendor=vendor, hold=hold), error)
         holds = None
-    if holds is None:  # which is also what an agent of the first release answers
+    if holds is None:  # no agent runs, or it is of the first release, which answers null
         return vendor, list(asked_holds(remembered(settings), time.time()))
     return vendor, msgspec.convert(holds, list[ShownHold])
 

@@ -1,4 +1,4 @@
-"""Imports are most of the time that a start takes."""
+"""Speeds up imports, which take most of the start-up time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """What an import makes lives for ever, so the garbage collector need not search it, now or later."""
+    """Pauses the garbage collector, then freezes the imported objects: they are never freed anyway."""
     gc.disable()
     try:
         yield

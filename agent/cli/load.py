@@ -54,7 +54,7 @@ def load(settings: Settings, names: tuple[str, ...], dry_run: bool, force: bool,
 
 
 def _tell_agent(settings: Settings, modules: list[str]) -> None:
-    """The agent may be holding these back. If it is not running, the next one must not either."""
+    """Clears the modules' load history, so that neither this agent nor the next one holds them back."""
     try:
         ask(settings, "POST", "/forgive", module=modules)
     except NoAgentError as error:

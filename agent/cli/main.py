@@ -1,4 +1,4 @@
-"""The entry point. Exit 0: fine. 1: the host is not as wanted. 2: bad usage or configuration."""
+"""The entry point. Exits 0 on success, 1 if the host is not as wanted, 2 on bad usage or configuration."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import click
 from agent import __version__
 from agent.cli.imports import importing
 
-_MODULES = {  # of each command
+_MODULES = {  # by command, the module of agent.cli that defines it
     "probe": "reports",
     "load": "load",
     "labels": "reports",
@@ -36,13 +36,13 @@ _MODULES = {  # of each command
     "cdi": "cdi",
     "runtime": "runtime",
     "cleanup-nodes": "cleanup_nodes",
-    "sweep": "cleanup_nodes",  # its released name
+    "sweep": "cleanup_nodes",  # the released name of cleanup-nodes, kept as an alias
     "config": "config",
 }
 
 
 class _Commands(UserDict[str, Any]):
-    """Imports a command when it is asked for, so that the agent does not wait for the others."""
+    """Imports each command on first use, so that starting one does not pay for the others' imports."""
 
     def __getitem__(self, name: str) -> Any:
         with importing():
@@ -86,7 +86,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 
 def slurm_health() -> NoReturn:
-    """A program of its own, because Slurm gives its HealthCheckProgram no arguments."""
+    """`accelnode slurm health` as a separate program: Slurm passes its HealthCheckProgram no arguments."""
     main(["slurm", "health", *sys.argv[1:]])
 
 

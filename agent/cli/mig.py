@@ -1,4 +1,4 @@
-"""`accelnode mig`. The daemon does the work; without one, this process is one for the while."""
+"""`accelnode mig`. The running agent does the work; without one, this process runs a temporary agent."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def mig(
     vendor = next(each for each in files_named("mig_config.py") if each in shipped())
     if not settings.host.live:
         raise SettingsError(f"{settings.host.directory} is a snapshot, whose GPUs cannot be asked")
-    if name == "":  # as from an unset shell variable
+    if name == "":  # for example from an unset shell variable
         raise SettingsError("LAYOUT is empty: name one, or leave it out")
     if forget and (name or dry_run):
         raise SettingsError("--forget takes no LAYOUT and no --dry-run")
@@ -57,7 +57,7 @@ def mig(
     except NoAgentError as error:
         if settings.run_dir is None:
             raise OSError(f"only root can read and change MIG layouts ({error})") from None
-    # An errand serves no kubelet, so it cannot see which pods were given a device.
+    # A temporary agent does not talk to the kubelet and cannot see which pods have a device, so assess here.
     subject = subject_here(settings, vendor)
     resumes = name and not dry_run and subject.memory.boot.relayout
     if not resumes:
@@ -130,7 +130,7 @@ def _draw(report: Json) -> None:
 
 
 def _follow(settings: Settings, vendor: str, name: str, output: str) -> int:
-    """Ctrl-C only stops watching: the journal has the change."""
+    """Prints progress until the change ends. Ctrl-C only stops watching: the change is in the journal."""
     said, heard_at = "", time.monotonic()
     while True:
         try:

@@ -41,7 +41,7 @@ def option(*flags: str, **settings: Any) -> Callable[[Command], Command]:
 
 
 def duration(text: str) -> float:
-    """Seconds. A bare number is seconds too."""
+    """Parses a time such as 90s or 1h30m into seconds. A bare number means seconds."""
     parts = text.strip().lower()
     parts += "s" * parts.replace(".", "").isdecimal()
     seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in re.findall(_TIME_PART, parts))
@@ -95,7 +95,7 @@ def cluster_options(command: Command) -> Command:
 
 
 def with_settings(command: Command, *, resolver: Callable[[Options], Settings] = resolve) -> Command:
-    """Adds the common options, and hands the command their sum as its first argument."""
+    """Adds the common options, resolves them, and passes the `Settings` as the command's first argument."""
 
     @functools.wraps(command)
     def wrapper(**given: Any) -> int:
@@ -116,11 +116,11 @@ def with_settings(command: Command, *, resolver: Callable[[Options], Settings] =
 
 
 def config_argument(command: Command) -> Command:
-    """Takes FILE for `--config FILE`. It goes above `with_settings`."""
+    """Accepts a positional FILE in place of `--config FILE`. Put this decorator above `with_settings`."""
 
     @functools.wraps(command)
     def wrapper(file: str | None, config: str | None, **given: Any) -> int:
-        if file == "":  # as from an unset shell variable; the default file would be checked in its place
+        if file == "":  # probably an unset shell variable; do not check the default file instead
             raise SettingsError("FILE is empty: name a file, or leave it out")
         flagged = click.get_current_context().get_parameter_source("config") is ParameterSource.COMMANDLINE
         if file and config and flagged and os.path.abspath(file) != os.path.abspath(config):

@@ -1,4 +1,4 @@
-"""`accelnode reload`. The daemon does the work; without one, this process is one for the while."""
+"""`accelnode reload`. The running agent does the work; without one, this process runs a temporary agent."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ from agent.maintenance.assess import Plan, Subject
 from agent.reporting.documents import Json
 
 _POLL = 0.3
-AGENT_PATIENCE = 180.0  # for its supervisor to start it again
+AGENT_PATIENCE = 180.0  # how long to wait for the agent's supervisor to restart it
 _DOING = {
-    "turn": "checking",
+    "turn": "checking",  # the stored name of the first step, which waits for a Lease where one is needed
     "withdraw": "raising the wait flags and withdrawing the devices",
     "cordon": "cordoning",
     "evict": "evicting",
@@ -76,7 +76,7 @@ def eviction_options(command: Command) -> Command:
 
 
 def chosen_options(settings: Settings, choices: Mapping[str, Any]) -> ReloadOptions:
-    """The configuration's, except where a flag was given."""
+    """The configured maintenance options, overridden by the flags that were given."""
     configured = settings.config.maintenance
     return ReloadOptions(**{key: getattr(configured, key) if v is None else v for key, v in choices.items()})
 
@@ -128,7 +128,11 @@ def reload(settings: Settings, name: str, dry_run: bool, cancel: bool, output: s
 
 
 def _refused_without_agent(settings: Settings, vendor: str, options: ReloadOptions) -> Plan | None:
-    """An errand serves no kubelet, so it cannot see which pods were given a device."""
+    """The plan if it has objections, otherwise None.
+
+    Assessed here because a temporary agent does not talk to the kubelet and cannot see which pods have a
+    device.
+    """
     memory = remembered(settings)
     if memory.reload is None:
         plan = subject_here(settings, vendor).assess(options)
@@ -139,7 +143,7 @@ def _refused_without_agent(settings: Settings, vendor: str, options: ReloadOptio
 
 
 def subject_here(settings: Settings, vendor: str) -> Subject:
-    """Without an agent."""
+    """Scans the host for what an assessment of `vendor` needs, when there is no agent to ask."""
     scan = scan_once(settings, ask_kubelet=True)
     if (found := scan.state.vendor(vendor)) is None:
         raise OSError(f"this host has no {vendor} card")
@@ -204,7 +208,7 @@ def _draw(plan: Json) -> None:
 
 
 def _follow(settings: Settings, vendor: str, token: str, output: str) -> int:
-    """Ctrl-C only stops watching: the journal has the reload."""
+    """Prints progress until the reload ends. Ctrl-C only stops watching: the reload is in the journal."""
     said, heard_at = "", time.monotonic()
     while True:
         try:

@@ -1,7 +1,7 @@
-"""Reports for people. Each is drawn from the same JSON that `-o json` prints.
+"""Human-readable reports. Each is drawn from the same JSON that `-o json` prints.
 
-The `render*` modules also run away from the node, on the JSON of any release. So they import only each
-other, and take a field that the first release lacked as optional.
+The kubectl plugin also runs the `render*` modules, off the node and on the JSON of any release. So they
+import only each other, and treat a field that the first release lacked as optional.
 """
 
 from __future__ import annotations
@@ -164,7 +164,7 @@ def draw_status(status: Json) -> None:
 
 
 def _draw_resources(resources: Sequence[Json]) -> None:
-    """A missing kubelet is the same for every resource, and is usual outside Kubernetes: it is said once."""
+    """Prints the resource table. A missing kubelet, normal outside Kubernetes, is reported once for all."""
     absent = [each for each in resources if each.get("kubelet") == "absent"]
     unasked = [each for each in resources if each.get("kubelet") == "not-asked"]
     if others := [each for each in resources if each not in (*absent, *unasked)]:

@@ -1,4 +1,4 @@
-"""Draws the rows of `accelnode check`. Like every `render*` module, it also runs away from the node."""
+"""Draws the rows of `accelnode check`. Like every `render*` module, it also runs in the kubectl plugin."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def draw(report: Json) -> None:
     if report["checks"]:
         table("SUBJECT CHECK RESULT DETAIL", map(_row, report["checks"]))
     draw_failures(report["checks"])
-    # Many cards are untried for one reason, so its remedy is given once.
+    # Many cards may be skipped for the same reason, so print each remedy once.
     for remedy in dict.fromkeys(
         c["remedy"] for c in report["checks"] if c["remedy"] and c["result"] != "fail"
     ):

@@ -30,14 +30,14 @@ _CONTINUED = " \\"
 
 
 def printable(text: object) -> str:
-    """Text from a host or a snapshot must not drive the terminal."""
+    """Replaces unprintable characters by "?", so that a host or a snapshot cannot send terminal escapes."""
     if (whole := str(text)).isprintable():
         return whole
     return "".join(character if character.isprintable() else "?" for character in whole)
 
 
 def terminal_width(*, err: bool = False) -> int | None:
-    """Of standard output, or of standard error. None for a pipe or a file."""
+    """The width of stdout's terminal, or of stderr's with `err`. None for a pipe or a file."""
     stream = sys.stderr if err else sys.stdout
     if not stream.isatty():
         return None
@@ -47,7 +47,7 @@ def terminal_width(*, err: bool = False) -> int | None:
 
 
 def _length(text: str) -> int:
-    """In columns of a terminal, where a Chinese character takes two."""
+    """The text's width in terminal columns. A Chinese character takes two."""
     if text.isascii():
         return len(text)
     return sum(1 + (unicodedata.east_asian_width(character) in ("W", "F")) for character in text)
@@ -62,13 +62,13 @@ def fill(words: Iterable[str], width: int | None, first: str, rest: str, gap: st
         else:
             if line.strip():
                 yield line.rstrip()
-            line = rest[: max(0, width - _length(word))] + word  # a long word gives up the indent it needs
+            line = rest[: max(0, width - _length(word))] + word  # shrink the indent to fit a long word
         before = gap
     yield line.rstrip()
 
 
 def _words(text: str, width: int, indent: int) -> Iterator[str]:
-    """A command that is wider than the terminal comes in parts, which a shell joins when they are pasted."""
+    """Splits text into words. A command wider than the terminal is split with shell line continuations."""
     for word in _WORD.findall(text):
         if _length(word) <= width:
             yield word
@@ -78,7 +78,7 @@ def _words(text: str, width: int, indent: int) -> Iterator[str]:
 
 
 def wrap(text: object, width: int | None, indent: str = "") -> list[str]:
-    """`indent` starts the first line. The others hang below the text after a label, or else by two spaces."""
+    """Wraps text after `indent`. Later lines align after a label in `indent`, or are indented two more."""
     text, indent = printable(text), printable(indent)
     if width is None or _length(indent + text) <= width:
         return [indent + text]
@@ -96,16 +96,16 @@ def warn(text: object) -> None:
 
 
 def print_error(text: str) -> None:
-    """A remedy may follow on lines of its own."""
+    """Prints an error to stderr, keeping its line breaks: a remedy may follow on separate lines."""
     for line in f"error: {text}".strip().split("\n"):
         say(line, err=True)
 
 
 def _column_widths(columns: Sequence[Sequence[str]], width: int | None) -> list[int]:
-    """Each column starts with its header. A width of 0 leaves the column out.
+    """The width of each column, given as its header and then its cells. A width of 0 hides the column.
 
-    The first column is kept whole. The middle ones give way to each other, the widest first, and the last
-    has the room that is left.
+    The first column is never narrowed. The middle ones are narrowed as needed, widest first, and the last
+    gets the remaining room.
     """
     widths = [max(map(_length, column)) for column in columns]
     last = len(columns) - 1
@@ -134,7 +134,7 @@ class _Grid:
         self._rows = [[_EMPTY if cell in (None, "") else printable(cell) for cell in row] for row in rows]
 
     def lines(self, width: int | None) -> Iterator[str]:
-        """With the terminal's codes for their styles."""
+        """The table's lines, with ANSI style codes."""
         widths = _column_widths(list(zip(self._names, *self._rows, strict=True)), width)
         for row in (self._names, *self._rows):
             line, below = "", []

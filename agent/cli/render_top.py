@@ -1,4 +1,4 @@
-"""`accelnode top` for people: one table, or a frame of the live view."""
+"""Draws `accelnode top`: one table, or a frame of the live view."""
 
 from __future__ import annotations
 

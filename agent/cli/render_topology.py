@@ -1,4 +1,4 @@
-"""`accelnode topo` for people: a matrix and a tree."""
+"""Draws `accelnode topo`: a distance matrix and a PCIe tree."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ def _matrix(report: Json, names: Mapping[str, str], pairs: Mapping[str, Json], w
     }
     rows, groups = list(names), [list(names)]
     accelerators = [device["address"] for device in report["devices"] if device["role"] == "accelerator"]
-    if accelerators and label + sum(widths.values()) > width:  # few care how far one NIC is from another
+    if accelerators and label + sum(widths.values()) > width:  # too wide: drop the NICs' rows
         rows, groups = accelerators, [accelerators, list(names)[len(accelerators) :]]
     fitting = max(1, (width - label) // max(widths.values()))
     for group in groups:
@@ -80,7 +80,7 @@ def _roots(
         return filter(None, (device["name"], device["address"], device["model"], device["link"], ending))
 
     def branches(below: list[Json], depth: int, indent: str) -> Iterator[str]:
-        # A switch with one card below it tells nothing of who is near whom.
+        # A switch with only one card below it says nothing about distances, so it is not drawn.
         def switch(device: Json) -> str:
             return "".join(device["switches"][depth : depth + 1]) or str(device["address"])
 

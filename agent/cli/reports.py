@@ -52,7 +52,7 @@ def labels(settings: Settings, output: str) -> int:
 def status(settings: Settings, output: str) -> int:
     """Ask the agent how each component is doing. Exits 1 on an error, or unless all are ready or skipped."""
     answer = answers.status(settings)
-    if answer.source == "host" and output != "table":  # a table ends with the same
+    if answer.source == "host" and output != "table":  # a table already ends with this notice
         render.warn(f"{answer.why_not_agent}; this is what the host looks like now")
     answer.show(output, render.draw_status)
     return 0 if answer.source != "host" and answer.report.body["ready"] and not answer.has_error else 1

@@ -29,8 +29,8 @@ from probes.root import HostRoot
 @with_settings
 def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
     """Run the agent: load, verify, label and serve until stopped."""
-    signal.signal(signal.SIGHUP, lambda *_: None)  # until the daemon is up, which then reads the file again
-    kernel_files.start(wait=False)  # it starts while the rest is imported
+    signal.signal(signal.SIGHUP, lambda *_: None)  # ignored until the daemon is up and rereads the file
+    kernel_files.start(wait=False)  # the helper process starts while the rest is imported
     with importing():
         from agent.daemon.process import run_daemon
 

@@ -64,7 +64,7 @@ def configure(
 
     config = settings.config.container_toolkit
     if name and config.runtime not in (None, name):
-        config = replace(config, config_file=None, socket=None)  # those are another runtime's
+        config = replace(config, config_file=None, socket=None)  # these were configured for another runtime
     config = replace(
         config,
         runtime=name or config.runtime,

@@ -129,7 +129,7 @@ class Session(Struct, frozen=True):
     async def _ask(self, name: str) -> Runtime | None:
         host, socket = self.settings.host, self.config.socket
         if name == "docker":
-            # The socket may be cri-dockerd's, which knows too little.
+            # The socket may be cri-dockerd's, which reports too little; then ask Docker's default socket.
             bridged = socket and await ask_runtime(host, socket)
             return await ask_docker(host, None if bridged else socket)
         usual = [path for path, owner in KNOWN_SOCKETS.items() if owner == name]

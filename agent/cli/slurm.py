@@ -27,12 +27,12 @@ from probes.slow_reads import start_thread
 from probes.text_files import text_of
 from probes.topology import work_out
 
-# With 5 s for the agent and twice scontrol's deadline, 41 s of the 60 that Slurm allows.
+# These 20 s, 5 s to ask the agent and two scontrol calls take at most 41 of the 60 s that Slurm allows.
 _SCAN_SECONDS, _LIBRARY_SECONDS = 20.0, 12.0
 
 
 def _node_name(text: str) -> str:
-    """A comma or a bracket would name other nodes too, and so would ALL."""
+    """Validates a single node's name. Slurm would expand a comma, a bracket or ALL to other nodes."""
     if not re.fullmatch(r"(?a)\w[-\w.]{0,252}", text) or text.upper() == "ALL":
         raise click.BadParameter(f"{text!r} is not one node's name")
     return text
@@ -94,7 +94,7 @@ def health(settings: Settings, node: str | None, dry_run: bool, output: str) -> 
         raise SettingsError("a snapshot says nothing of this machine; name its --node, or give --dry-run")
     name = node or _node_name(socket.gethostname().partition(".")[0])
     scontrol, verdict = find_scontrol(settings.config.slurm.scontrol), _verdict(settings)
-    # Read last, so that there is little time for someone else to give a reason before we do.
+    # Read the node last, to narrow the window in which we could overwrite someone else's drain reason.
     step = drain.next_step(read_node(scontrol, name), verdict)
     if step.action != "none" and not dry_run:
         update_node(scontrol, name, step)

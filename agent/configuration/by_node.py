@@ -1,4 +1,4 @@
-"""The settings that depend on the Node's labels: its group, named configurations and MIG layouts. Pure."""
+"""Picks the settings that depend on Node labels: group, named plugin configurations, MIG layouts. No I/O."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ class ByNode(Struct, frozen=True):
     plugin_configs: Mapping[str, NamedConfigs]  # by vendor
 
     def choose(self, labels: Mapping[str, str], last: NodeChoice | None) -> NodeChoice:
-        # A product's label gets this ending from sharing its cards, which is what many a group is for.
+        # Sharing appends -SHARED to the product label. Ignore that, or a group that shares cards would
+        # unmatch.
         unshared = {key: value.removesuffix("-SHARED") for key, value in labels.items()}
         group = next((group.name for group in self.groups if group.matches(unshared)), None)
         asked = {
@@ -30,7 +31,7 @@ class ByNode(Struct, frozen=True):
         return self._with_sharing(self._with_layouts(NodeChoice(group=group, asked=asked), labels), last)
 
     def recall(self, last: NodeChoice | None) -> NodeChoice:
-        """While the Node cannot be read."""
+        """The choice while the Node is unreadable: the last one, or unknown if it or its group is missing."""
         if last is None or last.group not in (None, *(group.name for group in self.groups)):
             return NodeChoice(known=False)
         return self._with_sharing(last, last)
@@ -63,7 +64,10 @@ class ByNode(Struct, frozen=True):
         )
 
     def _with_sharing(self, choice: NodeChoice, last: NodeChoice | None) -> NodeChoice:
-        """A name that cannot be used leaves a node as it was, as it does under NVIDIA's plugin."""
+        """Adds each vendor's sharing settings, from the named configuration that `choice` asks for.
+
+        If that configuration is unusable, the previous settings stay, as they do under NVIDIA's plugin.
+        """
         config, sharing, errors = self._of_group(choice.group), dict[str, Sharing](), dict[str, str]()
         served = self.plugin_configs if config.allocation.mode == "device-plugin" else {}
         for name, files in served.items():

@@ -23,17 +23,17 @@ Rate = Annotated[float, Meta(ge=0, le=100_000)]
 
 
 class ExpectedCards(Section, frozen=True, omit_defaults=True, kw_only=True):
-    """Cards that are alike. What is left out is not checked."""
+    """A set of identical cards. A field that is left out is not checked."""
 
     model: Glob | None = None
     device_id: HexId | None = None
     count: Annotated[int, Meta(ge=0, le=1000)]
     width: Annotated[int, Meta(ge=1, le=32)] | None = None
-    ports: tuple[Rate, ...] = ()  # 0 for one that may be down
+    ports: tuple[Rate, ...] = ()  # minimum Gb/s of each port; 0 for a port that may be down
     links: Annotated[int, Meta(ge=0, le=1000)] | None = None
     pair: Literal["PIX", "PXB", "PHB", "NODE", "SYS"] | None = None
     firmware: Glob | None = None
-    copy_gigabytes: Rate | None = None  # each of these three is a floor, per second
+    copy_gigabytes: Rate | None = None  # this and the next two are minimum rates, per second
     peer_gigabytes: Rate | None = None
     rdma_gigabits: Rate | None = None
 
@@ -55,7 +55,7 @@ class ExpectedVendor(Section, frozen=True, omit_defaults=True):
 
 class Expect(Section, frozen=True, omit_defaults=True):
     kernel: Glob | None = None
-    vendors: tuple[ExpectedVendor, ...] = ()  # a list, so that a node group's replaces the base's whole
+    vendors: tuple[ExpectedVendor, ...] = ()  # a list, so that a node group replaces it and does not merge
 
     def __post_init__(self) -> None:
         names: set[str] = set()
@@ -82,4 +82,4 @@ def check_expected_vendors(expect: Expect, profiles: Sequence[Profile], document
 class CheckConfig(Section, frozen=True):
     automatic: bool = False
     timeout_seconds: Annotated[float, Meta(ge=1, le=3600)] = 60.0
-    rdma_device: RdmaName | None = None  # that jobs use, where it is not each accelerator's pair
+    rdma_device: RdmaName | None = None  # the NIC that jobs use, if not each accelerator's paired NIC

@@ -27,7 +27,7 @@ FIXED = {
     "nodeGroups": "groups do not nest",
 }
 _FIXED_FOR_VENDORS = dict.fromkeys(("driverImage", "pluginConfigs.directory"), _ONE_POD)
-# Our own labels that follow from the settings, and the same in a profile's templates.
+# Labels whose values depend on the settings: our own keys, then the placeholders in a profile's templates.
 _OF_THE_OUTCOME = rf"{re.escape(DOMAIN)}(.*\.)?(node-group|health|wait|gpudirect|driver-container)"
 _OUTCOMES = ("{replicas}", "{sharing}", "{migStrategy}", "{wait}")
 
@@ -35,11 +35,15 @@ _OUTCOMES = ("{replicas}", "{sharing}", "{migStrategy}", "{wait}")
 class Group(Struct, frozen=True):
     name: str
     selector: Selector
-    config: Config  # with the base
+    config: Config  # already merged over the base
     labellers: Mapping[str, Labeller] = {}  # by vendor
 
     def matches(self, labels: Mapping[str, str]) -> bool:
-        """Partitioning its cards takes no node out of a group that has chosen it for those cards."""
+        """Whether the selector matches a Node's labels.
+
+        Unless it asks about partitions, it sees the labels of whole cards, so that partitioning them does not
+        take a node out of its group.
+        """
         for vendor, labeller in self.labellers.items():
             if not _of_partitions(self.selector, labeller):
                 prefix = f"{DOMAIN}{vendor}."
@@ -54,7 +58,7 @@ def read_groups(
     profiles: Sequence[Profile],
     complete: Callable[[Config, Sequence[Profile], Document], Config],
 ) -> tuple[Group, ...]:
-    """`base` is what `document` was decoded to. Raises DocumentError."""
+    """Reads and validates `nodeGroups`. `base` is the decoded `document`. Raises DocumentError."""
     if len(base.node_groups) > MAX_GROUPS:
         raise document.error("nodeGroups", f"more than the limit of {MAX_GROUPS} groups")
     groups: dict[str, Group] = {}
@@ -63,7 +67,9 @@ def read_groups(
             raise document.error(f"{place}.name", f"another group is named {given.name!r}")
         selector = read_selector(document.part(f"{place}.selector"))
         config = part.decode(Config, base)
-        if cause := _feedback(selector, base, config, profiles) or _escape(selector, base, config, profiles):
+        if cause := _feedback_error(selector, base, config, profiles) or _count_selector_error(
+            selector, base, config, profiles
+        ):
             raise document.error(f"{place}.selector", cause)
         fixed = {f"vendors.{v}.{key}": why for v in config.vendors for key, why in _FIXED_FOR_VENDORS.items()}
         for key, why in (FIXED | fixed).items():
@@ -80,8 +86,10 @@ def group_parts(document: Document) -> Iterator[tuple[str, Document]]:
         yield place, document.part(f"{place}.config")
 
 
-def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequence[Profile]) -> str | None:
-    """A label that the group itself changes would have a node leave and join it for ever."""
+def _feedback_error(
+    selector: Selector, base: Config, config: Config, profiles: Sequence[Profile]
+) -> str | None:
+    """An error if the group's settings can change a label that it selects on: nodes would flap in and out."""
     keys = {requirement.key for requirement in selector}
     changing = {key for key in keys if re.fullmatch(_OF_THE_OUTCOME, key)}
     for profile in profiles:
@@ -104,14 +112,14 @@ def _feedback(selector: Selector, base: Config, config: Config, profiles: Sequen
 
 
 def _labellers(selector: Selector, profiles: Sequence[Profile]) -> dict[str, Labeller]:
-    """Only of the vendors whose labels it names, so that no other vendor's code is imported."""
+    """The labellers of the vendors whose labels the selector names. No other vendor's code is imported."""
     keys = {requirement.key for requirement in selector}
     named = (each for each in profiles if any(keys & labels.keys() for labels in each.labels.values()))
     return {each.name: labeller for each in named if (labeller := labeller_of(each))}
 
 
 def _of_partitions(selector: Selector, labeller: Labeller) -> set[str]:
-    """The keys by which it asks about partitions."""
+    """The selector's keys that refer to partitions, such as MIG instances."""
     return {
         requirement.key
         for requirement in selector
@@ -119,8 +127,13 @@ def _of_partitions(selector: Selector, labeller: Labeller) -> set[str]:
     }
 
 
-def _escape(selector: Selector, base: Config, config: Config, profiles: Sequence[Profile]) -> str | None:
-    """A node that is a card short would leave the group whose `expect` is there to notice that."""
+def _count_selector_error(
+    selector: Selector, base: Config, config: Config, profiles: Sequence[Profile]
+) -> str | None:
+    """An error if a group with its own `expect` selects on a card count.
+
+    A node that loses a card would leave the very group whose `expect` should notice the loss.
+    """
     counts = {
         key for each in profiles for keys in each.labels.values() for key in keys if keys[key] == "{count}"
     }

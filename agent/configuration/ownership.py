@@ -19,15 +19,15 @@ _POOLED = "the pooled vendors"
 
 
 class Claim(NamedTuple):
-    key: str  # of the configuration, which sets it or could
+    key: str  # the configuration key that sets the resource name, or could
     resource: str
     owner: str
-    group: str  # those of one group may share a resource
-    yields: bool = False  # a default of a vendor that may be newer than the configuration
+    group: str  # claims with the same group may share a resource
+    yields: bool = False  # loses a clash: the default of a vendor that may postdate the configuration
 
 
 def claims(config: Config, profiles: Sequence[Profile]) -> Iterator[Claim]:
-    """Defaults come first, so that a clash is found at the key that the user wrote."""
+    """Every claim to a resource name. Defaults come first, so a clash is reported at a key the user wrote."""
     for profile in sorted(profiles, key=lambda each: config.vendor(each.name).resource_name is not None):
         name, key = profile.name, f"vendors.{profile.name}.resourceName"
         given, defaults = config.vendor(name).resource_name, resource_names(profile)
@@ -49,7 +49,7 @@ def claims(config: Config, profiles: Sequence[Profile]) -> Iterator[Claim]:
 
 
 def taken_resources(config: Config, profiles: Sequence[Profile]) -> dict[str, dict[str, str]]:
-    """By vendor, the default names that it gives up, each with its owner."""
+    """By vendor, the default resource names that it loses to another claim, each with the winner."""
     first: dict[str, Claim] = {}
     taken: dict[str, dict[str, str]] = {}
     for claim in sorted(claims(config, profiles), key=lambda each: each.yields):
@@ -64,7 +64,7 @@ def in_effect(
     """The profiles to scan with, in which no card and no resource name has two owners."""
     taken = taken_resources(config, profiles)
     by_name = {each.name: _without(each, taken.get(each.name, {}), config) for each in profiles}
-    # The later profile gets the cards where the configuration shows that it was meant to.
+    # (winner, loser) pairs. The later profile wins if the configuration disables or restricts the first.
     pairs = [
         (later, first) if _makes_room(config, by_name[first]) else (first, later)
         for first, later in contested

@@ -1,4 +1,4 @@
-"""A directory of named configurations of a vendor's own device plugin, as its ConfigMap is mounted."""
+"""Reads the named configurations of a vendor's own device plugin, from a mounted ConfigMap's directory."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ MAX_FILES = 256
 
 
 class NamedConfigs(Struct, frozen=True):
-    """A file that cannot be used matters only to the nodes that ask for it, so its error is kept."""
+    """The parsed files. A bad file's error is stored, not raised: it affects only nodes that select it."""
 
-    label: str  # the Node's, which names one
+    label: str  # the Node label that selects a file
     directory: Path
     files: Mapping[str, Sharing | str] = {}
-    error: str | None = None  # about the directory
+    error: str | None = None  # why the directory cannot be used
 
     @property
     def errors(self) -> list[str]:
         return [each for each in (self.error, *self.files.values()) if isinstance(each, str)]
 
     def choose(self, asked: str | None, config: PluginConfigs) -> Sharing | str | None:
-        """As NVIDIA's plugin chooses. A string says why there is none, and None leaves our own settings."""
+        """Picks a file as NVIDIA's plugin does. A string is an error; None keeps our own settings."""
         if self.error:
             return self.error
         name = asked or config.default or self._fallback(config.fallback_strategies)
@@ -52,7 +52,7 @@ class NamedConfigs(Struct, frozen=True):
 
 
 def read_plugin_configs(config: Config) -> dict[str, NamedConfigs]:
-    """By vendor."""
+    """Reads the directory of each vendor that has `pluginConfigs`, keyed by vendor."""
     wanted = {name: vendor.plugin_configs for name, vendor in config.vendors.items()}
     return {name: _read(name, Path(each.directory)) for name, each in wanted.items() if each}
 

@@ -43,7 +43,7 @@ class Selectors(Section, frozen=True, omit_defaults=True):
     rdma_devices: tuple[RdmaName, ...] = ()
 
     def select(self, nic: Device, parent: Device | None = None) -> bool:
-        """A pod takes a virtual function's interface away, so its `parent` answers for the link."""
+        """Whether `nic` matches. A VF's link type comes from `parent`, as a pod takes the VF's interface."""
         function = nic.function
         tests = (
             (self.vendors, [function.vendor_id]),
@@ -61,17 +61,17 @@ class Selectors(Section, frozen=True, omit_defaults=True):
         return all(not wanted or any(each in wanted for each in actual) for wanted, actual in tests)
 
     def select_by_name(self, rdma_device: str) -> bool:
-        """For one that no profile covers, of which no other key is known."""
+        """Whether an RDMA device without a profile matches. Only its name is known, so other keys fail."""
         return rdma_device in self.rdma_devices and self == Selectors(rdma_devices=self.rdma_devices)
 
     def single_out(self, function: Device) -> bool:
-        """A virtual function joins a shared pool only by a key that tells it from its parent."""
+        """Whether a key tells this virtual function from its parent. Only then may it join a shared pool."""
         listed = function.address in map(PciAddress.parse, self.pci_addresses)
         return listed or bool(self.if_names or self.device_ids or self.pf_names or self.rdma_devices)
 
 
 def _names(values: tuple[str, ...]) -> list[str]:
-    """A value such as `ib0, ib1` names both. It also stays whole, because a name may have a comma."""
+    """Splits a value such as `ib0, ib1` into names, and keeps it whole too: a name may contain a comma."""
     return [name for value in values for name in (value, *re.findall(r"[^,;\s]+", value))]
 
 
@@ -145,7 +145,7 @@ class _SharedDocument(Document):
         self.ignored: list[str] = []
 
     def _as_yaml(self, text: str) -> str:
-        """JSON escapes a character past U+FFFF as two surrogates, which libyaml refuses."""
+        """Rewrites JSON's surrogate pairs, which libyaml refuses, as YAML's escapes for past U+FFFF."""
         return _SURROGATES.sub(_yaml_escape, text)
 
     def _slip(self, lines: list[str], row: int) -> tuple[int, str] | None:
@@ -153,7 +153,7 @@ class _SharedDocument(Document):
         return next(((number, "a // comment") for number in rows), None)
 
     def _unknown_key(self, place: str, word: str, known: Collection[str], given: Collection[str]) -> None:
-        """Ignored, as by the plugin, unless a pool would silently lose a key that it was meant to have."""
+        """Ignores an unknown key, as the plugin does, unless it looks like a typo of a key its pool lacks."""
         in_pool = place.startswith("configList[")
         absent = [key for key in known if key.lower() not in given]
         if "selectors" in given:  # they take the place of `devices`

@@ -45,7 +45,7 @@ _KUBERNETES_CONDITIONS = ("memorypressure", "diskpressure", "pidpressure", "netw
 
 
 class PluginConfigs(Section, frozen=True):
-    directory: str = ""  # required, but the chart adds it to what its values give
+    directory: str = ""  # required; it has a default because the chart fills it in
     default: str | None = None
     fallback_strategies: tuple[Literal["named", "single", "empty"], ...] = ("named", "single")
 
@@ -83,7 +83,7 @@ class ModulesConfig(Section, frozen=True):
 
 class HamiConfig(Section, frozen=True):
     split: Replicas = 10
-    encoding: Literal["json", "comma"] = "json"  # HAMi 2.8 went from the second to the first
+    encoding: Literal["json", "comma"] = "json"  # HAMi 2.8 switched from comma to json
     init_container_slots: bool = True  # from HAMi 2.9
     memory_scaling: Scaling = 1.0
     core_scaling: Scaling = 1.0
@@ -99,7 +99,7 @@ class AllocationConfig(Section, frozen=True):
 
 class ToolkitConfig(Section, frozen=True):
     enabled: bool = False
-    runtime: RuntimeName | None = None  # None: the one that answers
+    runtime: RuntimeName | None = None  # None: whichever runtime answers on its socket
     config_file: HostPath | None = None
     socket: HostPath | None = None
     add_runtime: VendorName | None = None
@@ -176,7 +176,7 @@ class SlurmConfig(Section, frozen=True):
 
 
 class NodeGroup(Section, frozen=True):
-    """agent/configuration/groups.py reads the rest, once the base is known."""
+    """A group as written. groups.py decodes `selector` and `config` once the base is known."""
 
     name: GroupName
     selector: Deferred
@@ -216,7 +216,7 @@ class Config(Section, frozen=True):
     slurm: SlurmConfig = SlurmConfig()
 
     def deciding(self, base: "Config") -> "Config":
-        """`base` with those of our settings that shape a report. None of them is a place to write to."""
+        """`base`, with this configuration's settings that affect reports. No path to write to is copied."""
         labels = replace(self.labels, feature_file=base.labels.feature_file)
         return replace(
             base,
@@ -244,7 +244,7 @@ class Config(Section, frozen=True):
 
 _KEYS = dict(zip(Config.__struct_fields__, Config.__struct_encode_fields__, strict=True))
 _OPTIONS = Config.__struct_fields__[: Config.__struct_fields__.index("vendors")]
-# By field, the key. Sockets, directories and log handlers are set up once.
+# By field name, the keys read only at start: sockets, directories and log handlers are set up once.
 READ_AT_START = {name: _KEYS[name] for name in (*_OPTIONS, "monitors")}
 
 
@@ -265,7 +265,7 @@ def check_against_profiles(config: Config, profiles: Sequence[Profile], document
             raise document.error(claim.key, f"{claim.resource} is already the resource of {other.owner}")
     for name, vendor in config.vendors.items():
         shared = (vendor.replicas or 1) > 1 or vendor.replicas_by_resource
-        shaped_so = shared or vendor.resource_by_model or vendor.mig_strategy != "none"
-        if shaped_so and config.allocation.mode == "hami" and hami.divides(name):
+        divided = shared or vendor.resource_by_model or vendor.mig_strategy != "none"
+        if divided and config.allocation.mode == "hami" and hami.divides(name):
             cause = "HAMi divides these cards, so leave out replicas, resourceByModel and migStrategy"
             raise document.error(f"vendors.{name}", cause)

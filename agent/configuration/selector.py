@@ -62,7 +62,7 @@ class _LabelSelector(Section, frozen=True):
 
 
 def read_selector(document: Document) -> Selector:
-    """Raises DocumentError."""
+    """Reads a selector in any of the three forms. Raises DocumentError."""
     if document.is_single_value:
         try:
             return parse_selector(document.decode(str))
@@ -82,7 +82,7 @@ def read_selector(document: Document) -> Selector:
 
 
 def parse_selector(text: str) -> Selector:
-    """Raises ValueError."""
+    """Parses kubectl's syntax, such as `pool=a,zone in (x,y)`. Raises ValueError."""
     if len(text) > _MAX_LENGTH:
         raise ValueError(f"longer than the limit of {_MAX_LENGTH} characters")
     terms = re.split(r",(?![^()]*\))", " ".join(text.split()))

@@ -1,4 +1,4 @@
-"""Flags, variables, the configuration file and the defaults, resolved into one answer."""
+"""Resolves flags, environment variables, the configuration file and the defaults into `Settings`."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _POD_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
 class SettingsError(Exception):
-    """Bad usage, in words for the person who typed it."""
+    """Bad usage. The message is shown to the user as it is."""
 
 
 class KubeletPaths(Struct, frozen=True):
@@ -59,7 +59,7 @@ class KubeletPaths(Struct, frozen=True):
     root_given: bool = True  # False: the default, which the running kubelet's --root-dir overrules
 
     def following(self, host: HostRoot) -> KubeletPaths:
-        """With the root of the kubelet that runs now. Reads the process list."""
+        """These paths with the running kubelet's --root-dir, unless one was given. Reads the process list."""
         return (
             self if self.root_given else replace(self, root=host.locate(kubelet_root(host) or _KUBELET_DIR))
         )
@@ -75,10 +75,10 @@ class Settings(Struct, frozen=True):
     host: HostRoot
     config: Config
     profiles: tuple[Profile, ...]
-    profile_files: tuple[Path, ...]  # the user's
+    profile_files: tuple[Path, ...]  # the user's own profiles
     topology_file: Path | None
     stated_places: Mapping[PciAddress, StatedPlace]
-    # None: temporary, because the default is for the live host and for root.
+    # None: use a temporary directory. The defaults apply only to root on a live host.
     state_dir: Path | None
     run_dir: Path | None
     listen: tuple[str, int]
@@ -89,15 +89,15 @@ class Settings(Struct, frozen=True):
     cdi_dir: Path | None  # None: no spec is written
     log_format: str
     log_level: str
-    config_path: Path | None = None  # None: the configuration is not one that can be edited
+    config_path: Path | None = None  # None: there is no file to reread, as with a snapshot's stored one
     config_optional: bool = False
     config_text: ConfigText = ConfigText()
     config_kept: bool = False  # the file is empty, and the text is the last good one that an agent kept
     borrowed_config: bool = False  # the host is a snapshot, and the file was not written for it
-    dropped_paths: tuple[str, ...] = ()  # the keys of such a file that are not used
+    dropped_paths: tuple[str, ...] = ()  # the path keys of a borrowed file that are ignored
     config_copy: Path | None = None  # where to keep the last good text; None: nowhere
     by_node: ByNode | None = None  # None: no setting depends on the Node's labels
-    choice: NodeChoice = NodeChoice()  # which `config` follows
+    choice: NodeChoice = NodeChoice()  # what the Node's labels chose; `config` reflects it
     options: Mapping[str, str | None] = {}  # what flags and variables gave, for a command that we start
     vendor_notes: tuple[Note, ...] = ()
     contested: tuple[tuple[str, str], ...] = ()  # vendors whose profiles match the same cards
@@ -111,7 +111,7 @@ class Settings(Struct, frozen=True):
 
     @property
     def as_written(self) -> Settings:
-        """With the base, whatever was chosen."""
+        """These settings with the base configuration, ignoring what the Node's labels chose."""
         return replace(self, config=self.by_node.base, choice=NodeChoice()) if self.by_node else self
 
     def following(self, choice: NodeChoice) -> Settings:
@@ -119,11 +119,11 @@ class Settings(Struct, frozen=True):
 
     @property
     def host_cdi_dir(self) -> str | None:
-        """As the container runtime names it."""
+        """`cdi_dir` as a path on the host, which is how the container runtime sees it."""
         return self.host.path_on_host(self.cdi_dir) if self.cdi_dir else None
 
     def reread(self) -> Settings:
-        """With the file as it is now. What the options say stays as it was. Raises DocumentError."""
+        """These settings with the file read again. Values from options are kept. Raises DocumentError."""
         if self.config_path is None:
             return self
         text, document = read_text(self.config_path, optional=self.config_optional)
@@ -179,7 +179,7 @@ def resolve(options: Mapping[str, str | None]) -> Settings:
     """`options` holds what flags and variables gave, under the names of `Config`'s fields."""
     config_path = Path(options.get("config") or DEFAULT_CONFIG)
     text, document = read_at_start(config_path, optional=not options.get("config"))
-    # Never in the file's own stateDir, which an empty file no longer names.
+    # The copy cannot be in the stateDir that the file sets: an emptied file no longer names it.
     copy = kept_copy(Path(options.get("state_dir") or DEFAULT_STATE_DIR).absolute(), config_path)
     if text.data or not os.path.isfile(copy):
         return _resolve(options, config_path, copy, text, document)
@@ -265,7 +265,7 @@ def _open_host(name: str) -> HostRoot:
 
 
 def _stored(host: HostRoot, name: str) -> Path | None:
-    """A setting that a snapshot was taken with."""
+    """The path of a settings file that was saved in a snapshot. None on a live host, or if there is none."""
     return host.locate(name) if not host.live and host.exists(name) else None
 
 

@@ -20,10 +20,10 @@ _OPTIONS = {
 
 
 def without_host_paths(config: Config, file: Path) -> tuple[Config, tuple[str, ...]]:
-    """Also returns the keys that it dropped.
+    """Returns `config` without its paths into the real host, and the keys that were dropped.
 
-    A path below the file's directory or the temporary one stays, unless that is in /etc. A kubeconfig never
-    does: wherever it lies, it leads to a cluster.
+    A path below the file's directory or the temporary directory stays, unless that directory is in /etc. A
+    kubeconfig is always dropped, because it leads to a cluster wherever it is.
     """
     directories = file.absolute().parent, tempfile.gettempdir()
     scratch = {os.path.realpath(each) for each in directories if not _in_etc(each)} - {"/"}
@@ -46,7 +46,7 @@ def without_host_paths(config: Config, file: Path) -> tuple[Config, tuple[str, .
 
 
 def _in_etc(path: Path | str) -> bool:
-    """As it is spelt, or as its symlinks lead."""
+    """Whether `path` is under /etc, either as written or after resolving symlinks."""
     return any(
         Path(spell(str(path))).is_relative_to(spell("/etc")) for spell in (os.path.abspath, os.path.realpath)
     )

@@ -20,7 +20,7 @@ WRITER_PATIENCE = 10.0
 
 class ConfigText(Struct, frozen=True):
     source: str = ""
-    data: bytes = b""  # also for a file that has only comments, or that need not exist and does not
+    data: bytes = b""  # empty too if the file has only comments, or is optional and missing
 
     @property
     def document(self) -> Document:
@@ -28,14 +28,14 @@ class ConfigText(Struct, frozen=True):
 
 
 def read_text(path: Path, *, optional: bool = False) -> tuple[ConfigText, Document]:
-    """Raises DocumentError."""
+    """Reads and parses the file. A missing `optional` file counts as empty. Raises DocumentError."""
     data = b"" if optional and not os.path.lexists(path) else read_bounded(path, MAX_BYTES)
     document = Document(str(path), data)
     return ConfigText(str(path), b"" if document.empty else data), document
 
 
 def read_at_start(path: Path, *, optional: bool) -> tuple[ConfigText, Document]:
-    """`generator > config.yaml` empties the file at once and fills it later, so this waits for its writer."""
+    """Like `read_text`, but waits for an empty file's writer: `generator > config.yaml` truncates first."""
     text, document = read_text(path, optional=optional)
     if text.data or not os.path.isfile(path):
         return text, document
@@ -49,7 +49,7 @@ def _has_writer(path: Path) -> bool:
     """Linux refuses a read lease on a file that any process has open for writing. See fcntl(2)."""
     try:
         with path.open("rb") as file:  # closing it ends the lease
-            # A writer that comes meanwhile would be announced by SIGIO, which kills. SIGURG is ignored.
+            # A writer that opens the file now would send us SIGIO, which kills. Ask for the ignored SIGURG.
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
     except OSError as error:
@@ -58,5 +58,5 @@ def _has_writer(path: Path) -> bool:
 
 
 def kept_copy(state_dir: Path, path: Path) -> Path:
-    """Where an agent leaves the last good text of `path` for its successor, while that file is empty."""
+    """Where an agent saves the last good text of `path`, for the next agent to use while `path` is empty."""
     return state_dir / KEPT_COPIES.replace("*", f"{zlib.crc32(os.fsencode(os.path.abspath(path))):08x}")

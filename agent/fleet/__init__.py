@@ -1,1 +1,1 @@
-"""What agents say on their Nodes, and the views of a fleet that follow. Pure, and runs on any system."""
+"""What agents publish on their Nodes, and the fleet views built from that. No I/O, and needs no Linux."""

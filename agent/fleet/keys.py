@@ -8,9 +8,9 @@ NODE_GROUP = "accelnode.io/node-group"
 SUMMARY = "accelnode.io/summary"
 READY_CONDITION = "AcceleratorsReady"
 
-# The vendor's name follows each.
+# Annotation prefixes, completed by a vendor's name.
 RELOAD = "accelnode.io/reload."
 RELOAD_STATUS = "accelnode.io/reload-status."
 
-LEASE_LABEL = "accelnode.io/reload-turn"
+LEASE_LABEL = "accelnode.io/reload-turn"  # marks the Leases that limit how many nodes reload at once
 LEASE_FAILED = "accelnode.io/failed"

@@ -1,4 +1,4 @@
-"""What a Lease of a rollout says. agent/cluster/reload_leases.py writes them."""
+"""Reads the Leases of a rollout. agent/cluster/reload_leases.py writes them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def failure_of(lease: Lease) -> str | None:
 
 
 def has_expired(lease: Lease, now: datetime) -> bool:
-    """Clocks may differ, but one that is wrong can only make a node wait."""
+    """Whether the Lease has expired or is malformed. Clock skew can only make a node wait."""
     with suppress(KeyError, ValueError):
         renewed = datetime.strptime(lease["spec"]["renewTime"], TIME).replace(tzinfo=timezone.utc)
         return now >= renewed + timedelta(seconds=lease["spec"]["leaseDurationSeconds"])
@@ -32,7 +32,7 @@ def has_expired(lease: Lease, now: datetime) -> bool:
 
 
 def trouble(lease: Lease, now: datetime) -> str | None:
-    """Why it stops the rollout, to follow its holder's name."""
+    """Why the Lease stops the rollout, as a phrase to follow its holder's name. None if it does not."""
     if why := failure_of(lease):
         return f"failed ({why})"
     return "has let its Lease expire" if has_expired(lease, now) else None

@@ -18,8 +18,8 @@ from probes.document import Section
 _INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 _KUBELET_LAG = 60.0
 _NO_AGENT = "no agent has published anything here"
-# In the order in which they are listed.
-_FAILED, _DEGRADED, _IN_DOUBT, _WITH_WARNINGS, _SOUND, _WITHOUT_CARDS, _WITHOUT_AGENT = range(7)
+# Sort keys for listing nodes, the most urgent first.
+_FAILED, _DEGRADED, _IN_DOUBT, _WITH_WARNINGS, _HEALTHY, _WITHOUT_CARDS, _WITHOUT_AGENT = range(7)
 
 
 class _Metadata(Section, frozen=True):
@@ -45,7 +45,7 @@ class _Spec(Section, frozen=True):
 
 
 class NodeObject(Section, frozen=True):
-    """The decoder passes over the rest, such as the images and the managed fields, without building it."""
+    """The fields of a Node that are used. The decoder skips the rest, such as images and managed fields."""
 
     metadata: _Metadata
     spec: _Spec = _Spec()
@@ -54,14 +54,14 @@ class NodeObject(Section, frozen=True):
 
 class Node(Struct, frozen=True):
     name: str
-    labels: Mapping[str, str]  # ours
-    annotations: Mapping[str, str]  # ours, but for the summary
+    labels: Mapping[str, str]  # only accelnode.io/*
+    annotations: Mapping[str, str]  # only accelnode.io/*, without the summary
     instance_type: str | None
     cordoned: bool
     summary: Summary | None
     unread: str | None  # why there is no summary
     away: str | None  # why what the agent has published may be out of date
-    not_ready: str | None  # the message of our condition
+    not_ready: str | None  # the message of AcceleratorsReady, unless that is True
 
     @classmethod
     def read(cls, node: NodeObject, now: datetime) -> Node:
@@ -101,7 +101,7 @@ class Node(Struct, frozen=True):
 
     @property
     def models(self) -> dict[str, int]:
-        """Its accelerators, or without any its NICs. The labels stand in for a summary."""
+        """Counts by model of the accelerators, or else the NICs. From the labels if there is no summary."""
         if self.summary:
             by_role: dict[str, Counter[str]] = defaultdict(Counter)
             for vendor in self.summary.vendors:
@@ -134,11 +134,13 @@ class Node(Struct, frozen=True):
             return _FAILED if self.health == "failed" else _DEGRADED
         if self.health != "ok" or self.away or self.not_ready or self.summary is None:
             return _IN_DOUBT
-        return _WITH_WARNINGS if self.summary.findings else _SOUND if self.summary.vendors else _WITHOUT_CARDS
+        return (
+            _WITH_WARNINGS if self.summary.findings else _HEALTHY if self.summary.vendors else _WITHOUT_CARDS
+        )
 
     @property
     def gpudirect_basis(self) -> str | None:
-        """None where the label promises nothing."""
+        """Whether GPUDirect is "proven" by a test or only "inferred". None if the label claims no route."""
         if self.labels.get(f"{DOMAIN}gpudirect") in (None, "none"):
             return None
         vendors = [each for each in (self.summary.vendors if self.summary else ()) if each.gpudirect]
@@ -172,7 +174,7 @@ def _read_summary(text: str | None, labels: Mapping[str, str]) -> tuple[Summary 
 
 
 def _is_long_true(condition: _Condition | None, now: datetime) -> bool:
-    """The kubelet reports devices some seconds after the agent has."""
+    """Whether the condition has been True long enough for the kubelet to have reported the devices."""
     if condition is None or condition.status != "True":
         return False
     since = condition.last_transition_time
@@ -180,7 +182,10 @@ def _is_long_true(condition: _Condition | None, now: datetime) -> bool:
 
 
 def _lost_resource(summary: Summary, allocatable: Mapping[str, str]) -> str | None:
-    """When a plugin's socket closes, the kubelet at once takes all its devices for unhealthy."""
+    """A resource that the agent offers but that has 0 allocatable.
+
+    That suggests a dead agent: the kubelet marks all of a plugin's devices unhealthy when its socket closes.
+    """
     resources = (name for vendor in summary.vendors for name in vendor.resources)
     return next((name for name in resources if allocatable.get(name) == "0"), None)
 

@@ -13,7 +13,7 @@ from probes.document import Section
 
 Aspect = Literal["count", "driver", "firmware", "width", "ports", "gpudirect", "kernel"]
 Value = tuple[str | int, ...]
-Traits = dict[tuple[Aspect, str], Value]  # by aspect and by the model or the vendor that it is of
+Traits = dict[tuple[Aspect, str], Value]  # keyed by aspect, and by the model or vendor that it describes
 
 _ROUTES = ("none", "unknown", "dmabuf", "builtin", "peermem")  # the weakest first
 _PHRASES: dict[Aspect, str] = {
@@ -58,7 +58,7 @@ def find_outliers(nodes: Iterable[Node]) -> list[Outlier]:
 
 
 def _traits(summary: Summary) -> Traits:
-    """What is unknown is left out, so that it differs from nothing."""
+    """A node's comparable values. Unknown ones are left out, so that they never count as a difference."""
     traits: Traits = {("kernel", ""): (summary.kernel,)} if summary.kernel else {}
     for vendor in summary.vendors:
         if vendor.driver:
@@ -92,10 +92,10 @@ def _compare(kind: str, nodes: dict[str, Traits]) -> Iterator[Outlier]:
         absent = (0,) if what == "count" else None
         values = {name: value for name, traits in nodes.items() if (value := traits.get(key, absent))}
         tally = Counter(values.values())
-        # Where the nodes are evenly split, the lesser or the older is named.
+        # On a tie the higher or newer value counts as usual, so the lower or older one is the outlier.
         common = usual[key] = max(tally, key=lambda value: (tally[value], _merit(key[0], value)))
         for name, value in values.items():
-            # A card too few has a port too few, which is no second difference.
+            # A missing card also means missing ports, so do not report those as a second difference.
             explained = (
                 what == "ports" and value[::2] == common[::2] and _lacks_cards(nodes[name], usual, subject)
             )

@@ -11,10 +11,11 @@ from agent.fleet.keys import RELOAD, RELOAD_STATUS
 from agent.fleet.nodes import Node
 from probes.document import Section
 
-# In the order of the list. `asked`: no agent has taken the request up. `ended`: nobody knows how.
+# In display order. `asked`: no agent has picked the request up. `ended`: the outcome is unknown.
 State = Literal["failed", "refused", "running", "asked", "waiting", "ended", "done"]
 NOT_BEGUN = ("asked", "waiting")
 UNFINISHED = ("running", *NOT_BEGUN)
+# By the first word of the status annotation. "turn" is the step in which a node waits for a Lease.
 _OUTCOMES: Mapping[str, State] = {"failed": "failed", "refused": "refused", "done": "done", "turn": "waiting"}
 
 
@@ -29,7 +30,7 @@ class Progress(Section, frozen=True):
 class Stop(Section, frozen=True):
     node: str
     why: str
-    lease: str | None = None  # its name and namespace, if the Leases could be read
+    lease: str | None = None  # the Lease's name; this and `namespace` are None if Leases are unreadable
     namespace: str | None = None
 
 
@@ -52,7 +53,7 @@ def _progress(node: Node, vendor: str) -> Progress | None:
     rest = status[len(asked) + 2 :] if is_answer else status.partition(": ")[2]
     word, _, detail = rest.partition(": ")
     state = _OUTCOMES.get(word, "running") if word else None
-    if state == "running":  # also one that has been cancelled too late, or was started on the node
+    if state == "running":  # including a reload cancelled too late, or started on the node itself
         detail = rest
     elif not asked:
         return None
@@ -79,14 +80,14 @@ def objection(node: Node) -> str | None:
 def stops(
     progress: Sequence[Progress], held: Sequence[leases.Lease] | None, now: datetime, *, just_asked: bool
 ) -> Iterator[Stop]:
-    """Without the Leases, every node that has failed is taken to have kept its own."""
+    """The nodes that stop the rollout. If `held` is None, every failed node is assumed to hold a Lease."""
     if held is None:
         yield from (Stop(each.name, f"failed ({each.detail})") for each in progress if each.state == "failed")
         return
     states = {each.name: each.state for each in progress if each.state in UNFINISHED}
     for lease in held:
         node, metadata = leases.holder(lease), lease["metadata"]
-        # A node that tries again does so in its own slot, which keeps the failure until it succeeds.
+        # A node retries under its own Lease, which stays marked as failed until the retry succeeds.
         state, is_renewed = states.get(node), not leases.has_expired(lease, now)
         is_retry = leases.failure_of(lease) and state and (just_asked or (state != "asked" and is_renewed))
         if (why := leases.trouble(lease, now)) and not is_retry:

@@ -23,7 +23,7 @@ Namespace = Annotated[str, Meta(pattern=r"\A[a-z0-9][-a-z0-9]{0,62}\Z")]  # it g
 
 
 class Cards(Section, frozen=True, omit_defaults=True):
-    """Those of a vendor that are alike in all of this."""
+    """A vendor's cards that agree in all of these fields."""
 
     model: str
     role: str
@@ -38,17 +38,17 @@ class Vendor(Section, frozen=True, omit_defaults=True):
     driver: str | None = None
     gpudirect: str | None = None
     cards: tuple[Cards, ...] = ()
-    resources: tuple[str, ...] = ()  # of which it offers the kubelet a healthy device
+    resources: tuple[str, ...] = ()  # those with a healthy device on offer to the kubelet
     held: bool = False
     installs: bool = False  # a reload runs an install command
-    token: str | None = None  # of the last reload that the Node asked for and the agent took up
-    proven: bool = False  # data has moved by `gpudirect` for each of its accelerators
+    token: str | None = None  # identifies the last reload request on the Node that the agent picked up
+    proven: bool = False  # a test has moved data by the `gpudirect` route for every accelerator
 
 
 class Trouble(Section, frozen=True):
     """An error or a warning of `accelnode doctor`, without its remedy."""
 
-    health: NodeHealth  # what it makes of the node
+    health: NodeHealth  # the node health that this finding implies
     severity: str
     code: str
     subject: str
@@ -60,7 +60,7 @@ class Summary(Section, frozen=True, omit_defaults=True):
     agent: str | None = None
     kernel: str | None = None
     namespace: Namespace | None = None  # of the agent's pod
-    lease_namespace: Namespace | None = None  # None: the Node's annotation starts no reload
+    lease_namespace: Namespace | None = None  # None: the agent ignores reload requests on its Node
     vendors: tuple[Vendor, ...] = ()
     findings: tuple[Trouble, ...] = ()  # the worst first
     truncated: bool = False
@@ -82,7 +82,7 @@ def worst(healths: Iterable[NodeHealth]) -> NodeHealth:
 
 
 def encode(summary: Summary) -> str:
-    """Within `MAX_BYTES`: the mildest findings go first, then kinds of cards, then vendors."""
+    """JSON of at most `MAX_BYTES`. To fit, drops the mildest findings, then kinds of cards, then vendors."""
     while len(data := msgspec.json.encode(summary)) > MAX_BYTES:
         summary = replace(_shorter(summary), truncated=True)
     return data.decode()

@@ -1,6 +1,6 @@
-"""Whether to drain this node in Slurm, or to resume it. Pure.
+"""Decides whether to drain or resume this node in Slurm. No I/O.
 
-Only a reason that starts with `PREFIX` is ours to replace or to take back.
+The agent replaces or clears only a drain reason that starts with `PREFIX`.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ _WITH_REASON = _REBOOTING | _DOWN | {"DRAIN", "MAINTENANCE", "INVALID_REG"}
 
 
 class SlurmNode(NamedTuple):
-    flags: frozenset[str]  # with its base state
+    flags: frozenset[str]  # the base state, such as IDLE, and its flags
     reason: str
 
     @classmethod
     def parse(cls, text: str) -> SlurmNode | None:
-        """From `scontrol show node`. `sinfo` hides some drains, and any node that is in no partition."""
+        """Parses `scontrol show node`. `sinfo` would hide some drains, and any node outside a partition."""
         state = re.search(r"(?m)^ *State=([A-Z_+]+)", text)
         reason = re.search(r"(?m)^ *Reason=(.*?)(?: \[[^\[\]\n]*@[^\[\]\n]*\])?$", text)
         return cls(frozenset(state[1].split("+")), reason[1].strip() if reason else "") if state else None
@@ -45,7 +45,7 @@ class Step(NamedTuple):
 
 
 def judge(status: Json, drain_on: NodeHealth, *, has_agent: bool) -> Verdict:
-    """From the agent's status. Only a node that has been looked at whole is known to be sound."""
+    """Whether the status shows a fault. Unknown while a component is waiting or a driver is on hold."""
     health, parts = status.get("health"), [(v["name"], v["components"]) for v in status["vendors"]]
     if health and rank(health) <= rank(drain_on):
         first, *more = status.get("troubles") or [
@@ -58,7 +58,7 @@ def judge(status: Json, drain_on: NodeHealth, *, has_agent: bool) -> Verdict:
     for vendor, components in parts:
         for name in ("driver", "fabric", "health"):
             if (part := components.get(name)) and part["state"] == "waiting":
-                # Without an agent, nothing is about to load it.
+                # Without an agent nothing will load the driver, so waiting for it is a fault.
                 unloaded = not has_agent and name == "driver" and part["reason"] in _NOT_LOADED
                 message = "its driver is not set up; run `accelnode load`" if unloaded else part["message"]
                 return Verdict(True if unloaded else None, f"{vendor}: {message}")
@@ -82,8 +82,8 @@ def next_step(node: SlurmNode, verdict: Verdict) -> Step:
         return Step("drain", f"is drained: {verdict.why}", reason)
     if not (ours and drained):
         return Step("none", f"needs no drain: {verdict.why}")
-    if node.flags & {*_REBOOTING, "INVALID_REG"}:  # resuming would call the reboot off
+    if node.flags & {*_REBOOTING, "INVALID_REG"}:  # resuming would cancel the reboot
         return Step("none", "stays drained until it has rebooted and registered")
-    if node.flags & _DOWN:  # which was not our doing
+    if node.flags & _DOWN:  # the agent never sets these, so it must not clear them
         return Step("undrain", "is no longer drained, but Slurm has it down")
     return Step("resume", f"is resumed: {verdict.why}")

@@ -1,4 +1,4 @@
-"""The accelerators as Slurm's generic resources. Pure."""
+"""Describes the accelerators as Slurm's generic resources (GRES). No I/O."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from probes.facts import Device
 from probes.nodes import DeviceNode
 
 _USUAL_NAME = "gpu"  # the only one for which Slurm has --gpus and sets variables
-_NO_VARIABLES = "no_gpu_env"  # without any flag it sets those of every vendor
+_NO_VARIABLES = "no_gpu_env"  # without a flag, Slurm sets every vendor's environment variables
 
 
 class Gres(Section, frozen=True):
@@ -25,12 +25,12 @@ class Gres(Section, frozen=True):
     name: str
     type: str
     files: tuple[str, ...]
-    cores: str | None  # None: not known, so Slurm takes any
+    cores: str | None  # None: unknown, so Slurm may use any core
     links: tuple[int, ...]
     flags: tuple[str, ...]
 
     def line(self, node: str | None) -> str:
-        """`File=a,b` would be two devices."""
+        """The gres.conf line. Several device nodes go in MultipleFiles: `File=a,b` would be two devices."""
         fields = {
             "NodeName": node,
             "Name": self.name,
@@ -60,7 +60,7 @@ def left_out(state: NodeState) -> dict[str, str]:
 def resources(
     state: NodeState, sockets: Sequence[Socket], near: Mapping[str, frozenset[int]]
 ) -> Iterator[Gres]:
-    """In bus order. `near` has each card's own CPUs."""
+    """A Gres for each usable card or chip, in bus order. `near` has each card's local CPUs, by address."""
     unusable, places = left_out(state), state.diagnosis.topology.accelerators
     cards = {str(p.device.address): p.device for p in places if str(p.device.address) not in unusable}
     several = len({place.device.vendor for place in places}) > 1
@@ -90,12 +90,12 @@ def resources(
 
 
 def _chips(card: Device) -> list[tuple[DeviceNode, ...]]:
-    """The nodes of each."""
+    """The device nodes of each chip of the card, or of the whole card if it has no separate chips."""
     return [unit.nodes for unit in card.units] or [card.nodes]
 
 
 def slurm_conf(lines: Sequence[Gres]) -> dict[str, str]:
-    """What slurm.conf has to say for these."""
+    """The values of GresTypes and Gres that slurm.conf needs for these lines."""
     counts = Counter(f"{each.name}:{each.type}" for each in lines)
     return {
         "GresTypes": ",".join(dict.fromkeys(each.name for each in lines)),
@@ -104,8 +104,8 @@ def slurm_conf(lines: Sequence[Gres]) -> dict[str, str]:
 
 
 def _name(state: NodeState, card: Device) -> str:
-    """Two vendors under one name would share the numbers that Slurm gives to jobs."""
-    # Of two with one word, the vendor that a user's profile could not replace has had it longer.
+    """The GRES name on a host with several vendors. Sharing a name would mix their device numbers."""
+    # If two vendors want the same name, the older one keeps it: the one whose profile is not replaceable.
     profiles = sorted(
         (v.profile for v in state.facts.vendors if not v.profile.provides_rdma), key=lambda p: p.replaceable
     )
@@ -116,7 +116,7 @@ def _name(state: NodeState, card: Device) -> str:
 
 
 def _type(device: Device, card: Card | None) -> str:
-    """As Slurm's own detection spells it. It would take a leading digit for a count."""
+    """The GRES type, spelt as Slurm's AutoDetect does. Slurm would read a leading digit as a count."""
     word = _word(f"{model_of(card, device)} {device.attributes.get('shape', '') if device.units else ''}")
     return word if word[:1].isalpha() else _word(f"{device.vendor} {word}")
 
@@ -126,7 +126,7 @@ def _word(text: str) -> str:
 
 
 def _cores(sockets: Sequence[Socket], cpus: frozenset[int]) -> str | None:
-    """Slurm's own indices, for whole sockets: anything else has slurmctld drain the node."""
+    """The Cores value, in Slurm's indices. It covers whole sockets, or slurmctld would drain the node."""
     shapes = {(len(socket), len(core)) for socket in sockets for core in socket}
     if len(shapes) != 1:
         return None

@@ -1,4 +1,4 @@
-"""What NCCL should be told of this host. Pure."""
+"""Works out NCCL_IB_HCA and NCCL's topology file for this host. No I/O."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _BRIDGE_CLASS = "0x060400"
 
 
 def ib_hca(topology: Topology) -> str | None:
-    """The ports that serve an accelerator. The first = has NCCL match whole names."""
+    """NCCL_IB_HCA: the ports that serve an accelerator. The leading = makes NCCL match whole names."""
     pairs = [replace(pair, nic=nic) for pair in topology.pairs for nic in (pair.nic, *_twins(pair, topology))]
     ports = dict.fromkeys(port for pair in pairs for port in _ports(pair))
     named = [port for port in ports if re.fullmatch(rf"{NAME_PATTERN}(:[0-9]+)?", port)]
@@ -46,7 +46,7 @@ def _twins(pair: Pair, topology: Topology) -> Iterator[Place]:
 
 
 def _ports(pair: Pair) -> Iterator[str]:
-    """A NIC whose ports are all down keeps them, since the file outlasts a loose cable."""
+    """The pair's ports that are not down, or all if every one is: the file outlasts a loose cable."""
     nic = pair.nic.device
     if pair.nearer or not nic.ports:
         yield from [pair.nearer.name] if pair.nearer else nic.rdma_devices
@@ -59,7 +59,7 @@ def _ports(pair: Pair) -> Iterator[str]:
 
 
 def topology_file(topology: Topology) -> str:
-    """As NCCL draws it: a switch is its upstream port."""
+    """NCCL's topology XML. As in NCCL's own files, a switch is represented by its upstream port."""
     places: dict[PciAddress, StatedPlace] = {}
     attributes: dict[PciAddress, dict[str, str]] = {}
     for place in sorted((*topology.accelerators, *topology.nics), key=lambda each: each.device.address):
@@ -74,6 +74,6 @@ def topology_file(topology: Topology) -> str:
 
 
 def _link(port: Port) -> dict[str, str]:
-    """NCCL takes any other spelling of a speed for PCIe 3."""
+    """A port's link attributes. NCCL reads any other spelling of the speed as PCIe 3."""
     best = port.best
     return {"link_speed": f"{best.speed:.1f} GT/s PCIe", "link_width": str(best.width)} if best else {}

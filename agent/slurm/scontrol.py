@@ -9,7 +9,7 @@ import subprocess
 from agent.slurm.drain import SlurmNode, Step
 from probes.text import last_line, safe_name
 
-DEADLINE = 8.0  # scontrol waits much longer for a controller that is away
+DEADLINE = 8.0  # by itself, scontrol waits much longer for an unreachable slurmctld
 # slurmd gives its health check no PATH.
 _DIRECTORIES = "/usr/bin:/bin:/usr/local/bin:/opt/slurm/bin"
 
@@ -34,7 +34,7 @@ def update_node(scontrol: str, name: str, step: Step) -> None:
 
 
 def _run(scontrol: str, *arguments: str) -> bytes:
-    """In our own environment, which may name Slurm's configuration."""
+    """Runs scontrol and returns stdout. It inherits our environment, which may name Slurm's configuration."""
     try:
         done = subprocess.run(
             [scontrol, *arguments],

@@ -75,7 +75,7 @@ dra:
   # In "dra" mode, serve pods that ask for a resource such as nvidia.com/gpu. It needs the feature gate DRAExtendedResource.
   extendedResources:
     enabled: true
-    # Those that the chart cannot know: a partition's, such as nvidia.com/mig-1g.10gb, or that of your own profile.
+    # Resource names that the chart cannot know, such as nvidia.com/mig-1g.10gb or your own profile's.
     names: []
 
 # A driver with an image runs on the nodes that have the card and no driver of their own.

@@ -1,4 +1,4 @@
-# An H100 with at least 70 GiB. A card has no memory until its vendor's library has given it.
+# An H100 with at least 70 GiB. A card has no `memory` capacity until its vendor's library reports it.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

@@ -1,5 +1,5 @@
 # medik8s reboots a node whose hardware has had a fault for ten minutes.
-# A reboot does not mend the reason ReplacementRequired: such a node stays named until a person has seen to it.
+# A reboot does not fix the reason ReplacementRequired: such a node keeps the condition until it is repaired.
 apiVersion: remediation.medik8s.io/v1alpha1
 kind: NodeHealthCheck
 metadata:
@@ -12,7 +12,7 @@ spec:
   unhealthyConditions:
     # Never AcceleratorsReady, which is False in every start and reload.
     - {type: AcceleratorFault, status: "True", duration: 10m}
-  # Many faults at once have a common cause, such as a new driver, which a reboot would not mend.
+  # Many faults at once have a common cause, such as a new driver, which a reboot would not fix.
   minHealthy: 90%
   remediationTemplate:
     apiVersion: self-node-remediation.medik8s.io/v1alpha1

@@ -10,10 +10,10 @@ spec:
     metadata:
       labels: {app: needs-rdma}
     spec:
-      # For the scheduler. After a crash the Node has the last boot's flag until the agent is back.
+      # This gates scheduling only. After a crash the Node keeps the last boot's flag until the agent is back.
       nodeSelector:
         accelnode.io/mellanox.wait: "false"
-      # For the kubelet, which runs it again in every boot. It asks the host, and not the Node.
+      # The kubelet reruns this after every reboot. It checks the host's wait files, not the Node's labels.
       initContainers:
         - name: wait-for-driver
           image: accelnode:0.1.0  # the agent's image, from your registry

@@ -14,7 +14,7 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.gnuversions import GNUVerDefSection, GNUVerNeedSection
 
-# All that may be left to the host, and the newest symbol versions that CentOS 7 has of it (PEP 599).
+# The libraries that may come from the host, and their newest symbol versions on CentOS 7 (PEP 599).
 HOST_LIBRARIES = {
     *("ld-linux-x86-64.so.2", "libc.so.6", "libdl.so.2", "libm.so.6", "libpthread.so.0", "libresolv.so.2"),
     *("librt.so.1", "libutil.so.1", "libgcc_s.so.1", "libstdc++.so.6"),
@@ -61,13 +61,13 @@ def _defined_versions(path: Path) -> set[str]:
 
 
 def _directories(path: Path, kind: str) -> list[Path]:
-    """Only those that move with the tree."""
+    """The RPATH or RUNPATH entries relative to $ORIGIN, which are the only ones that move with the tree."""
     entries = ":".join(_dynamic(path, kind)).split(":")
     return [Path(each.replace("$ORIGIN", str(path.parent))) for each in entries if each.startswith("$ORIGIN")]
 
 
 def _search_path(path: Path, tree: Path) -> list[Path]:
-    """As the loader has it: a library inherits the program's RPATH, unless it has a RUNPATH."""
+    """Where the loader looks for libraries: the file's RUNPATH, or else its RPATH and then Python's."""
     if _dynamic(path, "runpath"):
         return _directories(path, "runpath")
     python = tree / "bin/python3"

@@ -90,7 +90,7 @@ def man_page(program: click.Group) -> Iterator[str]:
 
 
 def completions(program: click.Group) -> dict[str, str]:
-    """The scripts ask the installed command, so they know every command that it has."""
+    """Completion scripts by shell. They query the installed command, so they always know its subcommands."""
     scripts = {}
     for shell in (BashComplete, ZshComplete, FishComplete):
         completer = shell(program, {}, "accelnode", "_ACCELNODE_COMPLETE")

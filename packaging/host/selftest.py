@@ -16,7 +16,7 @@ SITE = Path(sysconfig.get_path("purelib"))
 
 
 def imports(node: ast.AST) -> Iterator[ast.stmt]:
-    """Without those for another version of Python."""
+    """Every import statement below `node`, except in branches for another version of Python."""
     children: Iterable[ast.AST] = ast.iter_child_nodes(node)
     if isinstance(node, ast.Import | ast.ImportFrom):
         yield node

@@ -79,7 +79,7 @@ def install_wheels(conda: Path, site: Path, scratch: Path) -> None:
     run(*install, *wheels, "--require-hashes", "--requirement", HERE.parent / "runtime.lock")
     os.chdir(REPOSITORY)
     run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", scratch)
-    # By name: given a path, pip would record it in the tree.
+    # Install by name: given a path, pip would record that path in the tree.
     run(*install, *wheels, "--no-index", "--find-links", scratch, "accelnode")
 
 
@@ -94,7 +94,7 @@ def trim(site: Path) -> None:
 
 
 def copy_libraries(conda: Path, tree: Path) -> None:
-    """Whatever the tree links to and conda has, which is everything but glibc."""
+    """Copies from conda every shared library that the tree links to, which is all but glibc."""
     pending = list(elf_files(tree))
     while pending:
         for name in needed_libraries(pending.pop()):
@@ -105,7 +105,7 @@ def copy_libraries(conda: Path, tree: Path) -> None:
 
 
 def copy_licences(conda: Path, tree: Path) -> None:
-    """A wheel's licence stays in its .dist-info. conda keeps most outside the environment."""
+    """Collects conda's licences, most from its package cache. A wheel's licence stays in its .dist-info."""
     licences = tree / "share/licenses"
     (licences / "accelnode").mkdir(parents=True)
     shutil.copy(REPOSITORY / "LICENSE", licences / "accelnode")
@@ -140,7 +140,7 @@ def stage(tree: Path, scratch: Path) -> None:
     for program in ("accelnode", "accelnode-slurm-health"):
         shutil.copy(HERE / program, tree / "bin")
     shutil.copy(REPOSITORY / "systemd/accelnode.service", tree / "share")
-    # By hash and not by time, which packaging changes.
+    # Validate .pyc files by hash, because packaging changes modification times.
     compileall = ("-m", "compileall", "-q", "-f", "-j0", "--invalidation-mode=checked-hash")
     run(*python, *compileall, "-s", tree, "-p", PREFIX, tree / STDLIB)
     run(*python, HERE / "selftest.py")

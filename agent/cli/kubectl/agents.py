@@ -51,7 +51,7 @@ class _Pod(Section, frozen=True):
 
     @property
     def is_agent(self) -> bool:
-        """Its labels depend on the release's name. Only a pod that is root on the node has `hostPID`."""
+        """Judged by the spec, as labels vary with the Helm release. `hostPID` implies root on the node."""
         runs = (each.name == _CONTAINER and each.args[:1] == ("run",) for each in self.spec.containers)
         return self.spec.host_pid and any(runs)
 
@@ -92,7 +92,7 @@ class Agent(Struct, frozen=True):
         return cls(kubectl, node, pod.metadata.namespace, pod.metadata.name)
 
     def run(self, *command: str) -> tuple[int, bytes]:
-        """Returns its status and output, and prints its errors as text."""
+        """Runs a command in the agent's container. Returns its status and stdout, and prints its stderr."""
         target = f"--namespace={self.namespace}", f"--container={_CONTAINER}", self.pod
         done = self.kubectl.run("exec", *target, "--", *command, quiet=True)
         lines = done.stderr.decode(errors="replace").splitlines()
@@ -104,7 +104,10 @@ class Agent(Struct, frozen=True):
         return done.returncode, done.stdout
 
     def report(self, *arguments: str) -> tuple[int, Json]:
-        """As JSON, which is drawn here: only this end knows the terminal, and it trusts no node with it."""
+        """Runs an accelnode command, and returns its exit status and JSON report.
+
+        The plugin draws the report: only it knows the terminal, and a node's raw output is not trusted.
+        """
         status, output = self.run("accelnode", *arguments, "--output=json")
         try:
             report = json.loads(output)
@@ -116,7 +119,7 @@ class Agent(Struct, frozen=True):
 
     @contextmanager
     def drawing(self) -> Iterator[None]:
-        """A report of another shape than we know ends in a plain line."""
+        """Turns a failure to draw a report of unexpected shape into a one-line PluginError."""
         try:
             yield
         except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -124,7 +127,7 @@ class Agent(Struct, frozen=True):
 
 
 def _namespace_of(kubectl: Kubectl, name: str) -> str | None:
-    """An agent of the first release does not say, and is looked for in every namespace."""
+    """The agent's namespace, from the Node's summary. None, as for the first release, means search all."""
     found = kubectl.nodes(name=name)
     if not found:
         raise PluginError(f"the cluster has no Node named {name}")

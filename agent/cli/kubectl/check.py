@@ -45,7 +45,7 @@ def check(
             reports.append(report := done.result())
             render.say(f"[{len(reports)}/{len(nodes)}] {report['name']}: {report['result']}", err=True)
     finally:
-        pool.shutdown(cancel_futures=True)  # Ctrl-C starts no more
+        pool.shutdown(cancel_futures=True)  # after Ctrl-C, start no more nodes
     reports.sort(key=lambda each: (each["result"] == "pass", each["name"]))
     render.emit({"nodes": reports}, output, _draw)
     return int(any(each["result"] != "pass" for each in reports))
@@ -60,7 +60,7 @@ def _check(kubectl: Kubectl, node: str, *, passive: bool) -> Json:
             checks = [{"measured": None, "expected": None, **each} for each in checks]
     except PluginError as error:
         return {"name": node, "result": "unknown", "reason": str(error), "checks": []}
-    # A rate that has nothing to be compared with was measured all the same.
+    # A measured rate is "unknown" only for lack of anything to compare it with, so it raises no doubt.
     doubts = [each for each in checks if each["result"] == "unknown" and each["measured"] is None]
     result, reason = "pass", None
     if any(each["result"] == "fail" for each in checks):

@@ -1,7 +1,7 @@
-"""The cluster, through kubectl itself.
+"""Reaches the cluster by running kubectl.
 
-So the kubeconfig, the connection flags and the credential plugins all mean what they do in any other command.
-The Python client would differ: of several kubeconfig files it takes the last one's context, not the first's.
+That way the kubeconfig, the connection flags and credential plugins behave as in any kubectl command. The
+Python client would differ: of several kubeconfig files it takes the last one's context, not the first's.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 class PluginError(Exception):
-    """In words for the operator."""
+    """A failure whose message is shown to the operator as it is."""
 
 
 class _ListMetadata(Struct, frozen=True):
@@ -47,10 +47,10 @@ class Query(Struct, frozen=True):
 
 class Kubectl(Struct, frozen=True, dict=True):
     flags: Sequence[str] = ()
-    namespace: str | None = None  # the agents', if it was given
+    namespace: str | None = None  # the agents' namespace, if -n was given
 
     def run(self, *arguments: str, quiet: bool = False) -> subprocess.CompletedProcess[bytes]:
-        """Unless it is `quiet`, kubectl has the terminal for its errors and for a login's prompts."""
+        """Runs kubectl and captures stdout. Unless `quiet`, errors and login prompts reach the terminal."""
         command = [os.environ.get("KUBECTL_PATH") or "kubectl", *self.flags, *arguments]
         try:
             return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE if quiet else None)
@@ -60,7 +60,7 @@ class Kubectl(Struct, frozen=True, dict=True):
     def items(
         self, resource: str, kind: type[T], query: Query, namespace: str | None = None, *, quiet: bool = False
     ) -> Iterator[T]:
-        """In every namespace, unless one is given."""
+        """Lists a resource page by page, in all namespaces unless one is given."""
         token, page_of = "", cast(Any, _Page)
         while True:
             done = self.run("get", *self._listing(resource, query, namespace, token), quiet=quiet)
@@ -93,13 +93,13 @@ class Kubectl(Struct, frozen=True, dict=True):
         return "/" in server.rpartition("://")[2].rstrip("/")
 
     def nodes(self, selector: str = "", name: str = "") -> list[Node]:
-        """By a list, also for one `name`, so that no other permission is needed."""
+        """Lists Nodes. Even a single `name` is fetched by `list`, so that `get` permission is not needed."""
         query = Query(selector, name and f"metadata.name={name}")
         now = datetime.now(timezone.utc)
         return [Node.read(node, now) for node in self.items("nodes", NodeObject, query)]
 
 
 def current() -> Kubectl:
-    """With the connection flags, from before the command's name and after it."""
+    """A Kubectl with the connection flags that were given, before or after the subcommand."""
     given = click.get_current_context().meta
     return Kubectl(given.get("flags", ()), given.get("namespace"))

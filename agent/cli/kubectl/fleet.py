@@ -32,7 +32,10 @@ def nodes(selector: str, output: str) -> int:
 
 
 def _as_yaml_item(node: Json) -> str:
-    """Writing YAML takes longer than listing the Nodes, and most of a fleet differs only in its names."""
+    """One node as a YAML list item.
+
+    Dumping YAML is slower than listing the Nodes, and most differ only in name, so the rest is cached.
+    """
     rest = {key: value for key, value in node.items() if key != "name"}
     return f"- {render.to_yaml({'name': node['name']})}{_indented_yaml(msgspec.json.encode(rest))}"
 

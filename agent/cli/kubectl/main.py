@@ -1,4 +1,4 @@
-"""The plugin's entry point. Exit 0: fine. 1: not as wanted, or the cluster cannot be asked. 2: bad usage."""
+"""The plugin's entry point. Exits 1 on an unhealthy result or an unreachable cluster, 2 on bad usage."""
 
 from __future__ import annotations
 

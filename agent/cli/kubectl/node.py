@@ -28,7 +28,7 @@ def _show(node: str, output: str, draw: Callable[[Json], None], *command: str) -
     return status
 
 
-def _tell(node: str, output: str, *command: str) -> int:
+def _run_and_print(node: str, output: str, *command: str) -> int:
     status, said = Agent.find(client.current(), node).run("accelnode", *command)
     report = {"node": node, "ok": status == 0, "lines": said.decode(errors="replace").splitlines()}
     render.emit(report, output, _draw_lines)
@@ -129,7 +129,7 @@ def snapshot(node: str, file: Path | None, keep_identifiers: bool, output: str) 
 def hold(node: str, vendor: str, reason: str | None, duration: str | None, output: str) -> int:
     """Keep a node's agent off a driver, or off all."""
     options = (f"{flag}={value}" for flag, value in (("--reason", reason), ("--for", duration)) if value)
-    return _tell(node, output, "hold", *options, "--", vendor)
+    return _run_and_print(node, output, "hold", *options, "--", vendor)
 
 
 @click.command()
@@ -139,7 +139,7 @@ def hold(node: str, vendor: str, reason: str | None, duration: str | None, outpu
 @connection_options
 def release(node: str, vendor: str, output: str) -> int:
     """End a hold on a node, or all its holds. Exits 1 if another still applies."""
-    return _tell(node, output, "release", "--", vendor)
+    return _run_and_print(node, output, "release", "--", vendor)
 
 
 @click.command("clear-fault")
@@ -152,4 +152,4 @@ def clear_fault(node: str, devices: tuple[str, ...], everything: bool, output: s
     """Return a node's devices to service, by PCI address or UUID."""
     if bool(devices) == everything:
         raise click.UsageError("name the devices, or give --all")
-    return _tell(node, output, "clear-fault", *["--all"] * everything, "--", *devices)
+    return _run_and_print(node, output, "clear-fault", *["--all"] * everything, "--", *devices)

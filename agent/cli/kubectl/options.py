@@ -12,7 +12,7 @@ from agent.fleet.keys import NAME_PATTERN
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Those of `kubectl options` that say how to reach a cluster. They are handed on as they are.
+# The flags of `kubectl options` that say how to reach a cluster. They are passed to kubectl unchanged.
 _WITH_VALUE = (
     *("--kubeconfig", "--context", "--cluster", "--user", "--server", "--token", "--username", "--password"),
     *("--as", "--as-group", "--as-uid", "--as-user-extra", "--client-certificate", "--client-key"),
@@ -24,7 +24,7 @@ _SHOWN = ("--kubeconfig", "--context")
 _SWITCH_WITH_VALUE = re.compile(f"({'|'.join(_SWITCHES)})=(true|false)")
 
 
-def _hand_on(context: click.Context, option: click.Parameter, given: tuple[str, ...] | bool) -> None:
+def _forward_flag(context: click.Context, option: click.Parameter, given: tuple[str, ...] | bool) -> None:
     flag = max(option.opts, key=len)
     words = [flag] * given if isinstance(given, bool) else [f"{flag}={value}" for value in given]
     context.meta.setdefault("flags", []).extend(words)
@@ -36,7 +36,7 @@ def _keep_namespace(context: click.Context, _: click.Parameter, given: str | Non
 
 
 def check_name(name: str) -> str:
-    """Of a Node, a namespace or a vendor. It goes into a URL or a command."""
+    """Validates and normalises a Node's, namespace's or vendor's name for use in a URL or a command."""
     bare = name.lower().removeprefix("node/")
     if not re.fullmatch(NAME_PATTERN, bare):
         raise click.BadParameter(f"{name!r} is not a name (lower case, digits, '-' and '.')")
@@ -44,7 +44,7 @@ def check_name(name: str) -> str:
 
 
 def without_switch_values(arguments: list[str]) -> list[str]:
-    """kubectl also takes `--switch=true`, which click does not."""
+    """Rewrites `--switch=true` as `--switch` and drops `=false`. kubectl accepts them; click does not."""
     found = [(each, _SWITCH_WITH_VALUE.fullmatch(each)) for each in arguments]
     return [switch[1] if switch else each for each, switch in found if not switch or switch[2] == "true"]
 
@@ -58,7 +58,7 @@ def connection_options(command: F) -> F:
             **kind,
             hidden=flag not in _SHOWN,
             expose_value=False,
-            callback=_hand_on,
+            callback=_forward_flag,
             help="As for kubectl.",
         )(command)
     return click.option(

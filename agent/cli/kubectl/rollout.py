@@ -1,4 +1,4 @@
-"""`kubectl accelnode rollout`. It only asks and watches: the agents take their turns by themselves."""
+"""`kubectl accelnode rollout`. It only annotates Nodes and watches: the agents coordinate through Leases."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def start(
 ) -> int:
     """Have each node evict the driver's users, run its installCommand if it has one, and reload.
 
-    Nodes that are under way are left to it, so the same command also retries one that has failed.
+    Nodes that are waiting or reloading are skipped, so running it again retries the nodes that failed.
     """
     job = Rollout(client.current(), vendor, selector, names)
     nodes = job.nodes()
@@ -88,7 +88,7 @@ def _is_due(node: Node, vendor: str, state: str | None, version: str | None) -> 
 @output_option
 @connection_options
 def status(vendor: str | None, watch: bool, selector: str, output: str) -> int:
-    """Say how far it is, and which node has stopped it. Exits 1 if one has failed, refused or stopped it."""
+    """Show a rollout's progress and which node stopped it. Exits 1 if one failed, refused or stopped it."""
     job = Rollout(client.current(), vendor, selector)
     return follow(job, output, None) if watch else conclude(job.standing(job.nodes()), output)
 
@@ -99,7 +99,7 @@ def status(vendor: str | None, watch: bool, selector: str, output: str) -> int:
 @output_option
 @connection_options
 def cancel(vendor: str, selector: str, output: str) -> int:
-    """Call off the nodes that are still waiting. One that has begun goes on to its end."""
+    """Cancel the reload on nodes that are still waiting. A node that has begun finishes its reload."""
     job = Rollout(client.current(), vendor, selector)
     nodes = job.nodes()
     standing = job.standing(nodes)

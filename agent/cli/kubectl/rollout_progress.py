@@ -1,4 +1,4 @@
-"""A rollout as the cluster shows it: asking the nodes, following them, and saying where it stands."""
+"""Requests reloads by annotating Nodes, and follows their progress through the annotations and Leases."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from agent.fleet.rollout import NOT_BEGUN, UNFINISHED, Progress, Stop, progress_
 from probes.text import last_line
 
 _POLL = 2.0
-_POLL_SHARE = 0.2  # of the time, so that a large fleet is listed less often
+_POLL_SHARE = 0.2  # the most time spent listing, as a fraction, so a large fleet is polled less often
 _AGENT_PATIENCE = 60.0
-_NAMES_PER_COMMAND = 10  # past this burst, one kubectl keeps to five requests a second
+_NAMES_PER_COMMAND = 10  # after a burst of ten, kubectl throttles itself to five requests a second
 _COMMANDS_AT_ONCE = 4
-_DEFAULT_LEASES = "accelnode"  # for agents of the first release, which do not say
+_DEFAULT_LEASES = "accelnode"  # the Lease namespace of first-release agents, which do not publish theirs
 
 
 class Standing(Struct, frozen=True):
@@ -71,7 +71,7 @@ class Rollout(Struct):
         )
 
     def annotate(self, names: Sequence[str], token: str | None) -> None:
-        """None removes the request."""
+        """Sets the reload annotation to `token` on the named Nodes. None removes the annotation."""
         change = f"{RELOAD}{self.vendor}{'-' if token is None else f'={token}'}"
 
         def send(start: int) -> None:
@@ -85,7 +85,7 @@ class Rollout(Struct):
         self.asked_at = time.monotonic()
 
     def _leases(self, nodes: Sequence[Node]) -> list[Lease] | None:
-        """None if they cannot be read."""
+        """The reload Leases in the namespaces that these nodes use. None if they cannot be read."""
         usual = self.kubectl.namespace or _DEFAULT_LEASES
         said = {node.summary.lease_namespace if node.summary else usual for node in nodes if node.has_agent}
         items = partial(self.kubectl.items, "leases", dict[str, Any], Query(LEASE_LABEL), quiet=True)
@@ -116,7 +116,7 @@ def follow(job: Rollout, output: str, version: str | None) -> int:
         left = standing.names(*UNFINISHED)
         if standing.stops or not left or time.monotonic() - answered_at > _AGENT_PATIENCE:
             return conclude(standing, output) or int(bool(left))
-        last, standing = standing, _scan_again(job, standing)
+        last, standing = standing, _poll_again(job, standing)
 
 
 def _draw_step(node: Progress, standing: Standing) -> None:
@@ -125,11 +125,11 @@ def _draw_step(node: Progress, standing: Standing) -> None:
     render.say(f"{node.name}: {state}{node.detail}", when, err=True)
 
 
-def _scan_again(job: Rollout, last: Standing) -> Standing:
-    """The rollout goes on through an outage of the API server, and so does watching it."""
+def _poll_again(job: Rollout, last: Standing) -> Standing:
+    """Waits, then fetches the rollout's state. Returns `last` during an outage, as the rollout goes on."""
     time.sleep(_POLL)
     began = time.monotonic()
-    with suppress(PluginError):  # kubectl has said why
+    with suppress(PluginError):  # kubectl has already printed the error
         last = job.standing(job.nodes())
     time.sleep(max((time.monotonic() - began) / _POLL_SHARE - _POLL, 0))
     return last
@@ -143,7 +143,7 @@ def conclude(standing: Standing, output: str) -> int:
 
 def _draw(standing: Standing, _: object, *, wide: bool) -> None:
     if standing.nodes:
-        # Each node that waits repeats what has stopped the rollout, which is said once below.
+        # A waiting node's detail only repeats why the rollout stopped, which is printed once below.
         rows = (
             (
                 each.name,

@@ -4,7 +4,7 @@ config:
   allocation:
     mode: "off"
   maintenance:
-    remoteReloads: false  # so the agents may not evict either
+    remoteReloads: false  # this also removes the agents' permission to evict pods
   labels:
     families:
       nfd: "off"

@@ -1,7 +1,7 @@
 # The node side of HAMi on Huawei Cloud CCE. Install HAMi 2.10's chart with devicePlugin.enabled=false,
 # and keep CCE's own GPU device plugin off these nodes. docs/hami.md has the settings for older versions.
 
-# Holds accelnode:0.1.0 and projecthami/hami:v2.10.0.
+# A mirror that has accelnode:0.1.0 and projecthami/hami:v2.10.0.
 registry: registry.example.com/mirror
 imagePullSecrets:
   - name: default-secret

@@ -74,7 +74,7 @@
 {{- toYaml $config }}
 {{- end }}
 
-{{/* Under `all`: the base, and what it becomes in each node group. */}}
+{{/* YAML whose key `all` lists the base configuration and each node group's merged one. */}}
 {{- define "accelnode.configs" -}}
 {{- $config := include "accelnode.config" . | fromYaml }}
 {{- $base := omit $config "nodeGroups" }}
@@ -85,13 +85,13 @@
 {{- toYaml (dict "all" $all) }}
 {{- end }}
 
-{{/* What an agent reads only when it starts. It follows the other keys as they change. */}}
+{{/* The settings whose change restarts the agents. An agent rereads all others while it runs. */}}
 {{- define "accelnode.startupConfig" -}}
 {{- $keys := pick .Values.config "kubeletDir" "devicePluginDir" "cdiDir" "topologyFile" "logFormat" "logLevel" "monitors" }}
 {{- with .Values.profiles }}
   {{- $_ := set $keys "profiles" . }}
 {{- end }}
-{{- /* So that no node has the last install command once `helm upgrade --wait` has returned. */}}
+{{- /* Restart for a new installCommand, so that no node has the old one after `helm upgrade --wait`. */}}
 {{- range (include "accelnode.configs" . | fromYaml).all }}
   {{- range .vendors }}
     {{- with .installCommand }}
@@ -99,7 +99,7 @@
     {{- end }}
   {{- end }}
 {{- end }}
-{{- /* An agent that loses these permissions cannot delete its slices. The kubelet does, once it is gone. */}}
+{{- /* An agent that loses DRA permissions cannot delete its slices. Restart it, so that the kubelet does. */}}
 {{- if include "accelnode.slices" . }}
   {{- $_ := set $keys "slices" true }}
 {{- end }}

@@ -28,7 +28,7 @@ image: {{ include "accelnode.image" (list . $name) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
-{{/* What every pod's spec has. */}}
+{{/* The fields that every pod spec shares. */}}
 {{- define "accelnode.pod" -}}
 # Kernel events reach only the host's network namespace, and nothing here should wait for a CNI.
 hostNetwork: true
@@ -54,7 +54,7 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{ .Files.Get "files/vendors.yaml" }}
 {{- end }}
 
-{{/* A vendor's runtime, where it is the default, must not ask for a driver that is not loaded yet. */}}
+{{/* Variables that keep a vendor's runtime, if it is the default, from asking for a driver not yet loaded. */}}
 {{- define "accelnode.idleEnv" -}}
 {{- range include "accelnode.vendors" . | fromYaml }}
 {{- range $name, $value := .idleEnv }}
@@ -63,7 +63,7 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* Takes (list $ DRIVER RDMA-HEADERS). Where that driver's image finds them: container, host or none. */}}
+{{/* Takes (list $ DRIVER RDMA-HEADERS). Where the image finds the headers: container, host or none. */}}
 {{- define "accelnode.ofed" -}}
 {{- $driver := index . 1 }}
 {{- $wanted := dig "ofed" "auto" $driver }}
@@ -79,7 +79,7 @@ resourceNames: [privileged]
 verbs: [use]
 {{- end }}
 
-{{/* These are "true" or empty. */}}
+{{/* Predicates, which render as "true" or as nothing. */}}
 
 {{- define "accelnode.openshift" -}}
 {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
@@ -104,7 +104,7 @@ verbs: [use]
 {{- if or (include "accelnode.hasMode" (list . "dra")) .Values.dra.keepPermissions }}true{{ end }}
 {{- end }}
 
-{{/* Takes (list $ MODE). Whether the base or any node group allocates in it. */}}
+{{/* Takes (list $ MODE). Whether the base or any node group uses this allocation mode. */}}
 {{- define "accelnode.hasMode" -}}
 {{- $modes := list }}
 {{- range (include "accelnode.configs" (first .) | fromYaml).all }}
@@ -117,7 +117,7 @@ verbs: [use]
 {{- dig "maintenance" "leaseNamespace" .Release.Namespace .Values.config }}
 {{- end }}
 
-{{/* Under `names`: the resources that nodes in `dra` mode serve to pods without a claim. */}}
+{{/* YAML whose key `names` lists the resources that nodes in `dra` mode serve to pods without a claim. */}}
 {{- define "accelnode.extendedResources" -}}
 {{- $wanted := .Values.dra.extendedResources | default dict }}
 {{- $names := $wanted.names | default list }}
@@ -136,7 +136,7 @@ verbs: [use]
   {{- end }}
 {{- end }}
 {{- if and (dig "enabled" true $wanted) $names }}
-  {{- /* The scheduler uses one class for a name, so ours would take its pods from another DRA driver. */}}
+  {{- /* The scheduler uses one DeviceClass per name, so skip the names that another DRA driver serves. */}}
   {{- range (lookup "resource.k8s.io/v1" "DeviceClass" "" "").items }}
     {{- if not (hasSuffix ".accelnode.io" .metadata.name) }}
       {{- $names = without $names (.spec.extendedResourceName | default "") }}

@@ -25,7 +25,7 @@ spec:
   containers:
     - name: cleanup
       {{- include "accelnode.agentImage" . | nindent 6 }}
-      # Reached through /host and not mounted, so that they can be removed.
+      # These directories are reached through /host and not mounted, so that they can be removed.
       args: [cleanup, --state-dir, /host/var/lib/accelnode, --run-dir, /host/run/accelnode]
       env: {{- include "accelnode.agentEnv" . | nindent 8 }}
       terminationMessagePolicy: FallbackToLogsOnError
@@ -43,7 +43,7 @@ spec:
 
 {{- if .Values.cleanup.enabled }}
 {{- $name := printf "%s-cleanup" (include "accelnode.name" .) }}
-{{- /* Beyond our nodeSelector, the labels may be those of another release or of a systemd service. */}}
+{{- /* On Nodes outside our nodeSelector, the labels may belong to another release or a systemd service. */}}
 {{- $terms := list }}
 {{- range $key, $value := .Values.nodeSelector }}
 {{- $terms = append $terms (printf "%s=%s" $key $value) }}
@@ -119,9 +119,9 @@ metadata:
     helm.sh/hook-weight: "1"
 spec:
   backoffLimit: 0
-  # A pod that could not start must not do so much later, and clean a new installation away.
+  # Without a deadline, a stuck pod could start much later and clean up a new installation.
   activeDeadlineSeconds: {{ add .Values.cleanup.timeoutSeconds 300 }}
-  # Helm leaves a Job that failed, and its log names the nodes that are not clean.
+  # Helm leaves a failed Job behind. Keep it for a day: its log names the nodes that are not clean.
   ttlSecondsAfterFinished: 86400
   template:
     metadata:

@@ -31,7 +31,7 @@ spec:
   extendedResourceName: {{ quote . }}
   {{- end }}
   selectors:
-    # The driver comes first: reading an attribute that a device lacks aborts the allocation.
+    # Test the driver first: reading an attribute that a device lacks aborts the allocation.
     - cel:
         expression: >-
           device.driver == "dra.accelnode.io"

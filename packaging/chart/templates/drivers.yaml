@@ -22,7 +22,7 @@
   {{- end }}
   {{- if and $command (not (hasKey $env $rdma.variable)) }}
     {{- $_ := set $env $rdma.variable "true" }}
-    {{- /* With a NIC and no headers, the images for RHEL would exit on their own stub. */}}
+    {{- /* The RHEL images exit if this variable is true on a host with a NIC but no headers. */}}
     {{- $guard := printf "[ -d %s/%s ] || export %s=false; exec \"$@\"" $headers $rdma.directory $rdma.variable }}
     {{- $command = concat (list "sh" "-c" $guard "sh") $command }}
   {{- end }}
@@ -42,7 +42,7 @@ metadata:
 spec:
   selector:
     matchLabels: {{- $selector | nindent 6 }}
-  # Each agent replaces its node's pod in its turn, by moving the label below, once the cards are free.
+  # Once it has a Lease and the cards are free, an agent replaces its node's pod through the label below.
   updateStrategy:
     type: OnDelete
   template:
@@ -111,7 +111,7 @@ spec:
             failureThreshold: 360
           {{- end }}
           {{- with $driver.readyFile }}
-          # After a crash there was no preStop, and the file still vouches for a driver that is being rebuilt.
+          # A crash skips preStop, so postStart removes the stale ready file while the driver is rebuilt.
           lifecycle:
             postStart:
               exec: {command: [rm, -f, {{ . | quote }}]}

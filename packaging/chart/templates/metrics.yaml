@@ -9,7 +9,7 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  # Each agent speaks for its own node, so there is nothing to balance.
+  # Headless: each agent serves only its own node's metrics, so there is nothing to balance.
   clusterIP: None
   selector: {{- include "accelnode.selector" (list . "agent") | nindent 4 }}
   ports:
@@ -29,7 +29,7 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ .Values.metrics.serviceMonitor.interval }}
-      # A reading's namespace, pod and container are its user's, and must not be replaced by the agent's.
+      # The labels namespace, pod and container name the device's user, and must not become the agent's.
       honorLabels: true
       relabelings:
         - {action: labeldrop, regex: namespace|pod|container}
