@@ -99,7 +99,7 @@
     {{- end }}
   {{- end }}
 {{- end }}
-{{- /* An agent that loses DRA permissions cannot delete its slices. Restart it, so that the kubelet does. */}}
+{{- /* An agent that loses DRA permissions cannot delete its slices. After a restart the kubelet does. */}}
 {{- if include "accelnode.slices" . }}
   {{- $_ := set $keys "slices" true }}
 {{- end }}

@@ -54,7 +54,7 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{ .Files.Get "files/vendors.yaml" }}
 {{- end }}
 
-{{/* Variables that keep a vendor's runtime, if it is the default, from asking for a driver not yet loaded. */}}
+{{/* Variables that keep a vendor's runtime, when the default, from asking for an unloaded driver. */}}
 {{- define "accelnode.idleEnv" -}}
 {{- range include "accelnode.vendors" . | fromYaml }}
 {{- range $name, $value := .idleEnv }}
