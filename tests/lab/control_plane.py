@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 
 BIN = CURRENT / "kubernetes/env/bin"
 OLD_BIN = CURRENT / "old_kubernetes/env/bin"
-# The `kubernetes` Service gets its range's first address. QEMU maps the same one to our loopback.
+# The `kubernetes` Service gets the first address of its range. QEMU maps that address to our loopback.
 SERVICE_ADDRESS = "10.0.2.1"
 CHART = REPOSITORY / "packaging/chart"
 USERS = {"admin": "system:masters", "system:node:lab": "system:nodes", "accelnode": "agents"}
@@ -85,7 +85,7 @@ class ControlPlane:
     @classmethod
     @contextmanager
     def beside(cls, directory):
-        """For a subclass with an address of its own. QEMU takes the guest to any address of our namespace."""
+        """Runs a second control plane, at a subclass's address. The guest can reach any address of ours."""
         plane = cls(directory)
         subprocess.run(["ip", "address", "replace", f"{plane.address}/32", "dev", "lo"], check=True)
         try:
@@ -164,7 +164,7 @@ class ControlPlane:
 
     @property
     def environment(self):
-        """Of an administrator who has kubectl, helm and our wheel."""
+        """The environment of an administrator who has kubectl, helm and our wheel installed."""
         path = f"{self.bin}:{Path(sys.executable).parent}:{os.defpath}"
         return {"PATH": path, "HOME": str(self.directory), "KUBECONFIG": str(self.directory / "admin.conf")}
 
@@ -200,7 +200,7 @@ class ControlPlane:
         return self.get(f"/api/v1/nodes/{name}")
 
     def history(self, name, version):
-        """Every version of the Node since, so that what went and came back shows too."""
+        """Every version of the Node after `version`, so that a change that was undone shows too."""
         query = f"watch=1&timeoutSeconds=1&fieldSelector=metadata.name={name}&resourceVersion={version}"
         lines = self.kubectl("get", f"--raw=/api/v1/nodes?{query}").splitlines()
         return [json.loads(line)["object"] for line in lines]

@@ -66,7 +66,7 @@ def download_wheels(directory, *requirements):
 
 
 def run_inside(root, script, *namespaces):
-    """With a /proc of its own, and no process or mount that outlives it."""
+    """Runs a script in a chroot with its own /proc. No process or mount outlives the script."""
     apart = "unshare", "--mount", "--pid", "--fork", f"--mount-proc={root}/proc", *namespaces
     run(*apart, "chroot", root, "sh", "-ec", script)
 
@@ -76,7 +76,7 @@ def buildah_in(directory):
 
 
 def import_images(root, archives):
-    """With the guest's own containerd, but here: under emulation it takes minutes."""
+    """Runs the guest's containerd in a chroot, because under emulation the import takes minutes."""
     (root / "images").mkdir()
     run("cp", *archives, root / "images")
     script = """
@@ -101,7 +101,7 @@ def copy_system(directory, system):
 
 
 def make_disk(root, tree, built, binaries, overlay, unit):
-    """Adds the kubelet and the agent, and puts the kernel, its initrd and a disk in the root's place."""
+    """Adds the kubelet and the agent, then replaces `root` with its kernel, initrd and disk image."""
     directory = root.parent
     run("cp", "-r", f"{overlay}/.", root)
     run("cp", "-a", built / "accelnode", root / "opt")

@@ -1,4 +1,4 @@
-"""The QEMU guest, and the node that it is."""
+"""The QEMU guest, which is the lab's Kubernetes node."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from tests.support.waiting import eventually
 
 PATIENCE = 240  # emulation is slow, and slower on a busy machine
 ADDRESS = "10.0.2.15"
-FORWARDED_PORT = 9500  # of the guest's address, and on our loopback
+FORWARDED_PORT = 9500  # QEMU forwards it from our loopback to the guest's address
 CONFIG = "/etc/accelnode/config.yaml"
 ALLOCATABLE = {
     "nvidia.com/gpu": "2",
@@ -28,12 +28,12 @@ ALLOCATABLE = {
     "moffett.ai/spu": "3",
     "rdma/rdma_shared_device_a": "63",
 }
-# In an order in which they can be removed.
+# In an order that rmmod accepts.
 MODULES = (
     *("nvidia_peermem", "cambricon_peermem", "nvidia_uvm", "nvidia", "cambricon_drv", "hycu", "unnamed"),
     *("rdma_ucm", "ib_umad", "mlx5_ib", "ib_uverbs", "mlx5_core"),
 )
-# Opens every node but the terminals, and fails at one that it may not open.
+# Opens and prints every device node except the terminals. Fails if the container may not open one.
 OPEN_NODES = """for node in /dev/* /dev/*/*; do
     case $node in /dev/fd/* | /dev/pts/* | /dev/std* | /dev/tty | /dev/ptmx | /dev/core) continue; esac
     if [ -c $node ]; then : <>$node; echo $node; fi
@@ -60,7 +60,7 @@ def merged(base, changes):
 
 
 def life(pod):
-    """Changes if the pod is replaced or its container restarts."""
+    """The container's id and start time, which change if the pod is replaced or the container restarts."""
     (container,) = pod["status"].get("containerStatuses", [{"state": {}}])
     assert "running" in container["state"], pod["status"]
     return container["containerID"], container["state"]["running"]
@@ -71,7 +71,7 @@ class Guest:
     layer = "guest"
     forwarded = {2222: 2222, FORWARDED_PORT: FORWARDED_PORT}  # the guest's port -> that on our loopback
     direct = (10250,)  # ports that we reach at the guest's own address, as the API server does the kubelet
-    # With fixed addresses, a new process runs the code that QEMU translated for the last one.
+    # norandmaps fixes the addresses, so a new process reuses the code that QEMU translated for the last.
     kernel_options = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off norandmaps"
 
     def __init__(self, directory, cluster):
@@ -83,7 +83,8 @@ class Guest:
         memory = [f"memory-backend-ram,id=ram{node},size=1536M" for node in (0, 1)]
         forwards = [f"hostfwd=tcp:127.0.0.1:{ours}-:{port}" for port, ours in self.forwarded.items()]
         forwards += [f"hostfwd=tcp:{ADDRESS}:{port}-:{port}" for port in self.direct]
-        # A route and no address: QEMU keeps a client's source, and the guest would drop its own.
+        # Add a route, not an address: QEMU keeps a client's source address, and the guest drops
+        # packets that come from its own.
         subprocess.run(f"ip route replace local {ADDRESS} dev lo src 127.0.0.1".split(), check=True)
         self._qemu = subprocess.Popen(
             [
@@ -128,7 +129,7 @@ class Guest:
         return self.attempt(f"test -e {path}")[0] == 0
 
     def join(self):
-        """Starts the agent last. `cold` keeps what the node looked like before that."""
+        """Joins the cluster, records the node's state in `cold`, and only then starts the agent."""
         soon(lambda: self.sh("echo up"))
         for name, user in (("kubelet", "system:node:lab"), ("accelnode", "accelnode")):
             self.write(
@@ -145,7 +146,7 @@ class Guest:
         self.sh("systemctl enable --now accelnode")
 
     def configure(self, **changes):
-        """The guest's own configuration with these changes, which a running agent is to notice."""
+        """Writes the guest's base configuration plus `changes`. A running agent notices the edit."""
         self.write(
             f"{CONFIG}~", json.dumps(merged(yaml.safe_load((LAB / f"guest{CONFIG}").read_text()), changes))
         )
@@ -155,14 +156,14 @@ class Guest:
         self.sh(f"python3 -IS /opt/lab/control.py {run_dir} '{route}?{urlencode(query, doseq=True)}'")
 
     def forgive(self):
-        """Removals that a test made must not count towards keeping a module out."""
+        """Resets the agent's count of removals, so that a test's rmmod calls keep no module out."""
         self.tell("/forgive", module=MODULES)
 
     def agent_pid(self):
         return self.sh("systemctl show --value -p MainPID accelnode")
 
     def restart_kubelet(self):
-        """Returns once the new one has every device list. It rejects for good a pod that comes earlier."""
+        """Waits until the new kubelet has every device list. It permanently rejects any earlier pod."""
 
         def streams():
             page = samples(self.get("/metrics"))
@@ -203,14 +204,14 @@ class Guest:
         }
 
     def registered_ids(self, resource):
-        """As the kubelet has them."""
+        """The device ids in the kubelet's checkpoint."""
         checkpoint = json.loads(self.sh("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"))
         return set(checkpoint["Data"]["RegisteredDevices"].get(resource) or ())
 
     def is_healthy(self):
         status = self.status()
         assert status["ready"], status["condition"]
-        # An agent is ready with no kubelet too, and the Node keeps the last kubelet's allocatable.
+        # Without a kubelet the agent is still ready and the Node keeps its allocatable, so check these too.
         plugins = {each["name"]: each["components"]["device-plugin"] for each in status["vendors"]}
         assert {each["reason"] for each in plugins.values()} == {"serving"}, plugins
         assert self.modules() >= set(MODULES)
@@ -219,7 +220,7 @@ class Guest:
 
     @contextmanager
     def nic_in_reset(self, nic="0001:04:00.0"):
-        """Whoever reads its port's state waits in a sleep that no signal ends."""
+        """Meanwhile, any read of the NIC's port state blocks in uninterruptible sleep."""
         self.sh(f"systemd-run --unit reset sh -c 'echo {nic} > /sys/module/mlx5_ib/parameters/reset'")
         try:
             yield nic

@@ -19,7 +19,7 @@ from tests.support.waiting import becomes, eventually
 
 CARDS = FIRST, SECOND = [Card(NVIDIA, number, 0, 0x10 + 2 * number) for number in range(2)]
 LABEL, STATE = "nvidia.com/mig.config", "nvidia.com/mig.config.state"
-# By the label's value. Only NVIDIA's MIG Manager writes `rebooting`.
+# The state label's value -> the component's state. Only NVIDIA's MIG Manager writes `rebooting`.
 STATES = {"pending": "waiting", "success": "ready", "failed": "failed", "rebooting": "skipped"}
 GPU, SMALL, LARGE = "nvidia.com/gpu", "nvidia.com/mig-1g.10gb", "nvidia.com/mig-3g.40gb"
 LAYOUTS = """\
@@ -32,7 +32,7 @@ mig-configs:
     - {devices: all, mig-enabled: true, mig-devices: {4g.40gb: 1, 2g.20gb: 2}}
 """
 LEASES = "leases", "--namespace=accelnode"
-# rmmod and modprobe, inside the host's root: each leaves a file, and ends when that is gone.
+# Stands in for rmmod and modprobe in the host's root: creates /asked-NAME, and exits once that is deleted.
 MODULE_TOOL = r"""
 #include <libgen.h>
 #include <stdio.h>
@@ -75,7 +75,7 @@ class Machine:
         self.agent.process = None
 
     def reboot(self):
-        """As an H100 comes back: whole. A mode that was pending takes effect."""
+        """An H100 loses its instances and its MIG mode in a reboot. A pending mode takes effect."""
         self.agent.stop()
         self.kubelet.stop()
         self._lose_instances()
@@ -90,7 +90,7 @@ class Machine:
         shutil.rmtree(self.root / "proc/driver/nvidia/capabilities", ignore_errors=True)
 
     def allow_reloads(self, trouble):
-        """Unloading removes the instances, and the new driver has that trouble."""
+        """Fakes rmmod and modprobe. An unload removes the instances and gives the stand-in NVML `trouble`."""
         self.host.reuses_inodes = True  # so the new binding looks like the old
         (tools := self.root / "usr/sbin").mkdir()
         for name in ("rmmod", "modprobe"):
@@ -165,7 +165,7 @@ class Machine:
             "metadata": {"name": name, "namespace": "team"},
             "spec": spec,
         }
-        eventually(lambda: self.cluster.kubectl("create", "-f", "-", stdin=pod))  # once it has an account
+        eventually(lambda: self.cluster.kubectl("create", "-f", "-", stdin=pod))  # needs the ServiceAccount
         self.kubelet.pods[name] = {resource: [device]}
 
     def evicted(self):

@@ -26,7 +26,10 @@ class NvidiaGuest(Guest):
         return {finding["code"]: finding for finding in self.status()["findings"]}
 
     def offer_the_gpu(self, delivery):
-        """It cannot initialise, so only with health set to observe. Each delivery has a count of its own."""
+        """The GPU cannot initialise, so it is offered only with `health.observeOnly`.
+
+        Each delivery has a different replica count, which shows when the edit has taken effect.
+        """
         replicas = {"cdi": 4, "mounts": 5}[delivery]
         self.configure(
             health={"observeOnly": True},

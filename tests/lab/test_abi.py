@@ -28,7 +28,7 @@ def errors_in(command, source):
 
 
 def false_claims(command, header, claims):
-    """With one that is false, to show that the compiler has judged them."""
+    """The compiler's errors for `claims`. A false claim is appended to prove that all were evaluated."""
     lines = (f'_Static_assert({each}, "{each}");' for each in (*claims, "sizeof(int) == 3"))
     *errors, last = errors_in(command, "\n".join((f"#include <{header}>", "#include <stddef.h>", *lines)))
     assert "sizeof(int) == 3" in last
@@ -93,7 +93,7 @@ def calls_of(module, monkeypatch):
 
 
 def claims_about(calls, options, tmp_path):
-    """That each parameter is as wide as its argument, and so is what an output points to."""
+    """Yields C assertions that each argument, and each output buffer, has the size that the header says."""
     header, *flags = options
     assert errors_in(["cc", *flags, "-aux-info", tmp_path / "all"], f"#include <{header}>") == []
     declared = dict(re.findall(r"(\w+) \((.*)\);", (tmp_path / "all").read_text()))
@@ -115,7 +115,7 @@ def test_the_cuda_calls_fit_nvidias_header_and_the_real_libcuda(monkeypatch, tmp
     debians = CURRENT / "nvidia_debian/root/usr/lib/x86_64-linux-gnu/nvidia/current/libcuda.so.1"
     for library in (debians, *(CURRENT / "cuda_compat").glob("*/libcuda.so.1")):
         assert calls.keys() - exported(library) == set()
-    # The header redirects a name to its newer version. One that it redirects would be an old call.
+    # cuda.h #defines an outdated function's name to its newer version, so no name we call may be a macro.
     assert (
         errors_in(
             ["cc", CUDA[1]],

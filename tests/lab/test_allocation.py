@@ -24,13 +24,14 @@ def test_nvidia_smi_runs_on_the_injected_library_and_sees_only_its_gpu(node):
     by_cdi = node.start_pod("cdi", GPU, script)
     assert "libnvidia-ml.so.570.133.20" in by_cdi
     node.configure(allocation={"delivery": "mounts"}, vendors={"hygon": {"replicas": 2}})
-    becomes(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "4"})  # which shows that the edit is in use
+    becomes(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "4"})  # shows that the edit took effect
     by_mounts = node.start_pod("mounts", GPU, script)
-    assert "libnvidia-ml.so.570.133.20" not in by_mounts  # the kubelet would replay it under the next driver
+    # No mount names a version, because the kubelet would replay that mount after a driver upgrade.
+    assert "libnvidia-ml.so.570.133.20" not in by_mounts
 
     assert values(by_cdi, "driver") == values(by_mounts, "driver") == {"570.133.20"}
     assert sorted([*values(by_cdi, "gpu"), *values(by_mounts, "gpu")]) == ["/dev/nvidia0", "/dev/nvidia1"]
-    node.sh("systemctl daemon-reload")  # which takes away what a hook granted behind runc's back
+    node.sh("systemctl daemon-reload")  # revokes device access that a hook granted without runc
     container = node.life("cdi")[0].removeprefix("containerd://")
     again = node.sh(f"ctr -n k8s.io tasks exec --exec-id again {container} nvidia-smi").split()
     assert values(again, "gpu") == values(by_cdi, "gpu")
@@ -97,9 +98,9 @@ def test_a_hami_pod_gets_its_limits_and_a_second_plugin_comes_and_goes(hami_node
     assert values(seen, "gpu") == set(chosen["deviceNodes"])
     assert node.pod("limited")["metadata"]["annotations"][hami.PHASE] == "success"
     assert hami.LOCK not in cluster.annotations()
-    books = json.loads(node.sh("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"))["Data"]
+    stored = json.loads(node.sh("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"))["Data"]
     uid = node.pod("limited")["metadata"]["uid"]
-    (booked,) = (each["DeviceIDs"] for each in books["PodDeviceEntries"] if each["PodUID"] == uid)
+    (booked,) = (each["DeviceIDs"] for each in stored["PodDeviceEntries"] if each["PodUID"] == uid)
     assert booked == {"-1": [f"{chosen['uuid']}-0"]}  # a share of the chosen card, on no NUMA node
 
     node.start_rival("nvidia.com/gpu", "/dev/nvidia0", "/dev/nvidia1")

@@ -1,4 +1,4 @@
-"""One release's life on the real node, in order: each test goes on from the one before."""
+"""One Helm release on the real node, from install to uninstall. Each test builds on the one before."""
 
 import json
 from urllib.parse import urlencode
@@ -17,10 +17,10 @@ OLD_DRIVER, NEW_DRIVER = DRIVER_VERSIONS
 DRIVER_LABEL = "accelnode.io/nvidia.driver-container"
 TREE = "/lib/modules/$(uname -r)/updates"
 VALUES = {
-    "crds": {"install": False},  # the lab has it already
+    "crds": {"install": False},  # the lab has already installed the CRD
     "metrics": {"port": FORWARDED_PORT, "serviceMonitor": {"enabled": True, "interval": "2s"}},
     "drivers": {"nvidia": {"image": f"driver:{OLD_DRIVER}"}},
-    "config": {"maintenance": {"force": True}, "metrics": {"timeoutSeconds": 60}},  # the pods have no owner
+    "config": {"maintenance": {"force": True}, "metrics": {"timeoutSeconds": 60}},  # force: bare pods
 }
 # The Prometheus Operator's kind, without its schema.
 ANYTHING = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
@@ -82,7 +82,7 @@ def upgrade(cluster, *settings):
 
 def upgrade_config(cluster, *settings):
     upgrade(cluster, *settings)
-    # The kubelet renews a pod's ConfigMap within a minute or two, and at once when the pod changes.
+    # The kubelet refreshes a pod's ConfigMap within a minute or two, and at once when the pod changes.
     (agent,) = (pod["metadata"] for pod in pods(cluster))
     cluster.kubectl(
         "annotate", "pod", agent["name"], NAMESPACE, "--overwrite", f"at={agent['resourceVersion']}"
@@ -175,7 +175,7 @@ def test_a_stuck_read_keeps_the_agents_pod_neither_from_restarting_nor_from_bein
         becomes(node.allocatable, ALLOCATABLE)
 
     def start_a_modprobe_that_sticks():
-        """The agent is then stopped long before that modprobe's deadline."""
+        """The test stops the agent long before this modprobe's deadline."""
         rules = "/etc/modprobe.d/lab.conf"
         read = f"cat /sys/bus/pci/devices/{nic}/infiniband/*/ports/1/state"
         node.write(rules, f"install hycu rm {rules}; {read}; modprobe --ignore-install hycu\n")
@@ -208,7 +208,7 @@ def test_a_driver_image_brings_a_node_with_nouveau_and_ofed_to_allocatable(node,
     )
     becomes(lambda: driver_images(cluster), [f"driver:{OLD_DRIVER}"])
     soon(lambda: node.exists("/run/nvidia/validations/.driver-ctr-ready"))
-    soon(node.is_healthy)  # with peer memory, so it is no stub
+    soon(node.is_healthy)  # includes nvidia_peermem, so that was not built as a stub
     assert "nouveau" not in node.modules()
     assert f"driver={OLD_DRIVER}" in node.start_pod("gpu", {"nvidia.com/gpu": 1}, "nvidia-smi")
 
@@ -220,9 +220,10 @@ def test_a_new_driver_image_evicts_its_users_and_restarts_no_agent(node, cluster
     becomes(lambda: cluster.labels().get("accelnode.io/nvidia.driver-version"), NEW_DRIVER)
     assert driver_images(cluster) == [f"driver:{NEW_DRIVER}"]
     assert cluster.kubectl("get", "pods", "--output=name").split() == ["pod/mlu"]
-    # It can be scheduled only once the cordon is lifted.
+    # This pod can be scheduled only once the cordon is lifted.
     assert f"driver={NEW_DRIVER}" in node.start_pod("gpu", {"nvidia.com/gpu": 1}, "nvidia-smi")
-    becomes(lambda: node.reason("nvidia.reload"), "reloaded")  # a cleanup refuses one that was cut short
+    # Let the reload finish: the next test's cleanup refuses to run after an interrupted reload.
+    becomes(lambda: node.reason("nvidia.reload"), "reloaded")
     assert node.allocatable() == ALLOCATABLE
     assert ([life(pod) for pod in pods(cluster)], life(node.pod("mlu"))) == (agents, bystander)
 

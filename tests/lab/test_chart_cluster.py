@@ -38,7 +38,7 @@ def test_the_server_takes_every_example(cluster):
     extras = "--set=runtimeClass.create=true,drivers.mellanox.image=ofed,drivers.nvidia.waitFor=/run/a"
     for example in (CHART / "examples").glob("*.yaml"):
         text = cluster.helm("template", "example", CHART, NAMESPACE, "--values", example, extras)
-        # That kind is the Prometheus Operator's.
+        # ServiceMonitor needs the Prometheus Operator's CRD, which is not installed.
         items = [each for each in yaml.safe_load_all(text) if each and each["kind"] != "ServiceMonitor"]
         everything = {"apiVersion": "v1", "kind": "List", "items": items}
         output = cluster.kubectl(
@@ -66,7 +66,7 @@ def confined(cluster, add_node):
         api = api_with("--bound-object-kind=Pod", "--bound-object-name=own")
         eventually(
             lambda: CONFINED in annotate(api, "/api/v1/nodes/other"), 60, 0.2
-        )  # a policy takes a moment
+        )  # a new admission policy takes a moment to apply
         return api, api_with()
 
     yield install
@@ -116,7 +116,7 @@ def test_an_agent_may_write_only_its_own_nodes_slices(confined, cluster):
 
 
 def test_an_upgrade_upgrades_the_crd_and_uninstalling_can_keep_it(cluster, tmp_path):
-    # Under another group, because the other tests use the real one.
+    # Move the CRD to another API group, because other tests use the real CRD.
     chart = shutil.copytree(CHART, tmp_path / "chart")
     source, name = chart / "files/podusagemonitor.yaml", "podusagemonitors.example.com"
     newer = source.read_text().replace("accelnode.io", "example.com").replace("[pm]", "[]")
@@ -132,7 +132,7 @@ def test_an_upgrade_upgrades_the_crd_and_uninstalling_can_keep_it(cluster, tmp_p
         cluster.kubectl("delete", "crd", name, "--ignore-not-found")
 
 
-def test_a_sweep_names_the_nodes_that_it_could_not_clean(cluster, add_node, tmp_path):
+def test_cleanup_names_the_nodes_that_it_could_not_clean(cluster, add_node, tmp_path):
     def pods():
         found = cluster.get("/api/v1/namespaces/accelnode/pods?labelSelector=accelnode.io/sweep")["items"]
         return {pod["spec"]["nodeName"]: pod["metadata"]["name"] for pod in found}

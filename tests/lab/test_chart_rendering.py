@@ -174,7 +174,7 @@ def test_losing_the_right_to_delete_slices_restarts_the_agents():
     assert pod(render("config: {allocation: {mode: dra}}")) == pod(render(LEAVING_DRA)) != pod(render())
 
 
-def test_the_sweep_keeps_to_the_releases_nodes_and_cannot_start_late():
+def test_the_cleanup_job_selects_the_releases_nodes_and_has_a_deadline():
     def job(values):
         spec = render(values)["Job/accelnode-cleanup"]["spec"]
         return spec["activeDeadlineSeconds"], *spec["template"]["spec"]["containers"][0]["args"][2:]
@@ -185,7 +185,7 @@ def test_the_sweep_keeps_to_the_releases_nodes_and_cannot_start_late():
     assert job(wider) == (1200, "--timeout=900", "--selector=pool")
 
 
-def test_the_agent_keeps_to_loopback_until_there_is_a_service():
+def test_the_agent_listens_on_loopback_unless_there_is_a_service():
     def listen(objects):
         env = pod(objects)["spec"]["containers"][0]["env"]
         return next(each["value"] for each in env if each["name"] == "ACCELNODE_LISTEN")

@@ -35,7 +35,7 @@ def node(node, rxe):
 
 
 def check(node, *arguments):
-    """By subject and name; without the rates, since emulation makes them anything."""
+    """The results by subject and name. Rates are left out, since emulation makes them meaningless."""
     status, output, progress = node.attempt(f"accelnode check {' '.join(arguments)} -o json")
     print(progress)
     rows = json.loads(output)["checks"]
@@ -52,7 +52,7 @@ def paths(node):
     return {each["accelerator"]: (each["verdict"], each["basis"]) for each in node.status()["gpudirect"]}
 
 
-def test_soft_roce_carries_real_data_and_each_way_to_fail_is_its_cards_own(node, cluster):
+def test_soft_roce_carries_real_data_and_blames_each_failure_on_its_own_card(node, cluster):
     node.write("/run/cuda-trouble", f"misdirected@{OTHER_GPU}")
     node.write("/run/cndrv-trouble", "unpinnable")
     found = check(node, GPU, OTHER_GPU, MLU, DCU)
@@ -63,13 +63,13 @@ def test_soft_roce_carries_real_data_and_each_way_to_fail_is_its_cards_own(node,
     assert moved(found, MLU)["measured"] == "ibv_reg_mr_iova2: Bad address"
     passed = [found["rxe0", "rdma-control"], moved(found, GPU), moved(found, DCU), found[GPU, "peer-copy"]]
     assert [each["result"] for each in passed] == ["pass"] * 4
-    assert found[f"{GPU} to rxe0", "rdma-dmabuf"]["result"] == "skipped"  # Soft-RoCE has none
+    assert found[f"{GPU} to rxe0", "rdma-dmabuf"]["result"] == "skipped"  # Soft-RoCE lacks DMA-BUF
 
     verdicts = paths(node)
     assert [verdicts[card] for card in (GPU, OTHER_GPU, DCU, "0002:06:00.0")] == [
         *(("peermem", "proven"), ("broken", "proven"), ("builtin", "proven"), ("builtin", "inferred"))
     ]
-    assert node.status()["labels"][LABEL] == "none"  # with no grace
+    assert node.status()["labels"][LABEL] == "none"  # at once, with no grace period
     becomes(lambda: cluster.labels()[LABEL], "none")
     assert samples(node.get("/metrics"))[f"accelnode_gpudirect_proven{{address={GPU},vendor=nvidia}}"] == 1
 

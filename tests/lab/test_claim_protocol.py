@@ -61,7 +61,7 @@ def test_a_prepared_claim_needs_no_api_server_after_a_reboot(start, world, clust
     assert claim["uid"] in before["accelnode.io-claim.json"]
 
     world.agent.stop()
-    shutil.rmtree(specs)  # they are under /run
+    shutil.rmtree(specs)  # CDI specs are under /run, which a reboot empties
     host.boot("second")
     cluster.stop_api_server()
     try:
@@ -86,7 +86,7 @@ def test_a_pod_deleted_by_force_keeps_its_card_until_it_has_ended(start, world, 
     assert prepare(kubelet, second) == [GPU]
 
 
-# The disk takes no bad news while the file `stall` is beside this one.
+# A sitecustomize.py. While the file `stall` is beside it, writing a state with an unusable card blocks.
 SLOW_DISK = """
 import pathlib, sys, time
 if "run" in sys.orig_argv:
@@ -100,7 +100,7 @@ if "run" in sys.orig_argv:
 """
 
 
-def test_a_withdrawn_card_is_refused_before_the_disk_knows(start, world, cluster, host, kubelet, monkeypatch):
+def test_a_withdrawn_card_is_refused_while_the_disk_lags(start, world, cluster, host, kubelet, monkeypatch):
     def is_published():
         return GPU in cluster.kubectl("get", "resourceslices", "--output=json")
 

@@ -45,7 +45,7 @@ def set_status(cluster, name, **status):
 
 @pytest.fixture
 def mig_node(world, cluster, host, kubelet):
-    """One GPU with two instances, of three that NVML has named; a whole one; and a T4."""
+    """Three GPUs: one with two MIG instances (NVML has named a third, now gone), a whole one, and a T4."""
     host.add_gpu("0000:47:00.0", 1)
     host.add_gpu("0000:48:00.0", 2, model="Tesla T4")
     listed = [create_instance(host, *each) for each in ((1, "3g.20gb"), (2, "1g.5gb"), (3, "1g.5gb"))]
@@ -85,7 +85,7 @@ def create_pod(cluster, node, name, limits=None, template=None):
 
 
 def claim_of(cluster, pod):
-    """Once the pod is bound, with the UUIDs of its devices."""
+    """Waits for the pod to be bound. Returns its claim and the UUIDs of the claim's devices."""
 
     def bound():
         found = cluster.get(f"/api/v1/namespaces/default/pods/{pod}")
@@ -116,7 +116,7 @@ def test_a_pod_gets_what_the_device_plugin_would_give_it(mig_node, cluster, kube
         create_pod(cluster, mig_node, pod, {resource: 1})
         claim, given = claim_of(cluster, pod)
         assert (given, prepare(kubelet, claim)) == ([uuid], [published(cluster)[uuid]["name"]])
-    create_pod(cluster, mig_node, "d", {GPU: 1})  # only an instance is left
+    create_pod(cluster, mig_node, "d", {GPU: 1})  # only a MIG instance is still free
     assert waits(cluster, "d")
 
 
@@ -165,7 +165,8 @@ def test_slices_follow_the_layout_and_a_claim_of_the_last_one_keeps_its_card(
     becomes(lambda: published(cluster).keys(), {uuid_of(1), uuid_of(2)}, 60, 0.2)
     assert "partitioned differently" in prepare(kubelet, claim)
 
-    cluster.kubectl("delete", "pod/a", f"resourceclaim/{claim['name']}", "--force")  # and no kubelet says so
+    # No kubelet tells the agent to unprepare the claim.
+    cluster.kubectl("delete", "pod/a", f"resourceclaim/{claim['name']}", "--force")
     mig_node.restart()
     becomes(lambda: published(cluster).keys(), {"MIG-2", "MIG-3", uuid_of(1), uuid_of(2)}, 60, 0.2)
     assert published(cluster)["MIG-2"] == before["MIG-2"]

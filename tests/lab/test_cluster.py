@@ -49,7 +49,7 @@ def test_a_new_boot_corrects_the_flags_at_once(world, cluster, host):
     assert cluster.labels(world.name)["network.nvidia.com/operator.mofed.wait"] == "false"
 
 
-def test_a_family_steps_back_for_its_owner_and_deletes_nothing(world, cluster, host):
+def test_a_label_family_yields_to_its_owner_and_deletes_nothing(world, cluster, host):
     world.create()
     world.start(NO_GRACE)
     world.reaches("nvidia.com/gpu.count", "1")
@@ -57,7 +57,7 @@ def test_a_family_steps_back_for_its_owner_and_deletes_nothing(world, cluster, h
     host.add_gpu("0000:47:00.0", 1)
     host.add_mlu()
     world.reaches("accelnode.io/nvidia.count", "2")
-    world.reaches("feature.node.kubernetes.io/pci-cabc.present", "true")  # another family goes on
+    world.reaches("feature.node.kubernetes.io/pci-cabc.present", "true")  # other families still update
     labels = cluster.labels(world.name)
     assert (labels["nvidia.com/gpu.product"], labels["nvidia.com/gpu.count"]) == ("theirs", "1")
     assert labels["nvidia.com/gpu.present"] == "true"
@@ -202,7 +202,7 @@ def test_a_cordon_of_ours_is_undone_without_its_journal_unless_a_person_has_rene
 
 def test_cleanup_takes_back_what_is_ours_and_nothing_else(world, cluster, host):
     theirs = {"team": "a", "nvidia.com/gpu.product": "mine", "accelnode.io/deploy.hygon": "false"}
-    host.unload("nvidia_peermem", "nvidia_uvm")  # so that the startup taint stays until then
+    host.unload("nvidia_peermem", "nvidia_uvm")  # keeps the startup taint on until the cleanup
     world.create(theirs, taints=["example.com/starting", "example.com/other"])
     cluster.kubectl("cordon", world.name)
     cluster.annotate(world.name, "accelnode.io/reload.nvidia=v2", "example.com/note=kept")

@@ -34,7 +34,7 @@ def start(agent, kubelet, config=""):
 
 
 def answer(query):
-    """The values of its series, or None until Prometheus listens."""
+    """The values of the query's series, or None while Prometheus is not listening."""
     try:
         status, body = fetch("http://127.0.0.1:9090/api/v1/query?" + urlencode({"query": query}))
     except OSError:

@@ -72,7 +72,7 @@ def test_two_pods_each_get_an_accelerator_and_the_nic_on_its_switch(dra_node, te
     for pod in "ab":
         cards = {device["vendor"]: device for device in given(node, pod)}
         assert (cards.keys(), len(given(node, pod))) == ({vendor, "mellanox"}, 2)
-        (domain,) = {card["address"][:4] for card in cards.values()}  # each has one switch
+        (domain,) = {card["address"][:4] for card in cards.values()}  # one switch per PCI domain
         domains.add(domain)
         assert f"NCCL_IB_HCA=={cards['mellanox']['rdmaDevices'][0]}" in node.pod_output(pod)
     assert domains == {"0001", "0002"}
@@ -81,7 +81,8 @@ def test_two_pods_each_get_an_accelerator_and_the_nic_on_its_switch(dra_node, te
 @pytest.mark.slow
 def test_a_pod_without_a_claim_gets_the_resources_that_it_names_once_the_kubelet_can(dra_node, cluster):
     node, config = dra_node, "/etc/kubernetes/kubelet.yaml"
-    # On 1.34 the Node must not list them, not even as 0. Without its checkpoint the kubelet need not wait.
+    # On 1.34 the Node must not list the device-plugin resources, not even as 0. Deleting the kubelet's
+    # checkpoint avoids waiting for it to drop them.
     node.sh("systemctl stop kubelet; rm /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint")
     gone = dict.fromkeys(("capacity", "allocatable"), dict.fromkeys(ALLOCATABLE))
     patch = "--subresource=status", "--type=merge", f"--patch={json.dumps({'status': gone})}"
@@ -95,7 +96,7 @@ def test_a_pod_without_a_claim_gets_the_resources_that_it_names_once_the_kubelet
         node.sh(f"mv {config}.kept {config}; systemctl restart kubelet")
     assert sorted(device["vendor"] for device in given(node, "plain")) == ["hygon", "nvidia"]
     assert "driver=570.133.20" in node.pod_output("plain")
-    # It is no pod of an earlier mode, and no sign of another plugin.
+    # The agent must not mistake this pod for one from device-plugin mode, or for another plugin's.
     becomes(lambda: (node.reason("nvidia.device-plugin"), len(offered(cluster))), ("serving", CARDS))
     assert json.loads(node.sh("accelnode reload nvidia -o json"))["result"] == "done"
     assert node.pods() == []
@@ -109,7 +110,7 @@ def test_restarts_lose_nothing_and_faults_and_reloads_reach_claims(dra_node, clu
 
     node = dra_node
     claim(node, "four", "four-pairs")
-    # A 1.34 kubelet shows health only for a claim whose name the pod repeats.
+    # A 1.34 kubelet shows health only if the pod's name for a claim is also the ResourceClaim's name.
     template = cluster.get("/apis/resource.k8s.io/v1/namespaces/default/resourceclaimtemplates/by-model")
     cluster.create("resource.k8s.io/v1", "ResourceClaim", "gpu", spec=template["spec"]["spec"])
     node.create_pod(

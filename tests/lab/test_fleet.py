@@ -26,7 +26,7 @@ SERVERS = {
 
 @pytest.fixture(scope="module")
 def fleet(cluster):
-    """Five agents on snapshots; and Nodes with a garbled summary, with the first release, and with none."""
+    """Five agents on snapshots, and three more Nodes: garbled summary, first release, and no agent."""
     ours = {
         "accelnode.io/wait": "false",
         "accelnode.io/nvidia.model": "A100",
@@ -120,7 +120,7 @@ def test_a_node_group_changes_a_nodes_replicas_under_a_running_pod(node, cluster
     steady, agent = node.life("steady"), node.agent_pid()
     cluster.kubectl("label", "node", "lab", "pool=shared")
     try:
-        # The pod has a whole card, whose replicas wait for it.
+        # The pod holds a whole card, so that card's replicas are withheld until the pod ends.
         becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "4"})
         assert cluster.node()["status"]["capacity"]["nvidia.com/gpu"] == "8"
         assert (cluster.labels()["accelnode.io/node-group"], node.status()["nodeGroup"]) == (

@@ -25,7 +25,7 @@ def version():
 
 @pytest.fixture
 def scheduler(world, cluster, host, kubelet, version):
-    """It has read the two cards of a running agent."""
+    """A HAMi scheduler that has read the two cards that a running agent registered."""
     host.add_gpu(CARDS[1], 1)
     sample = Sample(ready("sampling", "recorded"), dict.fromkeys(CARDS, Readings({}, {"memory": "40960"})))
     host.write(CONTEXT, msgspec.json.encode(Context(samples={"nvidia": sample})).decode())
@@ -51,7 +51,7 @@ def report_allocatable(scheduler, count):
 
 
 def allocate(kubelet, count=1):
-    """The kubelet's ids mean nothing: these are all of the first card."""
+    """HAMi's annotations choose the cards and the kubelet's ids do not, so always pass the first card's."""
     answer = kubelet.plugins[GPU].allocate(*(f"{uuid_of(0)}-{index}" for index in range(count)))
     assert hami.PRELOAD in [mount.container_path for mount in answer.mounts]
     cards = sorted(spec.host_path for spec in answer.devices if spec.host_path[-1].isdigit())

@@ -10,7 +10,7 @@ from tests.support.agent import samples
 
 GPU, NIC, SWITCH = "0001:03:00.0", "0001:04:00.0", "0003:00:0a.0"
 TOOLS = {
-    # The real one refuses while any process has the GPU open, as our worker has through NVML.
+    # The real nvidia-smi refuses a reset while any process has the GPU open, as our NVML worker does.
     "nvidia-smi": """if grep -qs libnvidia-ml /proc/[0-9]*/maps; then
         echo 'In use by another client'; exit 255; fi""",
     "mstfwreset": "",
@@ -19,7 +19,7 @@ TOOLS = {
 
 @pytest.fixture
 def tools(node):
-    """The vendors' reset tools, which note their arguments."""
+    """Stand-ins for the vendors' reset tools, which record their arguments."""
     for name, script in TOOLS.items():
         node.write(f"/tmp/tools/{name}", f'#!/bin/sh\n{script}\necho {name} "$@" > /tmp/tools/ran\n')
     node.sh("chmod +x /tmp/tools/*")
@@ -66,8 +66,8 @@ def fatal(node, address, code, line):
     return command_in(finding)
 
 
-def mend(node, command):
-    """Returns how the vendor's tool was run."""
+def run_remedy(node, command):
+    """Runs the remedy. Returns the command line that the vendor's tool got."""
     assert "cleared" in node.sh(f"PATH=/tmp/tools:$PATH; {command}")
     soon(node.is_healthy)
     return node.sh("cat /tmp/tools/ran")
@@ -81,8 +81,8 @@ def test_a_gpu(node, tools):
     node.sh("systemctl restart accelnode")
     assert node.reason("nvidia.health") == "device-fault"
     becomes(lambda: node.reason("nvidia.metrics"), "sampling")
-    assert node.attempt("/tmp/tools/nvidia-smi --gpu-reset")[0] == 255  # so the remedy needs its hold
-    assert mend(node, remedy) == f"nvidia-smi --gpu-reset -i {GPU}"
+    assert node.attempt("/tmp/tools/nvidia-smi --gpu-reset")[0] == 255  # so the remedy must hold first
+    assert run_remedy(node, remedy) == f"nvidia-smi --gpu-reset -i {GPU}"
 
 
 def test_a_switch(node, tools, switch):
@@ -90,7 +90,7 @@ def test_a_switch(node, tools, switch):
     harmless(node, SWITCH, "sxid-22013", sxid + "22013, Non-fatal, Link 57 Minion Link DLREQ interrupt")
     remedy = fatal(node, SWITCH, "sxid-20034", sxid + "20034, Fatal, Link 30 LTSSM Fault Up")
     becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "0"})
-    assert mend(node, remedy) == "nvidia-smi --gpu-reset"
+    assert run_remedy(node, remedy) == "nvidia-smi --gpu-reset"
 
 
 def test_a_nic(node, tools):
@@ -98,7 +98,7 @@ def test_a_nic(node, tools):
     harmless(node, NIC, "nic-syndrome", mlx5 + "Health issue observed, firmware error, severity(6) INFO:")
     remedy = fatal(node, NIC, "nic-stalled", mlx5 + "device's health compromised - reached miss count")
     assert [each["address"] for each in node.devices() if each["healthy"] is False] == [NIC]
-    assert mend(node, remedy) == f"mstfwreset -d {NIC} -y reset"
+    assert run_remedy(node, remedy) == f"mstfwreset -d {NIC} -y reset"
 
 
 def test_a_narrow_link_is_an_event_and_withdraws_nothing(node, cluster):

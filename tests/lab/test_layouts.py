@@ -1,4 +1,4 @@
-"""MIG layouts, with a whole agent and the real API server. test_mig_layout.py has the kubelet."""
+"""MIG layouts, with a whole agent and the real API server. test_mig_layout.py adds a real kubelet."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ def machine(cluster, team, kubelet, short_path):
     cluster.kubectl("delete", "node", machine.name)
 
 
-def take_the_turn(cluster):
+def occupy_the_lease(cluster):
     metadata = {
         "name": "accelnode-reload-0",
         "namespace": "accelnode",
@@ -85,7 +85,7 @@ def test_a_label_changes_one_card_and_moves_only_its_pod(machine, cluster):
     machine.offers({GPU: 2})
 
 
-def test_what_cannot_be_had_is_refused_before_anything_changes(machine, cluster):
+def test_an_impossible_change_is_refused_before_anything_is_touched(machine, cluster):
     machine.configure(maintenance={})
     machine.start()
     machine.offers({GPU: 2})
@@ -105,13 +105,13 @@ def test_what_cannot_be_had_is_refused_before_anything_changes(machine, cluster)
     machine.agent.process.send_signal(1)
     machine.says(f"{machine.file}:5: ")
     machine.file.write_text(LAYOUTS)
-    machine.ask("all-disabled")  # it holds already
+    machine.ask("all-disabled")  # already in effect
     assert (len(lists), machine.evicted(), machine.layouts(), machine.leases()) == (count, [], [None] * 2, [])
     assert not any(each["spec"].get("unschedulable") for each in cluster.history(machine.name, version))
     assert any("takes 8 compute slices" in event["message"] for event in cluster.events(machine.name))
 
 
-def test_a_reboot_restores_it_without_a_turn_or_an_eviction_and_offers_no_whole_card(machine, cluster):
+def test_a_reboot_restores_the_layout_with_no_lease_no_eviction_and_no_whole_card(machine, cluster):
     machine.label(f"{LABEL}=all-1g.10gb")
     machine.start()
     machine.reaches("success")
@@ -138,8 +138,8 @@ def test_a_reboot_restores_it_without_a_turn_or_an_eviction_and_offers_no_whole_
     assert [file.stat().st_mtime_ns for file in machine.root.glob("trouble-nvml.mig-*")] == stamps
 
 
-def test_it_waits_for_its_turn_and_is_called_off_by_another_label(machine, cluster):
-    take_the_turn(cluster)
+def test_a_change_waits_for_the_lease_and_a_new_label_cancels_it(machine, cluster):
+    occupy_the_lease(cluster)
     machine.start()
     machine.offers({GPU: 2})
     machine.add_pod("user", GPU, FIRST.id)
@@ -155,7 +155,7 @@ def test_it_waits_for_its_turn_and_is_called_off_by_another_label(machine, clust
     becomes(machine.leases, [])
 
 
-def test_it_goes_on_after_a_kill_at_every_step_and_in_the_middle_of_a_card(machine, cluster):
+def test_a_change_resumes_after_a_kill_at_every_step_and_in_the_middle_of_a_card(machine, cluster):
     machine.start()
     machine.offers({GPU: 2})
     machine.agent.stop()
@@ -184,7 +184,7 @@ def test_it_goes_on_after_a_kill_at_every_step_and_in_the_middle_of_a_card(machi
     becomes(machine.leases, [])
 
 
-# Ends the agent as soon as its journal has a step that is not in $SPARE on disk.
+# A sitecustomize.py. Kills the agent as soon as it has saved a journal step that $SPARE does not list.
 KILLER = """
 import os, sys
 if "run" in sys.orig_argv:
@@ -198,7 +198,7 @@ if "run" in sys.orig_argv:
 """
 
 
-def test_a_failure_half_way_is_told_card_by_card_and_stops_the_rollout(machine, cluster):
+def test_a_failure_half_way_is_reported_card_by_card_and_stops_the_rollout(machine, cluster):
     machine.start()
     machine.offers({GPU: 2})
     machine.trouble(f"mig-room=3@{SECOND.address}")
@@ -212,7 +212,7 @@ def test_a_failure_half_way_is_told_card_by_card_and_stops_the_rollout(machine, 
 
     machine.trouble("")
     machine.agent.stop()
-    machine.start()  # neither tries it again, nor forgets it
+    machine.start()  # a restart neither retries the failed layout nor forgets it
     assert "wins over a command" in machine.command("all-disabled").stdout
     assert machine.agent.component("nvidia.mig")["message"] == message
     assert machine.command("all-1g.10gb").returncode == 0
@@ -265,7 +265,7 @@ def test_on_bare_metal_a_command_wins_over_the_configuration(machine):
     machine.offers({"nvidia.com/mig-7g.80gb": 2})
 
 
-def test_a_group_asks_and_the_label_wins_and_a_change_by_hand_is_undone(machine):
+def test_the_label_overrides_the_groups_layout_and_a_change_by_hand_is_undone(machine):
     config = {"vendors": {"nvidia": {"migLayouts": {"default": "all-3g.40gb"}}}}
     machine.configure(nodeGroups=[{"name": "split", "selector": {"pool": "split"}, "config": config}])
     machine.label("pool=split")
@@ -281,7 +281,7 @@ def test_a_group_asks_and_the_label_wins_and_a_change_by_hand_is_undone(machine)
     becomes(machine.layouts, [{"3g.40gb": 2}] * 2, 60)
 
 
-def test_it_keeps_off_where_the_mig_manager_runs(machine, cluster):
+def test_the_agent_leaves_layouts_alone_where_the_mig_manager_runs(machine, cluster):
     machine.label("nvidia.com/gpu.deploy.mig-manager=true", f"{LABEL}=all-1g.10gb", f"{STATE}=rebooting")
     machine.start()
     machine.offers({GPU: 2})
@@ -289,7 +289,7 @@ def test_it_keeps_off_where_the_mig_manager_runs(machine, cluster):
     assert "MIG Manager" in machine.command("all-1g.10gb").stdout
     assert machine.layouts() == [None, None]
 
-    # Its own change of mode fails while any other process has NVML open.
+    # The MIG Manager's change of mode fails while any other process has NVML open.
     alone = ["flock", "--nonblock", machine.root / "trouble-nvml.clients", "true"]
     eventually(lambda: subprocess.run(alone).returncode == 1)
     machine.label("nvidia.com/gpu.deploy.device-plugin=paused-for-mig-change")
@@ -304,7 +304,7 @@ def test_it_keeps_off_where_the_mig_manager_runs(machine, cluster):
     machine.offers({SMALL: 14})
 
 
-def test_a_mig_manager_that_only_its_process_shows_keeps_its_label(machine, cluster):
+def test_a_mig_manager_found_only_by_its_process_keeps_its_state_label(machine, cluster):
     write(machine.root / "proc/1/comm", "systemd")
     write(machine.root / "proc/77/comm", "nvidia-mig-mana")
     machine.label(f"{LABEL}=all-1g.10gb", f"{STATE}=rebooting")
@@ -319,7 +319,7 @@ def test_a_mig_manager_that_only_its_process_shows_keeps_its_label(machine, clus
     }
 
 
-def test_a_hold_calls_it_off_and_gives_the_lease_back(machine, cluster):
+def test_a_hold_cancels_the_change_and_releases_the_lease(machine, cluster):
     machine.start()
     machine.offers({GPU: 2})
     machine.add_pod("user", GPU, FIRST.id)
@@ -388,7 +388,7 @@ def test_a_card_that_is_bound_again_is_compared_again_though_nothing_about_it_di
     machine.start()
     machine.reaches("success")
     for bound, offered in ((False, {}), (True, {GPU: 2})):
-        machine.agent.process.send_signal(signal.SIGSTOP)  # one card alone would be a difference
+        machine.agent.process.send_signal(signal.SIGSTOP)  # so that it sees both cards change at once
         for card in (FIRST, SECOND):
             machine.host.bind(card, bound)
         machine.agent.process.send_signal(signal.SIGCONT)
@@ -400,7 +400,7 @@ def test_a_change_that_waits_for_a_reload_is_no_success_meanwhile(machine, clust
     machine.label(f"{LABEL}=second-in-two")
     machine.start()
     machine.reaches("success")
-    take_the_turn(cluster)
+    occupy_the_lease(cluster)
     cluster.annotate(machine.name, "accelnode.io/reload.nvidia=one")
     eventually(lambda: machine.agent.reason("nvidia.reload") == "reloading")
     machine.file.write_text(LAYOUTS.replace("3g.40gb: 2", "1g.10gb: 7"))

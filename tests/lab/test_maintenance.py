@@ -10,12 +10,12 @@ from tests.lab.prepare import DRIVER_VERSIONS
 
 OLD, NEW = DRIVER_VERSIONS
 LIBRARIES = "/usr/lib64/libnvidia-ml.so", "/usr/lib64/libcuda.so"
-STEPS = tuple(step for step in RELOAD_STEPS if step != "install")  # which needs an installCommand
+STEPS = tuple(step for step in RELOAD_STEPS if step != "install")  # it needs an installCommand
 STATUS = "accelnode.io/reload-status"
 
 
 def install(node, version):
-    """As a package does: new files under a driver that stays loaded."""
+    """Replaces the driver's files while the old driver stays loaded, as a package upgrade does."""
     node.use_variant(DRIVER_VERSIONS[version])
     for library in LIBRARIES:
         node.sh(f"mv {library}.5* {library}.{version}; ln -sfr {library}.{version} {library}.1")
@@ -61,7 +61,7 @@ def test_a_driver_is_upgraded_under_a_pod_and_goes_back_with_a_kill_at_every_ste
     node.configure(maintenance={"force": True}, metrics={"enabled": False})  # workers slow every restart
     with killed_at_every_step(node) as kills:
         cluster.annotate("lab", "accelnode.io/reload.nvidia=back")
-        for count in range(1, len(STEPS) + 1):  # each restart gets the whole patience
+        for count in range(1, len(STEPS) + 1):  # one wait, and so one timeout, per restart
             becomes(lambda count=count: kills()[:count], STEPS[:count])
         becomes(
             lambda: cluster.annotations()[f"{STATUS}.nvidia"], f"back: done: {OLD} is loaded and verified"
@@ -74,7 +74,7 @@ def test_a_driver_is_upgraded_under_a_pod_and_goes_back_with_a_kill_at_every_ste
 
 
 @pytest.mark.slow
-def test_a_disruption_budget_blocks_it_cleanly_and_an_administrators_cordon_stays(node, cluster):
+def test_a_disruption_budget_blocks_a_reload_and_an_administrators_cordon_stays(node, cluster):
     node.start_pod("guarded", {"cambricon.com/mlu": 1})
     guarded, module = node.life("guarded"), node.sh("stat -c %i /sys/module/cambricon_drv")
     cluster.kubectl("create", "pdb", "guard", "--selector=name=guarded", "--min-available=1")

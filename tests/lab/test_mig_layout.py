@@ -31,7 +31,7 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
         becomes(lambda: (cluster.labels().get(STATE), node.allocatable()), ("success", allocatable))
 
     def given(name):
-        """The nodes that the pod could open, which it keeps open, and the device that it was told of."""
+        """The NVIDIA device nodes that the pod could open, and its NVIDIA_VISIBLE_DEVICES."""
         lines = node.pod_log(name).splitlines()
         (device,) = (line.partition("=")[2] for line in lines if line.startswith("DEVICE="))
         return {line for line in lines if line.startswith("/dev/nvidia")}, device
@@ -70,7 +70,7 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
         )
 
         first, uid = boot_id(), node.pod("half")["metadata"]["uid"]
-        # systemd would give the pods' sandboxes, which ignore SIGTERM, 90 s.
+        # Pod sandboxes ignore SIGTERM, and systemd would wait 90 s for them.
         node.write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=15s\n")
         cluster.kubectl("delete", "pod", stays)
         node.sh("systemctl daemon-reload; sync; systemctl --no-block reboot")

@@ -99,7 +99,7 @@ def test_a_pod_gets_its_devices_and_no_other(node):
 
 def test_removed_peermem_withdraws_its_wait_file_and_heals(node, cluster):
     labels = cluster.labels()
-    # In the guest, because the file is only away for the settling time.
+    # Poll inside the guest: the file is gone only for the few seconds before the agent reloads the module.
     watch = f"rmmod nvidia_peermem; while [ -e {PEERMEM_FILE} ]; do sleep 0.1; done; ls /run/accelnode/ready"
     remaining = node.sh(f"timeout 20 sh -ec '{watch}'").split()
     assert {"all", "nvidia", "nvidia.driver", "cambricon.peermem"} <= set(remaining)
@@ -228,7 +228,7 @@ def test_cambricons_gdr_module_is_loaded_once_it_is_installed(node):
 
 
 def test_a_kubelet_is_found_under_another_root(node):
-    """As k0s has it. The device plugins' directory does not move."""
+    """k0s moves the kubelet's root, but the device plugins' directory stays where it is."""
     drop_in = "/run/systemd/system/kubelet.service.d"
     command = node.sh("tr '\\0' ' ' </proc/$(systemctl show -P MainPID kubelet)/cmdline")
     node.write(

@@ -1,4 +1,4 @@
-"""The main job on NVIDIA's own driver and user space, in order: each test goes on from the one before."""
+"""The agent on NVIDIA's real driver and libraries. Each test builds on the one before."""
 
 import json
 import re
@@ -52,7 +52,7 @@ def test_a_cold_boot_loads_debians_modules_and_registers_with_the_kubelet(node):
     uvm = re.search(r"(\d+) nvidia-uvm", node.sh("cat /proc/devices"))[1]
     numbers = node.sh("stat -c %Hr:%Lr /dev/nvidia{0,ctl,-uvm,-uvm-tools}").split()
     assert numbers == ["195:0", "195:255", f"{uvm}:0", f"{uvm}:1"]
-    assert "set up /dev/nvidiactl" in node.sh("journalctl -u accelnode")  # and not nvidia-modprobe
+    assert "set up /dev/nvidiactl" in node.sh("journalctl -u accelnode")  # by us, not nvidia-modprobe
     expected = {
         "accelnode.io/nvidia.driver-version": VERSION,
         "accelnode.io/nvidia.wait": "false",
@@ -94,10 +94,10 @@ def test_the_real_nvidia_smi_takes_the_remedy_and_a_failed_reset_clears_nothing(
     becomes(lambda: node.reason("nvidia.metrics"), "none-listed")
 
 
-def test_doctor_reports_the_line_that_its_own_look_caused(node):
+def test_doctor_reports_the_kernel_line_that_its_own_scan_caused(node):
     node.sh("systemctl stop accelnode; dmesg --clear")
     try:
-        # With a state of its own, whose log cursor is past all that the kernel has said so far.
+        # Give doctor a fresh state, whose log cursor is past every kernel line so far.
         last = node.sh("dd if=/dev/kmsg iflag=nonblock 2>/dev/null | grep -o '^[0-9]*,[0-9]*' | tail -n 1")
         boot = {
             "id": node.sh("cat /proc/sys/kernel/random/boot_id"),
@@ -116,7 +116,7 @@ def test_a_reload_names_both_versions(node):
     status, output, _ = node.attempt("accelnode reload nvidia --dry-run")
     assert (status, output.splitlines()[0]) == (0, f"nvidia: {VERSION} -> {VERSION}")
     node.offer_the_gpu("cdi")
-    node.sh("modprobe nvidia-drm")  # which the reload has to take away, and to put back through its rule
+    node.sh("modprobe nvidia-drm")  # the reload must unload it, then load it by its install rule
     before = node.sh("stat -c %i /sys/module/nvidia")
     assert node.sh("accelnode reload nvidia").endswith(f"done: {VERSION} is loaded and verified")
     assert node.sh("stat -c %i /sys/module/nvidia") != before
@@ -161,7 +161,7 @@ def test_doctor_says_what_mounts_leave_out(node):
 
 def test_every_file_of_the_packages_arrives_and_the_loaders_find_the_driver(node):
     node.offer_the_gpu("cdi")
-    # The package database, which the agent does not read, is the witness.
+    # Take the expected files from dpkg's database, which the agent does not read.
     packaged = node.sh(
         "dpkg-query --search '*libnv*' '*libcuda*' '*_nvidia*' '*nvidia_*.json' '*nvidia.icd' '*gsp_*'"
     )
@@ -210,7 +210,7 @@ def test_podman_and_docker_as_the_manual_says(node):
 
 
 def test_an_older_compat_libcuda_in_the_images_cache_loses_to_the_hosts(node):
-    """conda-forge has none older than Debian's driver, so here a newer one of its own plays the host's."""
+    """conda-forge has no compat libcuda older than Debian's driver, so a newer one poses as the host's."""
     run = f"podman run --rm --network=none --env {CUDA_PATH}"
     node.write("/tmp/newer.yaml", "{vendors: {nvidia: {driverRoot: /opt/newer}}, metrics: {enabled: false}}")
     node.sh(

@@ -1,6 +1,6 @@
 """`daemonset.yaml` as it ships, on the oldest Kubernetes that we support and a containerd with CDI off.
 
-The guest leaves its cluster for a second one, which saves a boot.
+The running guest moves to a second cluster, which saves booting another guest.
 """
 
 import shutil

@@ -1,4 +1,4 @@
-"""Living beside a driver container and another device plugin, on the real kernel and kubelet."""
+"""The agent beside a driver container and another device plugin, on the real kernel and kubelet."""
 
 from tests.lab.machine import ALLOCATABLE, becomes, soon
 

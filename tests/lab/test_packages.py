@@ -55,7 +55,7 @@ def traces(root):
 def guest_traces(node):
     places = "/etc /opt /usr/bin /usr/lib/systemd /usr/share /var /run"
     pruned = "-name '*.aside' -prune -o -name containerd -prune -o -name kubelet -prune"
-    # find fails if a directory goes while it reads, so ask instead for a file that it must have seen.
+    # find exits 1 if a directory vanishes under it, so check for a known file instead of the exit status.
     found = set(node.attempt(f"find {places} {pruned} -o -name '*accelnode*' -print")[1].split())
     assert "/etc/kubernetes/accelnode.conf" in found
     return found
@@ -63,7 +63,7 @@ def guest_traces(node):
 
 @pytest.fixture
 def vacated(node):
-    """The guest without its own agent, which waits under other names."""
+    """The guest with its pip-installed agent moved aside."""
     each = f"for each in {GUEST_AGENT}; do"
     there = "[ -e {0} ] || [ -L {0} ] || continue"
     try:
@@ -94,7 +94,7 @@ def test_the_deb_installs_offline_serves_and_purges(vacated):
     pid = node.sh("systemctl show --property MainPID --value accelnode")
     assert node.sh(f"readlink /proc/{pid}/exe").startswith("/opt/accelnode/bin/python")
     assert node.sh("/usr/bin/accelnode --version").endswith(VERSION)
-    soon(lambda: node.component("nvidia.metrics")["state"] == "ready")  # the worker, on the carried Python
+    soon(lambda: node.component("nvidia.metrics")["state"] == "ready")  # a worker runs on the bundled Python
     assert node.start_pod("from-deb", {"cambricon.com/mlu": 1}) & {"cambricon_dev0", "cambricon_dev1"}
 
     node.sh("dpkg --remove accelnode")
@@ -108,7 +108,7 @@ def test_the_deb_installs_offline_serves_and_purges(vacated):
 
 @pytest.fixture
 def centos(tmp_path):
-    """CentOS 7's glibc and no other library, a shell, and systemd's tools as stand-ins that take notes."""
+    """CentOS 7's glibc and no other library, a shell, and stand-ins for systemd's tools that log calls."""
     root = tmp_path / "root"
     shutil.copytree(CENTOS / "lib64", root / "lib64", symlinks=True)
     for directory in ("bin", "proc", "run/systemd/system"):
@@ -128,7 +128,7 @@ def inside(root, *command):
     return run("unshare", "--mount", "sh", "-ec", f'{mounts}; exec chroot "$0" "$@"', root, *command)
 
 
-def told(root):
+def systemd_calls(root):
     lines = (root / "told").read_text().splitlines()
     (root / "told").unlink()
     return [line.removeprefix("--quiet ").removesuffix(" accelnode.service") for line in lines]
@@ -145,10 +145,10 @@ def rpm(root):
 def test_upgrading_the_deb_restarts_the_service_and_keeps_its_files(centos):
     assert run("ar", "t", DEB).split() == ["debian-binary", "control.tar.gz", "data.tar.gz"]
     run(*dpkg(centos), "--install", DEB)
-    told(centos)
+    systemd_calls(centos)
     touch(centos, *OWN_FILES)
     run(*dpkg(centos), "--install", DEB)
-    assert [each for each in told(centos) if each in ("stop", "restart")] == ["restart"]
+    assert [each for each in systemd_calls(centos) if each in ("stop", "restart")] == ["restart"]
     assert all((centos / file).exists() for file in OWN_FILES)
     assert inside(centos, "/usr/bin/accelnode", "--version") == f"accelnode, version {VERSION}\n"
 
@@ -162,7 +162,7 @@ def test_the_rpm_asks_for_nothing_newer_than_rpm_4_11():
 
 def test_the_rpm_installs_runs_on_glibc_2_17_upgrades_and_erases(centos):
     run(*rpm(centos), "--install", RPM)
-    assert told(centos) == ["enable", "daemon-reload", "start"]
+    assert systemd_calls(centos) == ["enable", "daemon-reload", "start"]
 
     python = "/opt/accelnode/bin/python3", "-I"
     glibc = "import grpc, os; print(os.confstr('CS_GNU_LIBC_VERSION'))"
@@ -179,10 +179,10 @@ def test_the_rpm_installs_runs_on_glibc_2_17_upgrades_and_erases(centos):
 
     touch(centos, *OWN_FILES)
     run(*rpm(centos), "--reinstall", RPM)
-    assert told(centos) == ["daemon-reload", "try-restart"]
+    assert systemd_calls(centos) == ["daemon-reload", "try-restart"]
 
     run(*rpm(centos), "--erase", "accelnode")
-    assert told(centos) == ["disable", "stop", "daemon-reload"]
+    assert systemd_calls(centos) == ["disable", "stop", "daemon-reload"]
     assert traces(centos) == {os.path.dirname(file) for file in OWN_FILES}
 
 

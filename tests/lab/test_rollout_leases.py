@@ -1,8 +1,7 @@
-"""Three agents take turns on the real API server.
+"""Three agents reload one at a time, by Leases on the real API server.
 
-They share the guest's kernel, so each has a Node of its own, and a profile by which the vendor `acme` is
-another of the guest's drivers. No kubelet ends the pods of these Nodes, which lets a test say how long a turn
-lasts.
+Each has its own Node. They share the guest's kernel, so each one's profile maps the vendor `acme` to a
+different driver. No kubelet ends the pods of these Nodes, so a test controls how long a Lease is held.
 """
 
 import json
@@ -20,7 +19,7 @@ DRIVERS = {
 }
 SHIPPED = "cambricon", "hygon", "moffett", "nvidia", "mellanox"
 LEASES = "leases", "--namespace=accelnode"
-# It notes which of the three drivers are away while it runs.
+# The installCommand. It logs which of the three drivers are unloaded while it runs.
 INSTALL = """\
 #!/bin/sh
 away=$(for each in cambricon_drv hycu unnamed; do test -d /sys/module/$each || echo $each; done)
@@ -93,14 +92,14 @@ def test_a_rollout_installs_node_by_node_and_a_failed_install_stops_it(fleet, cl
     resumed = cluster.plugin("rollout", "start", "acme")
     assert (resumed.returncode, resumed.stdout.splitlines()[-1]) == (0, "3 done."), resumed.stderr
     assert all(f"{name}: done: " in resumed.stderr for name in DRIVERS)
-    # Each ran with its own driver away and no other, and got its arguments as they are written.
+    # Each install ran with only its own driver unloaded, and got its arguments unexpanded.
     expected = [f"{name} $HOME;%n: {DRIVERS[name][2]}" for name in (stop["node"], *DRIVERS)]
     assert sorted(fleet.sh("cat /tmp/installs").splitlines()) == sorted(expected)
     assert (cordoned(cluster), cluster.kubectl("get", *LEASES, "--output=name")) == ([], "")
 
 
 @pytest.mark.slow
-def test_silence_or_a_cancelled_reload_stops_the_rest_and_cancel_calls_them_off(fleet, cluster):
+def test_an_expired_lease_or_a_cancelled_reload_stops_a_rollout_and_cancel_ends_it(fleet, cluster):
     def standing():
         return json.loads(cluster.plugin("rollout", "status", "acme", "-o", "json").stdout)
 
@@ -127,7 +126,7 @@ def test_silence_or_a_cancelled_reload_stops_the_rest_and_cancel_calls_them_off(
 
     assert json.loads(cluster.plugin("rollout", "cancel", "acme", "-o", "json").stdout)["calledOff"] == others
     for name in others:
-        says(name, ": done: ")  # the outcome of the rollout before, and no refusal
+        says(name, ": done: ")  # the previous rollout's outcome, not a refusal
     assert (cordoned(cluster), len(fleet.pods())) == ([], 3)
 
 

@@ -1,4 +1,4 @@
-"""docs/runbook.md as it is written, with the agent as a DaemonSet. Each test goes on from the one before."""
+"""docs/runbook.md as it is written, with the agent as a DaemonSet. Each test builds on the one before."""
 
 import json
 import re
@@ -17,7 +17,7 @@ GPU = "0001:03:00.0"
 REGISTRY = "registry.example.com/gpu"
 VARIABLES = {"REGISTRY": REGISTRY, "NODE": "lab", "ADDRESS": GPU, "VERSION": NEW}
 FLAGS = "accelnode.io/wait", "accelnode.io/mellanox.wait", "network.nvidia.com/operator.mofed.wait"
-# The guest has no repository. Like the real packages, these start a service that loads the module.
+# A fake apt-get, since the guest has no repository. It loads the module, as the real packages' service does.
 APT_GET = """\
 #!/bin/sh -e
 test ! -d /sys/module/nvidia
@@ -67,7 +67,7 @@ def runbook(agentless, cluster, tmp_path_factory):
     for ours, theirs in images.items():
         node.sh(f"ctr -n k8s.io images tag --force docker.io/library/{ours} {theirs}")
     node.sh("systemctl disable accelnode; systemctl stop 'accelnode-shutdown-*'")
-    # The lab has applied this manifest, whose objects have the names of the release's.
+    # Delete what the lab applied from this manifest: the Helm release uses the same names.
     objects = [each for each in yaml.safe_load_all(manifest.read_text()) if each["kind"] != "Namespace"]
     everything = {"apiVersion": "v1", "kind": "List", "items": objects}
     cluster.kubectl("delete", "--ignore-not-found", "-f", "-", stdin=everything)
@@ -107,7 +107,7 @@ def test_from_the_first_install_to_a_pod_on_a_gpu(runbook, cluster):
 
 
 def test_accepting_a_node(runbook, node, cluster):
-    """From the agent's pod, whose workers enter the host's root. The stand-in NICs can move no data."""
+    """The check runs in the agent's pod, with workers in the host's root. Stand-in NICs move no data."""
     node.write("/run/cuda-trouble", f"corrupt@{GPU}")
     for name, call in (("cndrv", "cnInit=100100"), ("hip", "hipInit=2")):  # out of memory, which is quick
         node.write(f"/run/{name}-trouble", call)
@@ -161,7 +161,7 @@ def test_the_gate_holds_through_the_reboot_that_replaces_a_card(runbook, node, c
         labels = cluster.labels()
         return {labels.get(key) for key in FLAGS}
 
-    # Each half of the shipped example has to hold by itself.
+    # The example's nodeSelector and its init container must each hold a pod back without the other.
     title, example = "Replacing a card", (REPOSITORY / "packaging/examples/wait-for-driver.yaml").read_text()
     for name, other_half in (("by-flag", "initContainers"), ("by-init", "nodeSelector")):
         daemon_set = yaml.safe_load(example.replace("needs-rdma", name))
@@ -169,12 +169,12 @@ def test_the_gate_holds_through_the_reboot_that_replaces_a_card(runbook, node, c
         cluster.kubectl("create", "-f", "-", stdin=daemon_set)
     becomes(started, {"by-flag", "by-init"})
     runbook.next(title)
-    # With this hold the driver stays away after the reboot for as long as the test looks.
+    # The hold keeps the driver unloaded after the reboot, until the test releases it.
     assert "on hold" in cluster.plugin("hold", "lab", "mellanox", "--reason=a slow driver; $(reboot)").stdout
     assert flags() == {"false"}
 
     first = boot_id()
-    # systemd would give the pods' sandboxes, which ignore SIGTERM, 90 s.
+    # Pod sandboxes ignore SIGTERM, and systemd would wait 90 s for them.
     node.write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=15s\n")
     node.sh("systemctl daemon-reload; sync; systemctl --no-block reboot")
     becomes(flags, {"true"})
@@ -215,7 +215,7 @@ def test_a_rollout_installs_a_driver_on_the_host(runbook, node, cluster):
     assert "1 done." in runbook.next(title)
     assert "Called off 0 of 1" in runbook.next(title)
     soon(node.is_healthy)
-    # Neither the new agent nor the reload has moved these, in any version of the Node.
+    # Neither the new agent nor the reload changed the health label or the condition, even briefly.
     for each in cluster.history("lab", before):
         conditions = {found["type"]: found["status"] for found in each["status"]["conditions"]}
         assert (each["metadata"]["labels"]["accelnode.io/health"], conditions["AcceleratorFault"]) == (

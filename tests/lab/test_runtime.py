@@ -1,4 +1,4 @@
-"""Configuring the real containerd, under systemd and below a running pod."""
+"""Configuring the real containerd, under systemd and while a pod runs."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.lab.machine import soon
 
 FILE = "/etc/containerd/config.toml"
 CONFIGURE = "/opt/accelnode/bin/accelnode runtime configure --state-dir /tmp/runtime-state --restart"
-# containerd's own word, by a way that shares no code with the agent's.
+# Reads the CDI setting from containerd's startup log, which shares no code with the agent's own check.
 LAST_START = "journalctl -o cat _PID=$(systemctl show -P MainPID containerd) | grep -o 'EnableCDI:[a-z]*'"
 PICKY = "/run/systemd/system/containerd.service.d/picky.conf"
 

@@ -1,6 +1,6 @@
 """Faults in a seeded order, under a pod that none of them may harm.
 
-Each round has every fault once. SOAK_ROUNDS and SOAK_SEED give a longer run, or another one.
+Each round has every fault once. SOAK_ROUNDS and SOAK_SEED give a longer run, or another order.
 """
 
 import json
@@ -23,7 +23,7 @@ def output(node, name):
 
 
 def tamper(cluster):
-    """Only an agent whose watch and credentials work will correct this."""
+    """Falsifies a label and waits for the correction, which needs a working watch and credentials."""
     cluster.kubectl("label", "node", "lab", "--overwrite", "accelnode.io/nvidia.count=9")
     becomes(lambda: cluster.labels().get("accelnode.io/nvidia.count"), "2")
 
@@ -85,13 +85,14 @@ def token_rotation(node, cluster, dice):
 
 
 def deleted_node(node, cluster, dice):
-    # As a kubelet registers it, less the devices. With no room for pods, one that restarts rejects them all.
+    # Recreate the Node as a kubelet registers it, without the devices. A kubelet that restarts on a Node
+    # with no allocatable resources rejects all its pods.
     room = {
         name: amount for name, amount in cluster.node()["status"]["allocatable"].items() if "/" not in name
     }
     cluster.kubectl("delete", "node", "lab")
     becomes(lambda: output(node, "cluster"), "no-node")
-    # At once, or its pods would be collected.
+    # Recreate the Node at once, or the garbage collector would delete its pods.
     cluster.create("v1", "Node", "lab", status={"capacity": room, "allocatable": room})
     node.sh("systemctl restart kubelet")
 
@@ -150,14 +151,14 @@ FAULTS = (
 
 
 def published(node, cluster):
-    """`is_healthy` ties this to the kernel."""
+    """What the agent publishes. `is_healthy` also checks it against the loaded modules."""
     status = node.status()
     return {
         "healthy": node.is_healthy(),
         "labels": {key: cluster.labels().get(key) for key in status["labels"]} == status["labels"],
         "wanted labels": status["labels"],
         "condition": cluster.condition().get("status"),
-        "wait files": node.sh("ls --ignore '*.reload' /run/accelnode/ready"),  # an outcome is no kernel state
+        "wait files": node.sh("ls --ignore '*.reload' /run/accelnode/ready"),  # those record past reloads
         "failing outputs": [name for name, each in status["outputs"].items() if each["state"] == "failed"],
     }
 
@@ -188,7 +189,7 @@ def test_after_every_fault_the_node_agrees_with_the_kernel_again(node, cluster):
     soon(lambda: published(node, cluster)["labels"] and cluster.condition()["status"] == "True")
     expected, at_first = published(node, cluster), held(node)
     first_listing = descriptors(node)
-    # gRPC's and urllib3's pools keep a few more once they have been needed.
+    # gRPC's and urllib3's pools keep a few extra descriptors and threads once they have needed them.
     limits = {name: count + {"descriptors": 3, "threads": 3}.get(name, 0) for name, count in at_first.items()}
     for fault in (fault for _ in range(ROUNDS) for fault in dice.sample(FAULTS, len(FAULTS))):
         print(fault.__name__, held(node))

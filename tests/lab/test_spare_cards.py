@@ -49,7 +49,7 @@ def test_an_amd_card_goes_from_the_bus_to_pods_that_get_a_partition_each(node, c
     with plugged(node, [MI300X], ["amdgpu"]):
         becomes(node.allocatable, ALLOCATABLE | {"hygon.com/dcu": "0", "amd.com/gpu": "2"})
         assert node.reason("amd.driver") == "verified"
-        assert node.registered_ids("amd.com/gpu") == {MI300X, "amdgpu_xcp_0"}  # and none of the spare ones
+        assert node.registered_ids("amd.com/gpu") == {MI300X, "amdgpu_xcp_0"}  # no unused xcp device
         has_labels(
             cluster,
             {
@@ -141,7 +141,7 @@ def test_mellanox_and_pensando_share_a_pool_and_either_is_held_without_the_other
             assert "ionic" not in node.modules()
         becomes(lambda: node.reason("pensando.driver"), "verified")
 
-        # Here the peer-memory API goes with Mellanox's modules, which loading a client would bring back.
+        # Here Mellanox's modules export the peer-memory API, so loading a peermem module would reload them.
         stack = "nvidia_peermem", "cambricon_peermem", "mlx5_ib", "mlx5_core"
         with node.held("mellanox"):
             node.unload(*stack)

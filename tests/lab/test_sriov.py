@@ -15,7 +15,7 @@ def set_count(node, nic, count):
 
 
 def wait_for_pool(node, count):
-    """The count alone could be one that the pool passes through."""
+    """Compares the ids too, because the pool could have the right count only in passing."""
     addresses = set(node.sh(f"realpath {PCI}/{NIC}/virtfn* | xargs basename -a").split())
     assert len(addresses) == count
     soon(lambda: addresses <= {each["address"] for each in node.devices() if each["deviceNodes"]})
@@ -26,7 +26,7 @@ def wait_for_pool(node, count):
 
 @pytest.fixture
 def pool(node):
-    """Takes the virtual functions of one NIC of the two. Neither has any yet."""
+    """A pool of the first NIC's virtual functions. Neither NIC has any yet."""
     sriov = {"resourceName": POOL, "selectors": {"pfNames": ["ib1f0"]}}
     node.configure(labels={"graceSeconds": 0}, rdma={"sriov": [sriov]})
     yield

@@ -12,7 +12,7 @@ BUS = "python3 /opt/lab/bus.py"
 UPDATES = "/lib/modules/$(uname -r)/updates"
 LIBRARY = "/usr/lib64/libnvidia-ml.so"
 REBIND = "echo 0002:03:00.0 > /sys/bus/pci/drivers"
-MENDED_BY_REMEDY = ("rdma-namespace-exclusive", "card-missing")
+FIXED_BY_REMEDY = ("rdma-namespace-exclusive", "card-missing")
 
 
 def use(variant):
@@ -112,7 +112,7 @@ def test_a_broken_host_has_exactly_its_own_finding(node, code, subject, status, 
         assert any(
             name.startswith(f"accelnode_finding{{code={code},") for name in samples(node.get("/metrics"))
         )
-        if code in MENDED_BY_REMEDY:
+        if code in FIXED_BY_REMEDY:
             node.sh(command_in(report["findings"][0]))
             assert troubles(doctor(node)[1]) == []
     finally:

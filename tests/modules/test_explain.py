@@ -55,7 +55,7 @@ def attempt(error, *lines, load=LOAD, **facts):
         ),
     ],
 )
-def test_failures_that_retrying_cannot_mend(failure, reason):
+def test_failures_that_a_retry_cannot_fix(failure, reason):
     verdict = explain(failure)
     assert (verdict.reason, verdict.reason in HOPELESS) == (reason, True)
     assert verdict.evidence == (failure.modprobe.output, *failure.kernel_lines)
@@ -77,7 +77,7 @@ def test_failures_that_retrying_cannot_mend(failure, reason):
         (Attempt(LOAD, Completed(None, "", timed_out=True), loaded=False), "timed-out"),
     ],
 )
-def test_failures_that_may_pass(failure, reason):
+def test_failures_that_a_retry_may_fix(failure, reason):
     assert (explain(failure).reason, reason in HOPELESS) == (reason, False)
 
 
@@ -88,7 +88,7 @@ def test_another_vendors_lines_are_not_evidence():
     assert (verdict.reason, len(verdict.evidence)) == ("built-without-peer-api", 1)
 
 
-def test_an_unreadable_log_is_not_taken_for_silence():
+def test_an_unreadable_log_is_not_taken_for_an_empty_log():
     unread = Attempt(LOAD, Completed(1, "Invalid argument"), loaded=False, kernel_lines=None)
     assert "probably" in explain(unread).message
     assert "probably" not in explain(attempt("Invalid argument")).message

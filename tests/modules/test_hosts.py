@@ -1,4 +1,4 @@
-"""Hosts as they come: driver images beside other drivers, optional modules, and systems of their own kind."""
+"""Loading with driver images beside other drivers, with optional modules, and on Talos and NixOS."""
 
 import fcntl
 

@@ -72,7 +72,7 @@ def test_a_command_that_is_stuck_within_its_deadline_is_moved_when_the_agent_sto
     assert moved(pod) == {UNIFIED: child.pid}
 
 
-def test_under_cgroup_v1_it_leaves_every_hierarchy(pod, monkeypatch):
+def test_under_cgroup_v1_a_child_is_moved_in_every_hierarchy(pod, monkeypatch):
     lists = [f"sys/fs/cgroup/{name}/cgroup.procs" for name in ("freezer", "memory", "systemd")]
     for each in lists:
         pod.write(each)

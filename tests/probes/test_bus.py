@@ -1,4 +1,4 @@
-"""What the bus scanner remembers between looks."""
+"""What the bus scanner remembers between scans."""
 
 import pytest
 
@@ -25,7 +25,7 @@ def test_a_card_in_the_place_of_another_vendors_is_found(host):
     host.function(SLOT, "8086:1234", "030200")
     scan = scanner_of(host, live=True)
     assert scan() == []
-    # Kept, because unlike sysfs this file system would use the inode again.
+    # Move the link instead of deleting it: unlike sysfs, this file system would reuse its inode.
     (host.root / DEVICES[1:] / SLOT).rename(host.root / "removed")
     host.add_gpu(SLOT)
     assert scan() == [SLOT]

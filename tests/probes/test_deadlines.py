@@ -56,7 +56,7 @@ def test_stuck_cards_keep_their_last_answers_at_one_thread_each_and_the_rest_is_
         assert devices[NIC] == before[NIC]
         assert devices[GPU].function.driver is devices[OTHER_NIC].function.driver is None
         eventually(lambda: busy_threads() <= threads)
-        eventually(lambda: helper_threads() <= 1 + 2 + len(files))  # its own, and the idle connections'
+        eventually(lambda: helper_threads() <= 1 + 2 + len(files))  # main thread, 2 idle connections
 
         # As after a restart: the card is listed, and what is known of it is marked as incomplete.
         first = observer_of(host).observe()
@@ -94,7 +94,7 @@ def test_a_part_that_waits_for_a_busy_one_is_not_stuck():
     assert outer.gather({"outer": lambda: inner.one("inner", busy, None)}, deadline=0.5) == {"outer": "done"}
 
 
-def test_a_card_that_does_not_even_say_what_it_is_is_unreadable_and_hides_no_other(host):
+def test_a_card_whose_vendor_file_blocks_is_unreadable_and_hides_no_other(host):
     host.add_gpu(GPU)
     with blocked(host, f"{host.add_nic(NIC)}/vendor"):
         facts = observer_of(host).observe()
@@ -178,7 +178,7 @@ def test_any_other_event_has_the_whole_host_read(host, cause):
 
 
 @pytest.mark.parametrize("unknown", [NotRead(), Unreadable(), Unsupported()])
-def test_no_unknown_passes_for_true_or_false(unknown):
+def test_testing_an_unknown_value_for_truth_raises(unknown):
     with pytest.raises(TypeError, match="neither true nor false"):
         bool(unknown)
 

@@ -19,7 +19,7 @@ def files(host, config=""):
 
 
 def libraries(host, config=""):
-    """By the name that a container's loader sees."""
+    """The libraries, by the name that a container's loader sees."""
     return {
         path.removeprefix("/usr/lib64/"): (file.host_path, file.lasting)
         for path, file in files(host, config).items()
@@ -248,7 +248,7 @@ def test_a_bad_file_costs_only_itself_and_is_named(host, path, damage, cause):
 
 def test_a_directory_that_cannot_be_listed_is_named(host, monkeypatch):
     def listdir(path, real=os.listdir):
-        if path.endswith("icd.d"):  # no mode would stop root
+        if path.endswith("icd.d"):  # faked, because chmod would not stop root
             raise PermissionError
         return real(path)
 

@@ -61,7 +61,7 @@ def test_a_profile_is_named_for_its_share_of_the_card(profile, slices, mebibytes
 
 
 def configuration_space(records):
-    """A capability for MSI, and then the hypervisor's."""
+    """PCI configuration space with an MSI capability, then the hypervisor's vendor-specific one."""
     config = bytearray(0xB0)
     config[0x06], config[0x34], config[0x68:0x6A] = 0x10, 0x68, b"\x05\xb0"
     return bytes(config + bytes([0x09, 0, 5 + len(records)]) + b"VF" + records).ljust(256, b"\0")

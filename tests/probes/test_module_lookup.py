@@ -108,7 +108,7 @@ def test_a_rule_that_only_a_shell_understands_is_left_to_modprobe_and_named(cold
         "logger `modprobe -i nvidia`",
     ],
 )
-def test_a_helper_that_is_loaded_does_not_pass_for_the_module(cold, command):
+def test_a_loaded_helper_is_not_mistaken_for_the_module(cold, command):
     cold.load("ipmi_devintf", "nvidia_384")
     cold.write(RULES, f"install nvidia {command}")
     state = cold.decide().state

@@ -45,7 +45,7 @@ class Machine:
         return child
 
     def show(self, child):
-        """A copy, because no link leads out of a host root."""
+        """Copies the child's /proc entry into the host root. A symlink could not lead out of the root."""
         real = Path(f"/proc/{child.pid}")
         for source in (real, *real.glob("task/*")):
             (copy := self.proc / source.relative_to("/proc")).joinpath("fd").mkdir(parents=True)

@@ -17,7 +17,7 @@ def found(host):
 
 
 @pytest.mark.parametrize("driver", [None, "mlx5_core"])
-def test_one_without_its_link_is_no_card(host, parent, driver):
+def test_a_virtual_function_without_its_link_is_not_a_card(host, parent, driver):
     function = host.function("0000:04:00.2", "15b3:101e", "020700", above=PORT, driver=driver)
     assert found(host) == {"0000:04:00.0": True}
     host.link(f"{function}/physfn", parent)

@@ -17,7 +17,7 @@ def _status(code):
 class ApiServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.errors = []  # the status codes of the next answers; 200 is a proxy's page
+        self.errors = []  # the status codes of the next answers; 200 sends HTML, as a proxy might
         self.down = False
         self._changed = threading.Condition()
         self._version = 1

@@ -1,4 +1,4 @@
-"""Holds what the agent says against the model, and against itself. Each check yields its objections."""
+"""Compares the agent's outputs with the model and with each other. Each check yields its violations."""
 
 from tests.soak.faults.cards import Block, BlockCounter, GarbleIdentity, Unbind, Unload, Unplug
 from tests.soak.faults.cluster import ApiOutage, RestartKubelet

@@ -4,7 +4,7 @@ import yaml
 
 from tests.soak.host import write
 
-# The agent's own waits are short here, so that a check need not sit them out.
+# The agent's own waits are short here, so that checks finish quickly.
 _ALWAYS = {
     "health": {"quietSeconds": 1},
     "metrics": {"intervalSeconds": 1, "timeoutSeconds": 3},
@@ -13,7 +13,7 @@ _ALWAYS = {
 
 
 class ConfigFile:
-    """Each revision names a feature file of its own, so that it shows when the agent has applied it."""
+    """Each revision names a new feature file, whose appearance shows that the agent has applied it."""
 
     def __init__(self, directory):
         self.path = directory / "config.yaml"
@@ -35,11 +35,11 @@ class ConfigFile:
         self._write()
 
     def spoil(self, content):
-        """In place, as `generator > config.yaml` does. Edits wait until `mend`."""
+        """Overwrites the file in place, as `generator > config.yaml` does. Edits wait until `restore`."""
         self._spoilt = True
         self.path.write_bytes(content)
 
-    def mend(self):
+    def restore(self):
         self._spoilt = False
         self._write()
 

@@ -67,7 +67,7 @@ class Daemon:
         wait_until(lambda: ["the agent has not started"] * (self.get("/readyz") is None))
 
     def get(self, path):
-        """None unless it answers 200."""
+        """The response's body, or None unless the agent answers 200."""
         self.check_alive()
         connection = HTTPConnection("127.0.0.1", _PORT, timeout=10)
         with suppress(OSError, HTTPException), closing(connection):

@@ -1,4 +1,4 @@
-"""Whether the agent and its children use more each time that all faults are over."""
+"""Detects leaks: compares what the agent and its children use each time that no fault is active."""
 
 from tests.soak import processes
 
@@ -17,7 +17,7 @@ def _usage():
 
 
 class Growth:
-    """Against the first rest, which comes before any fault."""
+    """The baseline is the usage at the first `rest` step, before any fault."""
 
     def __init__(self):
         self.first = self.last = {}

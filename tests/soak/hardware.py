@@ -68,7 +68,7 @@ class Card:
 
     @property
     def id(self):
-        """As the kubelet is to know it. A GPU's is the UUID that the stand-in NVML gives it."""
+        """The device id that the kubelet should get. A GPU's is the UUID that the stand-in NVML gives it."""
         return f"GPU-1ab00000-0000-4000-8000-{self.bus:012x}" if self.vendor is NVIDIA else self.address
 
 

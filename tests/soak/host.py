@@ -50,7 +50,7 @@ def mount(*arguments):
 
 
 def write(path, content):
-    """Atomically, because the agent may be reading."""
+    """Writes atomically, because the agent may be reading."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}~")
     draft.write_bytes(content if isinstance(content, bytes) else f"{content}\n".encode())
@@ -114,12 +114,12 @@ class Host:
             announce("add" if loaded else "remove", f"/module/{module}", "module")
 
     def garble_modules(self, garbage):
-        """None puts the right list back."""
+        """With None, restores the real module list."""
         self._list_modules(garbage)
         announce("change", "/module/nvidia", "module")
 
     def garble(self, card, name, garbage):
-        """None puts the right content back."""
+        """With None, restores the file's real content."""
         self._garbage[card, name] = garbage
         if name == "information":
             self._write_information(card)
@@ -130,7 +130,7 @@ class Host:
     def block(self, card, name):
         fifo = self._sys / f"fifo-{next(self._serials)}"
         self._blocked[card, name] = BlockedFile(self._directory(card) / name, fifo)
-        self.announce(card)  # or the agent would come to it only at its next full scan
+        self.announce(card)  # or the agent would read the file only at its next full scan
 
     def unblock(self, card, name):
         write(self._directory(card) / name, _attributes(card)[name])
@@ -138,7 +138,7 @@ class Host:
         self.wake_readers()
 
     def wake_readers(self):
-        """Call it often: a reader can have found the FIFO, and not yet begun to wait."""
+        """Call this repeatedly: a reader may have looked up the FIFO and not yet blocked on it."""
         for file in self._released:
             file.wake_readers()
 
@@ -180,7 +180,7 @@ class Host:
             self._bound.remove(card)
             for name in {name.partition("/")[0] for name in files}:
                 shutil.rmtree(directory / name)
-            # Kept, or the file system might give its inode to the next link.
+            # Move the link instead of deleting it, or the file system might reuse its inode.
             self._old_links[card] = (directory / "driver").rename(self._sys / f"link-{next(self._serials)}")
         self._write_information(card)
         self.announce(card, "bind" if bound else "unbind")
@@ -224,7 +224,7 @@ class Host:
         subprocess.run(["cc", *options, "-o", path, _SOURCES / f"{library}.c"], check=True)
 
     def _mount_sysfs(self):
-        """A root is live when its `sys` is a sysfs. So that is one, with our files over its directories."""
+        """A root is live only if its `sys` is a sysfs, so mount one and bind our directories over it."""
         sysfs = self.root / "sys"
         sysfs.mkdir()
         mount("--read-only", "--types", "sysfs", "sysfs", sysfs)

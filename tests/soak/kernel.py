@@ -36,7 +36,7 @@ class KernelLog:
         self._pipe = None
 
     def attach(self):
-        """Call it before a new reader starts."""
+        """Creates a fresh FIFO with the old records. Call this before a new reader starts."""
         self._path.unlink(missing_ok=True)
         os.mkfifo(self._path)
         self._pipe = os.open(self._path, os.O_RDWR)
@@ -68,15 +68,15 @@ class KernelLog:
 
 
 class BlockedFile:
-    """A FIFO without a writer in the file's place. A lease would do too, but the kernel breaks it in 45 s."""
+    """Replaces a file with a FIFO, so that reads block. The kernel would break a file lease after 45 s."""
 
     def __init__(self, path, fifo):
-        self._fifo = fifo  # its second name, which stays when the file is put back
+        self._fifo = fifo  # a hard link, which stays when the file is put back
         os.mkfifo(fifo)
         os.link(fifo, draft := path.with_name("blocked"))
         draft.replace(path)
 
     def wake_readers(self):
-        """They read nothing."""
-        with suppress(OSError):  # there is none
+        """Unblocks the readers, which get end of file."""
+        with suppress(OSError):  # no reader is waiting
             os.close(os.open(self._fifo, os.O_WRONLY | os.O_NONBLOCK))

@@ -1,4 +1,4 @@
-"""A kubelet's side of the device-plugin API. It reads messages by field number, not by the agent's table."""
+"""A kubelet's side of the device-plugin API. It decodes by field number, without the agent's schema."""
 
 import threading
 from collections import deque
@@ -44,7 +44,7 @@ class Kubelet:
     def __init__(self, root):
         self.root = root
         self.directory = root / "device-plugins"
-        self.lists = deque()  # each that has arrived, with its resource
+        self.lists = deque()  # (resource, devices) for each ListAndWatch message
         self._plugins = {}
         self._servers = []
 

@@ -57,7 +57,7 @@ class HostProcess:
 
 
 def soak(options, shares):
-    """Whether it passed. `shares` are the faults of each host. A host stops at its first failure."""
+    """True if all hosts passed. `shares` is host -> fault count. A host stops at its first failure."""
     print(f"seed {options.seed}")
     began = reported = time.monotonic()
     with ExitStack() as stack:

@@ -10,7 +10,7 @@ from tests.soak.faults.kills import LibraryFault
 from tests.soak.faults.log_lines import FatalLine, Line, TransientLine
 from tests.soak.hardware import vendors_of
 
-# These withdraw a card for as long as they last, whatever restarts meanwhile.
+# These faults withdraw a card for as long as they last, even across restarts.
 _FIRM = Unplug, Unbind, Unload, FatalLine, Exclude
 
 
@@ -20,10 +20,10 @@ class Model:
         self.vendors = vendors_of(cards)
         self.lines = Counter()  # by card and code
         self._active = []
-        self._in_force = []  # the same, but with the edits of the last good configuration
+        self._in_force = []  # as `_active`, but with the edits of the last good configuration
         self._ended = []  # since the last check
-        self._confirmed = []  # a check has shown that the agent knows of them
-        self._recovering = set()  # cards, from a transient fault
+        self._confirmed = []  # faults that a check has shown the agent to know of
+        self._recovering = set()  # cards that are recovering from a transient fault
         self._disturbed = set()  # vendors whose wait flag may be up
 
     def begin(self, fault):
@@ -42,7 +42,7 @@ class Model:
         self._follow_config()
 
     def checked(self):
-        # Of a fault that went and came again, the check may have seen the first.
+        # If a fault ended and began again, the check may have seen only its first occurrence.
         went = {fault.subject for fault in self._ended}
         self._confirmed = [
             fault
@@ -64,14 +64,14 @@ class Model:
         return _of_card(self.has((*_FIRM, Block)), card)
 
     def barred(self, card):
-        """Those for which it must not be on offer even for a moment."""
+        """The faults for which the card must not be on offer even for a moment."""
         return _of_card(self._confirmed, card)
 
     def is_sound(self, card):
-        """Whether it must be on offer. A card that is not, with nothing against it, may be either."""
+        """Whether the card must be on offer. If False and `against` is empty, either is allowed."""
         if self.against(card) or self.has((GarbleIdentity, BlockCounter), card=card):
             return False
-        # It returns from a transient fault only after a passing check.
+        # After a transient fault a card returns only once a health check passes.
         return not (card in self._recovering and self.has((LibraryFault, BlockCounter), vendor=card.vendor))
 
     def resource(self, vendor):
@@ -83,7 +83,7 @@ class Model:
         return [card.id]
 
     def labels(self):
-        """Those of the agent's own that the faults decide. None is a label that must be absent."""
+        """The accelnode.io labels that the faults determine. None means that a label must be absent."""
         return {
             f"accelnode.io/{vendor}.{key}": value
             for vendor in self.vendors
@@ -91,7 +91,7 @@ class Model:
         }
 
     def _labels_of(self, vendor):
-        if self.has(GarbleIdentity, vendor=vendor):  # they stay as they are while a card cannot be told
+        if self.has(GarbleIdentity, vendor=vendor):  # labels freeze while a card is unidentified
             return {}
         present = [card for card in self.cards if card.vendor is vendor and not self.has(Unplug, card=card)]
         counted = [card for card in present if not self.has(Exclude, card=card)]
@@ -103,13 +103,14 @@ class Model:
         labels["count"] = str(len(counted))
         if self.has(Unload, vendor=vendor) or any(self.has(Unbind, card=card) for card in counted):
             labels["wait"] = "true"
-        # A card that does not answer raises no flag, but one that is up stays up for it.
+        # A card that does not answer never raises the wait flag, but keeps a raised flag up.
         elif not (vendor in self._disturbed and self.has(Block, vendor=vendor)):
             labels["wait"] = "false"
         return labels
 
     def _disturbs(self, fault):
-        if isinstance(fault, (GarbleModules, FullDisk)):  # a full disk can lose the news that it came down
+        # On a full disk the agent may fail to store that a wait flag came down.
+        if isinstance(fault, (GarbleModules, FullDisk)):
             return set(self.vendors)
         return {fault.vendor} if isinstance(fault, (Unplug, Unbind, Unload, GarbleIdentity)) else set()
 

@@ -1,4 +1,4 @@
-"""From a seed to a host's cards and steps. It never looks at the agent, so a seed always gives the same."""
+"""Derives a host's cards and steps from a seed alone, never from the agent, so runs can be replayed."""
 
 from random import Random
 from typing import NamedTuple
@@ -15,19 +15,19 @@ _PAUSES = (0, 0, 0, 0.002, 0.01, 0.03, 0.1)  # so that faults land in every part
 class Step(NamedTuple):
     action: str  # begin, end, check, or rest: a check when no fault is left
     fault: object = None
-    pause: float = 0.0  # after it
+    pause: float = 0.0  # seconds to sleep after the step
 
     def __str__(self):
         return f"{self.action} {self.fault or ''}".strip()
 
 
 class Plan:
-    """A plan of fewer faults is the beginning of one of more, up to its last whole round."""
+    """For the same seed, a shorter plan is a prefix of a longer plan, up to its last whole round."""
 
     def __init__(self, seed, host, without=()):
         self._random = Random(f"{seed}/{host}")
         self.cards = draw_cards(self._random)
-        # A new process starts afresh, which would hide a leak. So every other host keeps its first.
+        # A restart would hide a leak, so odd-numbered hosts never kill their agent.
         without = {*without, KillAgent.name} if host % 2 else without
         self._kinds = [kind for kind in KINDS if kind.name not in without]
         self._unused = list(self._kinds)

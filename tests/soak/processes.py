@@ -17,7 +17,7 @@ class Process:
 
 
 def others():
-    """All but this one, which as the first of the namespace inherits every orphan."""
+    """Every process except this one, which is PID 1 and so inherits every orphan."""
     found = []
     for directory in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):  # it has ended

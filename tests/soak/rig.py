@@ -1,4 +1,4 @@
-"""One agent with everything around it."""
+"""One agent with its fake host, disks, configuration, kubelet and API server."""
 
 import fcntl
 import json
@@ -32,7 +32,7 @@ class Disk:
 
 
 class Rig:
-    """For the first process of new mount, network and PID namespaces. It all ends with that process."""
+    """Must run as PID 1 of new mount, network and PID namespaces, so nothing outlives that process."""
 
     def __init__(self, directory, cards, log):
         assert os.getpid() == 1

@@ -64,7 +64,7 @@ class Run:
         print(time.strftime("%T"), text, file=self._steps)
 
     def _watch(self):
-        """Between any two steps, and at each poll."""
+        """Checks what must hold at all times. Runs between any two steps, and at each poll."""
         self._rig.daemon.check_alive()
         self._rig.host.wake_readers()
         while self._rig.kubelet.lists:
@@ -98,7 +98,7 @@ class Run:
         done = self._rig.daemon.command(command, "--output", "json")
         if not done.stdout:
             return [f"`accelnode {command}` gives no report: {done.stderr}"]
-        # The status can move on while the command starts, as when a label's grace ends.
+        # The status can move on while the command starts, as when a label's grace period ends.
         statuses = self._status, json.loads(self._rig.daemon.get("/status") or "null") or self._status
         return min(
             (list(checks.of_command(command, json.loads(done.stdout), each)) for each in statuses), key=len

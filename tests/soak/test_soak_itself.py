@@ -40,7 +40,7 @@ def python(*arguments, **environment):
     return subprocess.run(command, cwd=REPOSITORY, env=environment, check=True, stdout=subprocess.PIPE).stdout
 
 
-def test_it_shares_no_code_with_the_agent():
+def test_the_soak_shares_no_code_with_the_agent():
     program = "import sys, tests.soak.run; print(*{name.partition('.')[0] for name in sys.modules})"
     packages = set(python("-c", program).decode().split())
     assert "tests" in packages

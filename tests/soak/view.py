@@ -1,4 +1,4 @@
-"""Everything that the agent says at one moment, to each who asks."""
+"""The agent's outputs at one moment: status, metrics, device lists, Node and files."""
 
 import json
 from dataclasses import dataclass

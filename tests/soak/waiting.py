@@ -3,7 +3,7 @@
 import os
 import time
 
-# A limit for a busy machine, and no measurement. The longest back-off of the agent fits in twice.
+# A timeout for a busy machine, not a performance target. The agent's longest back-off fits in it twice.
 PATIENCE = float(os.environ.get("SOAK_PATIENCE", 120))
 
 
@@ -12,7 +12,7 @@ class SoakError(Exception):
 
 
 def wait_until(objections):
-    """Polls until `objections()` gives none, and returns the last that it gave."""
+    """Polls until `objections()` is empty. Returns its last non-empty result, if there was one."""
     began, last = time.monotonic(), []
     while found := list(objections()):
         last, waited = found, time.monotonic() - began

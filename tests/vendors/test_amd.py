@@ -104,7 +104,7 @@ def test_ordinary_parts_get_nothing(host, ids, class_code):
         ("66a1", "038000", ""),
         ("740c", "038000", ""),
         ("74b5", "120000", ""),
-        ("7fff", "120000", ""),  # one that is yet to come
+        ("7fff", "120000", ""),  # a future model's id
         ("744c", "030000", "vendors: {amd: {include: ['744c']}}"),
     ],
 )
@@ -156,7 +156,7 @@ def test_the_operators_blacklist_is_waited_out(host, file):
         ("amd.com_vnic.sock", False),
     ],
 )
-def test_it_yields_to_amds_plugin_of_gpus_and_not_to_that_of_nics(host, socket, yields):
+def test_the_agent_yields_to_amds_gpu_plugin_and_not_to_its_nic_plugin(host, socket, yields):
     add_instinct(host)
     counted = {"amd.com/nic": frozenset({"0000:09:00.0"})}
     state = served(host, other_sockets=(f"/var/lib/kubelet/device-plugins/{socket}",), allocatable=counted)
@@ -184,7 +184,7 @@ def test_nothing_is_loaded_for_cards_that_the_operator_gives_to_guests(host, pur
     assert loads(host.decide()) == loaded
 
 
-def test_it_yields_its_labels_to_amds_labeller():
+def test_the_agent_yields_its_labels_to_amds_labeller():
     def owners(key):
         metadata = {"name": "n", "uid": "u", "resourceVersion": "1", "labels": {key: "AI"}}
         return families_with_owners(Node.from_json({"metadata": metadata}))
@@ -279,7 +279,7 @@ def test_mi210s_in_two_hives(host):
     for path in host.root.glob("sys/devices/*/*/numa_node"):
         path.write_text("0\n")  # so that only the hive tells them apart
     state = served(host, MIXED)
-    assert set(usable(state)[GPU]) == one | two  # without a mode the name stays
+    assert set(usable(state)[GPU]) == one | two  # no partition mode, so still amd.com/gpu
     assert nodes(answer(state, GPU, "0000:03:00.0")) == {"kfd", "dri/card3", "dri/renderD130"}
     assert preferred(state, 4, without=buses("43")) == two
     assert preferred(state, 4, required=["0000:63:00.0"]) == one
@@ -370,7 +370,7 @@ def test_cards_that_differ_are_counted_in_the_labels(host):
 @pytest.mark.parametrize(
     ("version", "api", "client", "options", "route"),
     [
-        ("6.12.12", True, None, (), "builtin"),  # it registers when the first job starts
+        ("6.12.12", True, None, (), "builtin"),  # the client registers at the first job
         ("6.12.12", False, None, DMABUF, "dmabuf"),
         ("6.12.12", False, None, DMABUF[:1], "none"),
         (None, True, None, DMABUF, "dmabuf"),  # the kernel's own driver has no client

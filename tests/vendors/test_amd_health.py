@@ -59,7 +59,7 @@ def healthy(decision):
 
 @pytest.fixture
 def refuse(monkeypatch):
-    """Makes files fail as the driver's do, which a plain file cannot."""
+    """Maps a path to the errno that reading it gives, as in sysfs. A plain file cannot fail that way."""
     errors, contents = {}, HostRoot.contents
 
     def failing(self, paths, *limit):
@@ -90,7 +90,7 @@ def test_an_mi300_has_no_edge_sensor_and_no_average_power(host):
     assert (readings.checked, readings.errors, readings.faults) == (True, 0, {})
 
 
-def test_an_mi210_has_both(host, refuse):
+def test_an_mi210_has_an_edge_sensor_and_average_power(host, refuse):
     files = {"temp1_label": "edge", "temp1_input": 40000, "temp2_label": "junction", "temp2_input": 44000}
     files |= {"power1_input": "", "power1_average": 42_000_000}
     path = add_instinct(host, mode=None, **{f"hwmon/hwmon0/{name}": value for name, value in files.items()})

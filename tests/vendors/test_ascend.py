@@ -193,7 +193,7 @@ def test_a_container_gets_the_drivers_files(host):
 
 
 @pytest.mark.parametrize("socket", ["Ascend910.sock", "Ascend910-4c.sock", "Ascend910B2.sock"])
-def test_it_yields_to_huaweis_plugin_and_to_hamis(host, socket):
+def test_the_agent_yields_to_huaweis_plugin_and_to_hamis(host, socket):
     add_npus(host, TWO)
     (vendor,) = served(host, other_sockets=(f"/var/lib/kubelet/device-plugins/{socket}",)).vendors
     assert vendor.components["device-plugin"].reason == "other-plugin"

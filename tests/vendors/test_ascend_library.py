@@ -28,7 +28,7 @@ def builds(tmp_path_factory):
 
 
 class Dcmi:
-    """In this process. Each start lists the chips afresh."""
+    """Loads the stand-in library in the test's own process. Each start lists the chips afresh."""
 
     def __init__(self, builds):
         self.builds = builds
@@ -124,7 +124,7 @@ def test_half_of_a_duo_is_never_taken_for_all_of_it(dcmi):
         ("level=1", True, [], ["npu-minor"]),
     ],
 )
-def test_unsupported_failed_and_faulty_are_three_things(dcmi, trouble, checked, failed, faults):
+def test_unsupported_failed_and_faulty_are_told_apart(dcmi, trouble, checked, failed, faults):
     readings = dcmi.start(TWO).read(A, trouble)
     assert (readings.checked, list(readings.failures), list(readings.faults)) == (checked, failed, faults)
 

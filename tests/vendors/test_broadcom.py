@@ -26,7 +26,7 @@ def test_a_chip_without_roce_gets_nothing_even_when_asked(host):
     assert (state.vendors, state.steps, alarms(state)) == ((), (), [])
 
 
-def test_doctor_says_when_it_would_help(host):
+def test_doctor_says_when_enabling_the_vendor_would_help(host):
     host.add_gpu("0000:23:01.0")
     add_broadcom(host)
     state = served(host)

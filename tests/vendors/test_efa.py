@@ -14,7 +14,7 @@ from tests.support.platforms import alarms, in_vm, inbox_stack
 EFA = "vpc.amazonaws.com/efa"
 
 
-def test_it_is_loaded_without_the_modules_that_it_cannot_use(host):
+def test_efa_is_loaded_without_the_modules_that_it_cannot_use(host):
     add_efa(host, ready=False)
     host.install("ib_umad", "rdma_ucm", "efa_nv_peermem")
     assert to_load(host) == ["efa", "ib_uverbs"]
@@ -36,7 +36,7 @@ def test_a_pod_gets_whole_adapters_under_the_ids_of_aws_plugin(host):
     assert [each.rdma_devices for each in claimable if each.offered] == [("rdmap16s27",), ("rdmap32s27",)]
 
 
-def test_it_is_left_to_aws_plugin(host):
+def test_the_agent_yields_to_aws_plugin(host):
     add_efa(host)
     assert offer_of(served(host, other_sockets=("/d/aws-efa-device-plugin.sock",)), EFA).yielded
 
@@ -64,7 +64,7 @@ def test_an_instance_without_an_efa_gets_nothing(tmp_path):
         ({}, True, True),  # the kernel's own driver, by DMA-BUF
     ],
 )
-def test_its_own_file_is_the_proof_of_gpudirect(host, files, open_module, works):
+def test_the_adapters_p2p_or_gdr_file_shows_gpudirect(host, files, open_module, works):
     host.add_gpu("0000:10:1c.0")
     add_efa(host, **files)
     inbox_stack(host, open_module=open_module)

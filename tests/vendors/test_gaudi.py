@@ -43,7 +43,7 @@ def sampled(host):
 
 
 def through(hlml, host, *troubles):
-    """With the library of this machine's root, and the files of the made-up host."""
+    """Samples through the stand-in HLML, which is under the real root, with the made-up host's files."""
     vendor = host.observe().vendors[0]
     below = [
         replace(d, function=replace(d.function, path=f"{host.root}{d.function.path}")) for d in vendor.devices
@@ -97,11 +97,11 @@ def test_a_pod_gets_what_habanas_plugin_and_runtime_give(host, virtual):
 
 
 @pytest.mark.parametrize("socket", ["gaudi_habanalabs.sock", "gaudi.intel.com-reg.sock"])
-def test_it_is_left_to_intels_plugins(host, cards, socket):
+def test_the_agent_yields_to_intels_plugins(host, cards, socket):
     assert offer_of(served(host, other_sockets=(f"/d/{socket}",)), GAUDI).yielded
 
 
-def test_it_is_its_own_nic(host, cards):
+def test_a_gaudi_has_its_own_ports_and_is_paired_with_no_nic(host, cards):
     host.add_nic()
     state = served(host)
     assert ([path.pair for path in state.diagnosis.paths if path.pair], alarms(state)) == ([], [])
@@ -238,6 +238,6 @@ def test_any_content_of_its_files_is_survived(host, cards, content):
     assert not readings.is_all_clear
 
 
-def test_check_skips_it_and_says_why(host, cards):
+def test_check_skips_a_gaudi_and_says_why(host, cards):
     checks = run(plan_for(host)).values()
     assert [(each.result, "hl_qual" in each.evidence) for each in checks] == [("skipped", True)] * 2

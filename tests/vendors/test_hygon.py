@@ -32,7 +32,7 @@ def offered(host, mode="device-plugin"):
         ("/etc/dmi_mig_config/ci/dev1gi3ci0.conf", f"pci: {SECOND}\nid: 3\npci: {SECOND}\nid: 0"),
     ],
 )
-def test_it_is_not_offered_whole_until_they_are_gone(host, mode, path, text):
+def test_a_card_is_not_offered_whole_until_its_virtual_devices_are_gone(host, mode, path, text):
     assert offered(host, mode) == [FIRST, SECOND]
     host.write(path, text)
     assert offered(host, mode) == [FIRST]
@@ -40,7 +40,7 @@ def test_it_is_not_offered_whole_until_they_are_gone(host, mode, path, text):
     assert offered(host, mode) == [FIRST, SECOND]
 
 
-def test_it_says_why_and_is_no_fault_and_the_other_cards_keep_their_numbers(host):
+def test_a_split_card_is_skipped_without_a_fault_and_other_cards_keep_their_numbers(host):
     host.write("/etc/vdev/vdev0.conf", VDEV.format(FIRST))
     state = served(host)
     verdict = state.vendors[0].devices[0].verdict
@@ -51,14 +51,14 @@ def test_it_says_why_and_is_no_fault_and_the_other_cards_keep_their_numbers(host
     assert [device.names for device in state.specs["hygon"].devices] == [("1", SECOND)]
 
 
-def test_a_file_that_names_no_card_could_be_of_any_but_a_directory_is_of_none(host):
+def test_a_vdev_file_that_names_no_card_withdraws_all_and_a_directory_withdraws_none(host):
     host.write("/etc/vdev/vdev0.conf/left-by-docker")
     assert offered(host) == [FIRST, SECOND]
     host.write("/etc/vdev/vdev1.conf", "cu_count: 16")
     assert offered(host) == []
 
 
-def test_slurm_and_a_check_keep_off_it_too_and_a_host_with_no_other_says_why(host):
+def test_the_plugin_slurm_and_check_say_why_they_skip_split_cards(host):
     for number, address in enumerate((FIRST, SECOND)):
         host.write(f"/etc/vdev/vdev{number}.conf", VDEV.format(address))
     state = served(host)

@@ -150,7 +150,7 @@ def test_any_text_is_read_or_refused(text):
         (H100, {"1g.10gb": 8}, "it has room for 7 x 1g.10gb, not 8"),
         (H100, {"1g.10gb+me": 2}, "it has room for 1 x 1g.10gb.me, not 2"),
         (H100, {"4g.40gb": 1, "2g.20gb": 2}, "takes 8 compute slices, and it has 7"),
-        (H100, {"3g.40gb": 2, "1g.10gb": 1}, "its memory has no place"),  # seven slices, but nine eighths
+        (H100, {"3g.40gb": 2, "1g.10gb": 1}, "its memory has no place"),  # 7 slices, but 9/8 of the memory
         (A30, {"2g.12gb": 2, "1g.6gb": 1}, "takes 5 compute slices, and it has 4"),
     ],
 )
@@ -213,14 +213,14 @@ def test_a_driver_that_lists_no_profile_with_mig_off_is_planned_for_all_the_same
     assert set(Gpus(host, old, "-DDRIVER=525").ask().survey.profiles) == set(gpus.ask().survey.profiles)
 
 
-def test_each_refusal_of_the_driver_is_told_with_what_the_card_has_now(gpus):
+def test_each_refusal_of_the_driver_is_reported_with_the_cards_present_layout(gpus):
     def outcome(wanted, trouble):
         answer = gpus.ask(wanted, trouble)
         return answer.trouble, str(answer.survey), answer.message.partition(":")[0]
 
     small = Layout(True, {"1g.10gb": 7})
     assert outcome(small, "mig-needs-reset")[:2] == ("needs-reboot", "MIG off (on after a reboot)")
-    assert outcome(OFF, "mig-needs-reset") == (None, "MIG off", "")  # which calls that off
+    assert outcome(OFF, "mig-needs-reset") == (None, "MIG off", "")  # cancels the pending mode
     mig.set_layout(gpus.file, GPU, "3g.40gb")
     assert outcome(small, "mig-busy") == ("in-use", "1 x 3g.40gb", "removing its instances")
     assert outcome(small, "CreateComputeInstance=999") == (

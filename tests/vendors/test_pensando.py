@@ -70,7 +70,7 @@ def test_a_services_card_gets_nothing_unless_it_is_included(host, board):
 
 
 @pytest.mark.parametrize(("socket", "yielded"), [("amd.com_nic.sock", True), ("amd.com_gpu", False)])
-def test_it_is_left_to_amds_network_plugin_alone(host, socket, yielded):
+def test_the_agent_yields_to_amds_nic_plugin_and_not_to_its_gpu_plugin(host, socket, yielded):
     add_pensando(host)
     assert offer_of(served(host, other_sockets=(f"/r/{socket}",)), NIC).yielded == yielded
 
@@ -115,7 +115,7 @@ def test_its_counters_have_the_names_of_a_real_card(host):
         ("FW stopped 0x0", "FW running 0x1"),
     ],
 )
-def test_it_is_withdrawn_until_its_firmware_is_back(host, trouble, recovery):
+def test_a_nic_is_withdrawn_until_its_firmware_is_back(host, trouble, recovery):
     add_pensando(host, FIRST)
     add_pensando(host, SECOND, 1)
     log(host, f"ionic {FIRST}: {trouble}", f"ionic {SECOND} ens1np0: Link up - 400 Gbps")

@@ -1,4 +1,4 @@
-"""Every kind of fault. Each does something to the rig; what must then hold is the model's to say."""
+"""Every kind of fault. A fault only acts on the rig. model.py says what must hold afterwards."""
 
 from tests.soak.faults import cards, cluster, disks, edits, kills, log_lines
 from tests.soak.faults.base import KINDS

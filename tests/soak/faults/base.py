@@ -1,4 +1,4 @@
-"""What every kind of fault has."""
+"""The base classes and the registry of faults."""
 
 import re
 from dataclasses import dataclass, fields
@@ -10,8 +10,8 @@ KINDS = []
 def kind(*, weight, lasts=0.0, after_check=False):
     """Registers a kind of fault.
 
-    `weight` is how often it comes, and `lasts` the chance that it is still there at the next check.
-    One that comes `after_check` needs an agent that has caught up, and gets a check of its own.
+    `weight` is its relative frequency, and `lasts` the chance that it is still active at the next check.
+    An `after_check` fault needs an agent that has caught up, so it runs alone between two checks.
     """
 
     def register(cls):
@@ -38,14 +38,14 @@ class Fault:
 
     @property
     def subject(self):
-        """No two faults with one subject are there at a time."""
+        """Two faults with the same subject are never active together."""
         return self
 
     def may_begin(self, active):
         return True
 
     def may_end(self, recent):
-        """`recent` faults are there now, or have been since the last check."""
+        """`recent` has the faults that have been active at any time since the last check."""
         return True
 
     def begin(self, rig):
@@ -70,7 +70,7 @@ class CardFault(Fault):
 
 
 def among(faults, kinds, **attributes):
-    """Those of some kinds that have these attributes."""
+    """The faults that are instances of `kinds` and have these attribute values."""
     return [
         fault
         for fault in faults

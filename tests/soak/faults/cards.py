@@ -26,7 +26,7 @@ class Unbind(CardFault):
 
 @kind(weight=6, lasts=0.2)
 class Unload(Fault):
-    """The host has no modprobe, so the agent's tries fail until the driver comes back."""
+    """The host has no modprobe, so the agent's loads fail until the fault ends."""
 
     vendor: object
 
@@ -50,7 +50,7 @@ class EventStorm(CardFault):
 
 @kind(weight=6, lasts=0.4)
 class Block(CardFault):
-    """A file that takes the device's lock, as through a reset."""
+    """Blocks reads of a sysfs file that needs the device's lock, as a reset does."""
 
     file: str
 
@@ -67,7 +67,7 @@ class Block(CardFault):
 
 @kind(weight=2, lasts=0.5)
 class BlockCounter(CardFault):
-    """A file that is read only for the metrics."""
+    """Blocks reads of a file that only the metrics use."""
 
     def begin(self, rig):
         rig.host.block(self.card, "aer_dev_correctable")
@@ -90,7 +90,7 @@ class _Garble(CardFault):
 
 @kind(weight=18, lasts=0.3)
 class GarbleDetail(_Garble):
-    """A file that a card can serve without."""
+    """Garbles a file that the agent does not need in order to offer the card."""
 
     file: str
     garbage: bytes

@@ -24,7 +24,7 @@ class FullDisk(Fault):
 
 @kind(weight=4)
 class HoldOnFullDisk(Fault):
-    """A command may say that it has done something only if that is stored."""
+    """`accelnode hold` may report success only if the hold was stored."""
 
     reason: str
 
@@ -48,7 +48,7 @@ class HoldOnFullDisk(Fault):
 
 @kind(weight=2, after_check=True)
 class DeleteState(Fault):
-    """On a quiet host, where nothing else makes the agent write it."""
+    """Deletes state.json on a quiet host, where no other change would make the agent rewrite it."""
 
     card: object
 

@@ -5,7 +5,7 @@ from tests.soak.hardware import MELLANOX, vendors_of
 
 
 class Edit(Fault):
-    """`change` makes it in its vendor's section."""
+    """A subclass's `change` applies the edit to its vendor's section of the configuration."""
 
     def begin(self, rig):
         rig.config.add(self)
@@ -70,7 +70,7 @@ class SpoilConfig(Fault):
         rig.config.spoil(self.content)
 
     def end(self, rig):
-        rig.config.mend()
+        rig.config.restore()
 
 
 @kind(weight=2, lasts=0.2, after_check=True)

@@ -40,7 +40,7 @@ class CrashWorker(LibraryFault):
 
 @kind(weight=4)
 class KillChild(Fault):
-    """Any child of the agent, as the OOM killer might."""
+    """Kills any one child of the agent, as the OOM killer might."""
 
     which: int
 
@@ -56,7 +56,7 @@ class KillChild(Fault):
 
 @kind(weight=7)
 class KillAgent(Fault):
-    """Other faults come while it is away, and while its successor starts."""
+    """Other faults can begin while the agent is down, and while the next agent starts."""
 
     def may_begin(self, active):
         return not among(active, SpoilConfig)  # a new agent may have no last good configuration

@@ -40,7 +40,7 @@ class FatalLine(Line):
     codes = "xid-79", "xid-48", "aer-fatal"
 
     def may_end(self, recent):
-        """`clear-fault` needs an agent that can store it, and would forget a card that is missing."""
+        """`clear-fault` needs a running agent and disk space, and would forget a card that is missing."""
         return not among(recent, (FullDisk, KillAgent)) and not among(
             recent, (Unplug, GarbleIdentity), card=self.card
         )
@@ -65,7 +65,7 @@ class HarmlessLine(Line):
 
 @kind(weight=3)
 class QuotedLine(CardFault):
-    """A fatal line inside another, as a process's name can put it there."""
+    """A fatal message quoted inside a harmless line, as a process's name could cause."""
 
     def begin(self, rig):
         rig.host.log.write(f"audit: comm={_line(self.card, 'xid-79')}")

@@ -22,7 +22,7 @@ class Function:
     ids: str
     class_code: int
     port: int = ENDPOINT
-    buses: tuple = ()  # a bridge's first and last
+    buses: tuple = ()  # a bridge's secondary and subordinate bus numbers
     vpd: bytes = b""
     redirect: bool = False  # ACS
     generation: int = 5  # as trained
@@ -39,7 +39,7 @@ class Function:
         space[0x0E] = 0x80 | bool(self.buses)
         if self.buses:
             space[0x18:0x1B] = int(self.address[5:7], 16), *self.buses
-            space[0x1C] = space[0x20] = space[0x24] = 0xF0  # windows that end before they begin
+            space[0x1C] = space[0x20] = space[0x24] = 0xF0  # base above limit disables a window
         if self.subsystem:
             struct.pack_into("<HH", space, 0x2C, vendor, self.subsystem)
         space[0x34] = 0x40
@@ -59,7 +59,7 @@ class Function:
         return bytes(space)
 
     def virtual_functions(self):
-        """A scan passes over them. The kernel adds them when it is told to through `sriov_numvfs`."""
+        """A bus scan skips these, since they have no ids. Writing `sriov_numvfs` adds them."""
         for number in range(FIRST_VF, FIRST_VF + self.total_vfs):
             yield Function(f"{self.address[:-1]}{number}", NO_IDS, self.class_code)
 
@@ -107,7 +107,7 @@ SPARES = {
 # For NVIDIA's own driver, in a guest whose command line reserves this memory.
 A100 = Function("0001:00:01.0", "10de:20b0", 0x030200, memory=0x60000000, subsystem=0x134F)  # SXM4, 40 GB
 BESIDE_A100 = Function("0001:00:02.0", "15b3:1021", 0x020700)
-GA100_REGISTERS = {0x0: 0x170000A1, 0xA00: 0x170A1000}  # the chip's ids. All others are zero.
+GA100_REGISTERS = {0x0: 0x170000A1, 0xA00: 0x170A1000}  # the chip's ids; other registers are zero
 
 
 def identify(card):

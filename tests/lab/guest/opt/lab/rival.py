@@ -1,4 +1,4 @@
-"""`rival.py RESOURCE NODE...`: another plugin, with a socket name and device ids that give nothing away."""
+"""`rival.py RESOURCE NODE...`: another device plugin, whose socket name and ids name no vendor or card."""
 
 import asyncio
 import sys

@@ -1,8 +1,8 @@
-"""Kills the agent once at each step of a reload: when its work is done and the journal does not say so.
+"""Kills the agent once at each step of a reload: after the step's work, before the journal records it.
 
 Python imports this file from PYTHONPATH. The hook runs inside the agent, before the new journal is renamed
-into place. A watcher outside can come too late: inotify reports a file's last close, which is a child's
-if the agent starts modprobe while it writes.
+into place. An outside watcher could be too late: inotify reports only a file's last close, and a modprobe
+that the agent forks during the write keeps the file open.
 """
 
 import json
