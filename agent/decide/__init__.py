@@ -1,1 +1,1 @@
-"""Facts, configuration and memory in; node state and actions out. Nothing here touches the world."""
+"""Turns facts, configuration and memory into the node state and actions. Nothing here does any I/O."""

@@ -35,7 +35,7 @@ Action = Load | RepairNodes | CheckFirmware | Unload
 
 
 def possible_actions(vendor: VendorFacts, steps: Sequence[Step], policy: Policy) -> list[Action]:
-    """Most urgent first. One module at a time, so that each load is decided on fresh facts."""
+    """The vendor's possible actions, most urgent first. Each loads at most one module, on fresh facts."""
     for step in steps:
         if step.blocked_by and step.verdict.state == "waiting":
             return [Unload(vendor.name, step.blocked_by)]

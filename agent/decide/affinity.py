@@ -1,4 +1,4 @@
-"""How well each two cards of a vendor are connected, worked out ahead of the kubelet's question."""
+"""Scores the connection between each pair of a vendor's cards, ready for GetPreferredAllocation."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from itertools import combinations
 from agent.persistence.memory import Card
 from probes.topology import Distance, Place, Topology, distance
 
-# Any direct link beats any PCIe path, and the chips of one board belong together whatever else they have.
+# Weights: any direct link beats any PCIe path, and being on the same board beats both.
 _PCIE = {Distance.PIX: 50, Distance.PXB: 40, Distance.PHB: 30, Distance.NODE: 20, Distance.SYS: 10}
 _LINK = 100
 _BOARD = 10_000
 
 
 def links_between(one: str, other: str, cards: Mapping[str, Card]) -> int:
-    """Direct ones, on which the cards at both addresses agree. A link to a switch is none."""
+    """The number of direct links that both cards report. Links to a switch do not count."""
 
     def seen_by(own: str, peer: str) -> int:
         ours, theirs = (cards[address].traits if address in cards else {} for address in (own, peer))

@@ -1,4 +1,4 @@
-"""Whether the kubelet had better not start yet."""
+"""Whether the kubelet's start should be delayed after a reboot."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from agent.state import KubeletFacts, NodeState
 
 
 def pods_await_devices(state: NodeState, kubelet: KubeletFacts | None) -> bool:
-    """True while a device that a pod had before the reboot is on its way, as when its firmware starts.
+    """Whether a device that a pod had before the reboot is still coming up, as when its firmware starts.
 
     The kubelet rejects that pod for good unless the device is healthy in the first list.
     """

@@ -1,6 +1,6 @@
 """Card identities that outlive driver reloads and reboots.
 
-The kubelet books devices by id, so a second id for a busy card would book it twice.
+The kubelet tracks devices by id, so a new id for a card in use would let a second pod get that card.
 """
 
 from __future__ import annotations
@@ -24,13 +24,16 @@ from probes.readings import Readings
 from probes.vendors.labeller import labeller_of
 
 _KEPT_TRAITS = (*LABELLED_TRAITS, "uuid", "peers", "board", "partitions", "firmware")
-_OF_A_SHAPE = "partition."  # the traits partition.<shape>.<attribute>
+_OF_A_SHAPE = "partition."  # prefix of the traits partition.<shape>.<attribute>
 
 
 def await_identity(
     vendor: VendorFacts, state: VendorState, memory: Memory, config: Config, *, sampling: bool
 ) -> VendorState:
-    """A driver may not know a card's UUID until something has opened the card, as its library is about to."""
+    """Makes ready cards wait until they are identified, and skips those excluded by a remembered UUID.
+
+    A driver may not know a card's UUID until something, such as the vendor's library, has opened the card.
+    """
     devices = []
     for each in state.devices:
         address, verdict = str(each.device.address), each.verdict
@@ -51,7 +54,10 @@ def await_identity(
 
 
 def _awaits_library(vendor: VendorFacts, device: Device, memory: Memory) -> bool:
-    """It may give the card's id or its number. What it said of the number holds for one binding."""
+    """Whether the vendor's library has yet to report the card's id or minor number.
+
+    A reported minor is valid only until the driver binds to the card again.
+    """
     resource, card = vendor.profile.resource, memory.cards.get(str(device.address))
     if not (vendor.library and ((resource and resource.id) or "minor" in vendor.profile.attributes)):
         return False
@@ -59,7 +65,7 @@ def _awaits_library(vendor: VendorFacts, device: Device, memory: Memory) -> bool
 
 
 def forget_unmatched(memory: Memory, facts: HostFacts, config: Config, profiles: Sequence[Profile]) -> Memory:
-    """Cards that the configuration no longer asks for have not gone missing."""
+    """Forgets the cards that the configuration no longer selects, so that they are not reported missing."""
     unsought = {profile.name for profile in profiles if not is_sought(profile, config.vendors)}
     unmatched = memory.boot.seen & facts.other_functions
     cards = {at: c for at, c in memory.cards.items() if at not in unmatched and c.vendor not in unsought}
@@ -73,7 +79,7 @@ def remember_cards(
     profiles: Sequence[Profile] = (),
     booked: Container[str] = (),
 ) -> Memory:
-    """`booked` are the ids that pods hold."""
+    """Records each card's identity and traits. `booked` are the device ids that pods hold."""
     by_name = {profile.name: profile for profile in profiles}
     cards, seen = dict(memory.cards), set(memory.boot.seen)
     by_uuid = {card.uuid: address for address, card in memory.cards.items() if card.uuid}
@@ -120,7 +126,7 @@ def remember_cards(
 def _remembered_traits(
     before: Mapping[str, str], read: Mapping[str, str], profile: Profile | None
 ) -> dict[str, str]:
-    """A new list of partitions replaces all that was known of the old ones' shapes."""
+    """Merges newly read traits into the stored ones. A new partition list replaces all per-shape traits."""
     labeller = labeller_of(profile) if profile else None
     names = (*_KEPT_TRAITS, *(labeller.TRAITS if labeller else ()))
     traits = {**before, **{name: read[name] for name in names if name in read}}
@@ -133,7 +139,10 @@ def _remembered_traits(
 def _with_attributes(
     before: Mapping[str, str], profile: Profile, device: Device, readings: Readings | None
 ) -> dict[str, str]:
-    """One that nothing gives any more is dropped, but not for a source of readings that is only silent."""
+    """Updates the profile's attributes among a card's traits.
+
+    An attribute that no source reports any more is dropped, but only once every source has answered.
+    """
     all_heard = not device.pending and (readings.checked if readings else not profile.telemetry.source)
     kept = {name: value for name, value in before.items() if not (all_heard and name in profile.attributes)}
     read = {
@@ -148,7 +157,7 @@ def _with_attributes(
 def _with_ids(
     profile: Profile, vendor: VendorState, cards: Mapping[str, Card], booked: Container[str]
 ) -> dict[str, Card]:
-    """For the usable cards whose ids are not simply their first."""
+    """Assigns ids to the usable cards that have an id template or several units. Returns those cards."""
     templated = profile.resource is not None and profile.resource.id is not None
     usable = (each.device for each in vendor.devices if each.verdict.state == "ready")
     pairs = [
@@ -168,12 +177,15 @@ def _with_ids(
 
 
 def _replace_absent(cards: dict[str, Card], before: Memory, devices: list[Device]) -> None:
-    """In a VM, cards can come back at other addresses: any card after a reboot, and a NIC at any time."""
+    """For each new card, forgets one absent card of the same kind, which is taken to have moved.
+
+    In a VM, cards can come back at other addresses: any card after a reboot, and a NIC at any time.
+    """
     present = {str(device.address) for device in devices}
     for device in devices:
         if str(device.address) in cards and str(device.address) not in before.cards:
             absent = cards.keys() - present - (set() if device.role == "nic" else before.boot.seen)
-            # A network port that comes back is not the fabric card that has gone.
+            # Compare roles too: a returning VM network port must not replace a missing fabric NIC.
             kind = device.vendor, remembered_role(cards[str(device.address)])
             alike = (at for at in absent if (cards[at].vendor, remembered_role(cards[at])) == kind)
             if replaced := sorted(alike):

@@ -28,7 +28,7 @@ def device_name(vendor: str, address: str) -> str:
 
 
 def instance_name(card: str, part: Partition) -> str:
-    """`card` is its GPU's own name."""
+    """The DRA device name of a MIG instance. `card` is the DRA device name of its GPU."""
     return f"{card}-{part.key[len(card) + 1 - _NAME_BYTES :]}"
 
 
@@ -40,7 +40,10 @@ def is_of(name: str, vendor: str, address: str) -> bool:
 def claimable(
     state: VendorState, memory: Memory, topology: Topology, profile: Profile | None = None
 ) -> Iterator[Claimable]:
-    """Every device, healthy or not, since a claim may hold it. Nothing is offered yet."""
+    """Yields the vendor's DRA devices, none marked as offered yet.
+
+    Unhealthy devices are included, since a claim may hold them.
+    """
     on_bus = {str(each.device.address): each for each in state.devices}
     for address, card in sorted(memory.cards.items()):
         each = on_bus.get(address)
@@ -59,7 +62,7 @@ def claimable(
         }
         lost = sorted(holders.keys() - {device.name for device in devices})
         if lost:
-            # Its container still has the card's nodes, and through them whatever now stands in that place.
+            # That claim's container keeps the card's device nodes, and so can reach the new partitions.
             claim = holders[lost[0]]
             why = f"the claim {claim.namespace}/{claim.name} still holds {lost[0]}, of an earlier layout"
             devices = [d if d.name in holders else replace(d, trouble=d.trouble or why) for d in devices]
@@ -71,7 +74,7 @@ def claimable(
 
 
 def is_lost(device: Claimable) -> bool:
-    """It no longer exists, and is listed only because a claim holds it."""
+    """Whether the device no longer exists, and is listed only because a claim holds it."""
     return not device.cdi_name
 
 
@@ -83,9 +86,9 @@ def _units(
     topology: Topology,
     profile: Profile | None,
 ) -> Iterator[Claimable]:
-    """A card's chips or partitions, or else the card itself. `each` is None once it has left the bus."""
+    """A card's chips or partitions, or else the card itself. `each` is None if the card has left the bus."""
     ids, memory_size = unit_ids(card) or [card.id or address], card.traits.get("memory", "")
-    shares = len(ids) if "shape" in card.traits else 1  # partitions divide it, and each chip has its own
+    shares = len(ids) if "shape" in card.traits else 1  # partitions split the memory; chips have their own
     for number, unit_id in enumerate(ids):
         name = device_name(state.name, address) + f"-{number}" * bool(number)
         device = Claimable(name, address, f"accelnode.io/{state.name}={unit_id}", None)
@@ -107,7 +110,7 @@ def _units(
 
 
 def _instance(whole: Claimable, card: Card, part: Partition) -> Claimable:
-    """A MIG instance. The kubelet replays its CDI name when a container restarts, so that is its key too."""
+    """A MIG instance. Its CDI name uses the stable key: the kubelet replays it when a container restarts."""
     parent = whole.attributes.get("uuid") or card.uuid or card.traits.get("uuid")
     own = {"profile": part.shape, "uuid": part.uuid, **({"parentUUID": parent} if parent else {})}
     memory_size = card.traits.get(f"partition.{part.shape}.memory", "")
@@ -122,7 +125,10 @@ def _instance(whole: Claimable, card: Card, part: Partition) -> Claimable:
 
 
 def _templates(profile: Profile | None) -> tuple[Mapping[str, str], Mapping[str, str]]:
-    """Claims are delivered by CDI, so without the variables that ask the vendor's runtime for devices."""
+    """The profile's `env` and `partial_env` templates for claims.
+
+    Claims are delivered by CDI, so variables that ask the vendor's runtime for devices are left out.
+    """
     if profile is None or profile.resource is None:
         return {}, {}
     idle = profile.container.runtime.idle_env if profile.container.runtime else {}
@@ -152,7 +158,7 @@ def _attributes(
         f"{_STANDARD}pcieRoot": place.route.root if place else None,
         f"{_STANDARD}numaNode": place.numa_node if place else None,
         "pcieSwitch": place.switches[-1] if place and place.switches else None,
-        # A NIC's address names its pair, so a claim needs only to ask for equal values.
+        # An accelerator and its NIC both carry the NIC's address, so a claim can match on this value.
         "pair": str(nic.address) if nic else None,
         **own,
     }
@@ -164,10 +170,11 @@ def _attributes(
 
 
 def with_verdicts(state: VendorState, diagnosis: Diagnosis) -> VendorState:
+    """Adds the `gpudirect` attribute to the vendor's DRA devices."""
     verdicts = {str(path.accelerator.address): path.verdict for path in diagnosis.paths}
     devices = (
         replace(each, attributes={**each.attributes, "gpudirect": verdicts[each.address]})
-        if each.address in verdicts and "profile" not in each.attributes  # the verdict is on a whole card
+        if each.address in verdicts and "profile" not in each.attributes  # not for MIG instances
         else each
         for each in state.claimable
     )
@@ -179,7 +186,7 @@ def claims_of(vendor: str, memory: Memory) -> list[Claim]:
 
 
 def claims_on(vendor: str, cards: Collection[str], memory: Memory) -> list[Claim]:
-    """The prepared claims that have any part of the cards at these addresses, also of an earlier layout."""
+    """The prepared claims that hold any part of these cards, including partitions of an earlier layout."""
     return [
         claim
         for claim in memory.claims.values()
@@ -190,7 +197,7 @@ def claims_on(vendor: str, cards: Collection[str], memory: Memory) -> list[Claim
 def objection(
     claim: Claim, others: Mapping[str, Claim], devices: Mapping[str, Claimable], *, known: bool
 ) -> str | None:
-    """Why a claim cannot be prepared now. One that is `known` keeps its devices through a change of mode."""
+    """Why a claim cannot be prepared now, or None. A `known` claim keeps its devices if the mode changes."""
     for name in claim.devices:
         if (device := devices.get(name)) is None:
             return f"{name} is not offered to claims on this node"
@@ -205,7 +212,10 @@ def objection(
 
 
 def claim_spec(claims: Mapping[str, Claim], vendors: Sequence[VendorState]) -> CdiSpec | None:
-    """Each claim's environment. It names the devices of all the pod's claims, as only one value can win."""
+    """The CDI spec that sets each claim's environment variables.
+
+    Each claim lists the devices of all its pod's claims, since a container gets one value per variable.
+    """
     by_pod: dict[str, set[str]] = defaultdict(set)
     for claim in claims.values():
         for pod in claim.pods:

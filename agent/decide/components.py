@@ -1,4 +1,4 @@
-"""Each vendor's driver and peer memory, from the plan and the check of each device."""
+"""Judges each vendor's `driver`, `peermem`, `fabric`, `metrics` and `reload` components."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def judge_vendor(
     for device in vendor.devices:
         verdict = silent_card(facts, device, verify_device(vendor, device, firmware))
         devices.append(DeviceState(device, stack if stack and device.managed else verdict))
-    # A card that stops answering costs a driver that was ready nothing, so no wait flag rises for it.
+    # A ready driver stays ready when one card stops answering, so that no wait flag is raised.
     was_ready = (last := boot.reported.get(f"{vendor.name}.driver")) is not None and last.state == "ready"
     answering = [each for each in devices if not (was_ready and each.verdict.reason == NOT_ANSWERING)]
     components: dict[Component, Verdict] = {"driver": stack or _all_devices(answering)}
@@ -69,17 +69,17 @@ def judge_vendor(
         components["peermem"] = peermem
     states = {card: each.traits.get("fabric") for card, each in (sample.devices if sample else {}).items()}
     pending = [card for card, state in states.items() if state == "pending"]
-    # With no switch on the bus only the library tells of a fabric, and its silence changes nothing.
+    # With no switch on the bus, only the library reports a fabric. Without a reading, keep `joined`.
     last = boot.reported.get(f"{vendor.name}.fabric")
     joined = "joined" in states.values() or (last is not None and last.reason == "joined")
     unseen = ready("joined", "its cards have joined the fabric") if joined else None
     if fabric := verify_fabric(vendor, facts.kernel, boot.modules, pending) or unseen:
-        # A reload stops the fabric's service. If that does not come back, the reload fails and this ends.
+        # A reload stops the fabric service. If it does not come back, the reload fails, ending this wait.
         if not fabric.done and is_reloading(memory, vendor.name) and not (last and last.state == "failed"):
             fabric = _until_reloaded(fabric)
         components["fabric"] = left_alone(vendor, policy) or fabric
     if stack and stack.reason == NOT_ANSWERING:
-        # Its last answer is in what was reported, so that a restart moves no wait flag.
+        # The driver does not answer. Keep the reported verdicts, so an agent restart changes no wait flag.
         components = {name: boot.reported.get(f"{vendor.name}.{name}", stack) for name in components}
     gpudirect = offered_route(facts, vendor, components["peermem"]) if has_accelerator else None
     return VendorState(
@@ -88,14 +88,14 @@ def judge_vendor(
 
 
 def is_reloading(memory: Memory, vendor: str) -> bool:
-    """A reload has taken the vendor's driver out of service, and has not given up on bringing it back."""
+    """Whether a reload has taken the vendor's driver out of service and is still trying to bring it back."""
     if (reload := memory.reload) is None or reload.stranded:
         return False
     return reload.vendor == vendor and reload.between("withdraw", "verify")
 
 
 def _until_reloaded(verdict: Verdict) -> Verdict:
-    """The same message, with no remedy, and with the reason that makes no Event and no warning."""
+    """The verdict's message under the reason `reloading`, which causes no Event and no warning."""
     return waiting("reloading", verdict.message)
 
 
@@ -106,14 +106,14 @@ def _verdict(facts: HostFacts, step: Step) -> Verdict:
 
 
 def _awaits_optional(facts: HostFacts, steps: Sequence[Step], history: History) -> Verdict | None:
-    """Only for its first try, so that the first pods get its device nodes too."""
+    """Waits for the first attempt to load each optional module, so the first pods get its device nodes."""
     due = (step for step in steps if step.part == "optional" and step.load and facts.live)
     return next((step.verdict for step in due if step.module not in history), None)
 
 
 def _all_devices(devices: Sequence[DeviceState]) -> Verdict:
     checked = [each.verdict for each in devices if each.verdict.state != "skipped"]
-    # Not knowing the names of a card's nodes keeps it from pods, but is no fault of its driver.
+    # `nodes-unknown` withholds the card from pods, but is not a driver failure.
     troubles = [verdict for verdict in checked if not verdict.done and verdict.reason != "nodes-unknown"]
     troubles.sort(key=lambda verdict: verdict.state != "failed")
     if not troubles:
@@ -144,7 +144,10 @@ def _peermem(facts: HostFacts, vendor: VendorFacts, steps: Sequence[Step], polic
 def offered_route(
     facts: HostFacts, vendor: VendorFacts, peermem: Verdict, nic: Device | None = None
 ) -> GpuDirect | None:
-    """What the loaded modules offer through this NIC, or any. The diagnosis adds what is on the way."""
+    """The GPUDirect route that the loaded modules offer through `nic`, or through any NIC.
+
+    Obstacles on the PCIe path are not considered here: the diagnosis adds them.
+    """
     if not vendor.cards or not has_route(vendor):
         return None
     stacks = [each for each in ([facts.vendor_of(nic)] if nic else facts.rdma_vendors) if each.loaded]
@@ -152,7 +155,7 @@ def offered_route(
         return "none"
     if route := peer_route(facts, vendor, nic):
         return route
-    # Not while peer memory is on its way: the label would change twice.
+    # Do not report DMA-BUF while peer memory is still loading, or the label would change twice.
     awaited = peermem.state == "waiting" and any(map(uses_peer_api, stacks))
     return "dmabuf" if vendor.driver.dmabuf and not awaited else "none"
 
@@ -182,7 +185,7 @@ def no_readings(vendor: str, config: Config, policy: Policy) -> Verdict | None:
 
 
 def judge_reload(state: VendorState, memory: Memory) -> VendorState:
-    """Adds the `reload` component, and tells the Node the same."""
+    """Adds the `reload` component, and the Node annotation that reports the reload's status."""
     reload, outcome = memory.reload, memory.outcomes.get(state.name)
     if reload and reload.vendor == state.name and not reload.failure:
         verdict = waiting("reloading", f"{reload.step}: {reload.progress}".removesuffix(": "))

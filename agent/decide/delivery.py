@@ -38,7 +38,7 @@ def cdi_spec(vendor: VendorFacts, cards: Mapping[str, Card]) -> CdiSpec | None:
 
 
 def cdi_hooks(vendor: VendorFacts) -> tuple[CdiHook, ...]:
-    """None unless they are wanted, and of a release without a known escape."""
+    """The vendor's CDI hooks. Empty unless they are enabled and their release has no known escape bug."""
     hooks, program, version = vendor.profile.container.hooks, vendor.hook_program, vendor.driver.version
     if not (hooks and program and version) or _release(program.version or "") < _release(hooks.oldest):
         return ()
@@ -48,14 +48,14 @@ def cdi_hooks(vendor: VendorFacts) -> tuple[CdiHook, ...]:
 
 
 def _release(version: str) -> tuple[list[int], bool]:
-    """A release candidate, such as 1.17.8-rc.1, comes before its release."""
+    """A sort key for versions, in which a release candidate such as 1.17.8-rc.1 precedes its release."""
     numbers, *candidate = re.split("[-~]", version, maxsplit=1)
     return [int(number) for number in re.findall("[0-9]+", numbers)], not candidate
 
 
 def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[CdiDevice]:
-    # An excluded card keeps its number, so that excluding it gives no container another card. So does a
-    # display card.
+    # Excluded cards and display cards keep their index, so that excluding a card does not make an index
+    # refer to a different card.
     roles, usable = {card.role for card in vendor.cards}, vendor.cards
     numbered = [
         d for d in vendor.devices if d.role == "display" or (d.role in roles and (d.managed or d.excluded))
@@ -64,7 +64,7 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
         nodes = tuple(node.path for node in device.nodes if node.usable)
         card = cards.get(str(device.address), Card(vendor.name))
         if nodes and device in usable and not device.virtual and _complete(device.nodes):
-            # Where a profile knows the numbers, a container asks by those, as the maker's tools do.
+            # If the profile knows the minor numbers, use them as names, as the vendor's tools do.
             by_minor = "minor" in vendor.profile.attributes and len(device.minors) == max(
                 len(device.units), 1
             )
@@ -83,7 +83,7 @@ def _cdi_devices(vendor: VendorFacts, cards: Mapping[str, Card]) -> Iterator[Cdi
 
 
 def _with_unique_names(devices: Sequence[CdiDevice], cards: Mapping[str, Card]) -> tuple[CdiDevice, ...]:
-    """A runtime refuses a whole spec for one name that is given twice. An id beats another card's index."""
+    """Drops duplicate names, for which a runtime rejects the whole spec. An id wins over an index."""
     counts = Counter(name for device in devices for name in device.names) + Counter(["all"])
     if max(counts.values()) == 1:
         return tuple(devices)
@@ -104,12 +104,15 @@ def _with_unique_names(devices: Sequence[CdiDevice], cards: Mapping[str, Card]) 
 
 
 def _complete(nodes: Iterable[DeviceNode]) -> bool:
-    """A container had better not start than start without a node that it needs."""
+    """Whether all required device nodes are usable. A container should not start without one."""
     return all(node.usable or not node.required for node in nodes)
 
 
 def by_mounts(vendor: VendorFacts) -> tuple[tuple[Mount, ...], dict[str, str]]:
-    """The kubelet replays its answer after a reboot, perhaps under another driver version."""
+    """The mounts and variables for delivery without CDI, limited to paths that survive a driver upgrade.
+
+    The kubelet replays the Allocate response after a reboot, perhaps under another driver version.
+    """
     return _files(vendor, lasting_only=True)
 
 
@@ -127,7 +130,7 @@ def _files(
     return (*(Mount(*pair) for pair in vendor.mounts), *mounts), env
 
 
-@lru_cache(maxsize=16)  # hundreds of them, and the same in every decision
+@lru_cache(maxsize=16)  # there are hundreds of files, and they are the same in every decision
 def _mounts(
     files: tuple[DriverFile, ...], taken: tuple[str, ...], lasting_only: bool
 ) -> tuple[tuple[Mount, ...], frozenset[str]]:
@@ -141,13 +144,16 @@ def _mounts(
 
 
 def _idle_env(vendor: VendorFacts) -> Mapping[str, str]:
-    """A pod may still run under the vendor's runtime, which would trip over files that are already there."""
+    """Variables that tell the vendor's runtime to inject nothing.
+
+    A pod may still run under that runtime, which would conflict with the files that we deliver.
+    """
     runtime = vendor.profile.container.runtime
     return runtime.idle_env if runtime and vendor.has_runtime and vendor.files else {}
 
 
 def _channels_env(vendor: VendorFacts) -> dict[str, str]:
-    """Tells the vendor's runtime of the IMEX channels, as the vendor's plugin does."""
+    """The variable that lists the IMEX channels for the vendor's runtime, as the vendor's plugin sets it."""
     usable = [str(channel) for channel, node in vendor.imex_channels.items() if node.usable]
     names = module_of(vendor.name, "imex") if usable else None
     return {names.RUNTIME_VARIABLE: ",".join(usable)} if names else {}
@@ -180,10 +186,11 @@ class Delivery(Struct, frozen=True):
             return self.wanted
         if runs_by_default(vendor, self.runtime):
             return "runtime"
-        # A runtime without CDI ignores the request and starts the container, so doubt means mounts.
+        # A runtime without CDI silently starts the container without devices, so if unsure use mounts.
         return "cdi" if self.reads_our_specs and vendor.files else "mounts"
 
     def equip(self, offer: Offer, vendor: VendorFacts, spec: CdiSpec | None) -> Offer:
+        """Adds to the offer what its way of delivery needs: variables, mounts or a CDI kind."""
         way, runtime = self.way(vendor), vendor.profile.container.runtime
         if way == "runtime":
             env = {**offer.env, **(runtime.env if runtime else {}), **_channels_env(vendor)}

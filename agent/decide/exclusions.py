@@ -1,4 +1,4 @@
-"""`exclude` by a UUID that only the vendor's library knows, so that a scan cannot apply it."""
+"""Applies `exclude` entries that name a UUID known only to the vendor's library, which a scan cannot do."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def excludes_by_uuid(config: Config, vendor: str) -> bool:
 def with_exclusions(
     facts: HostFacts, config: Config, memory: Memory, samples: Mapping[str, Sample]
 ) -> HostFacts:
-    """An excluded card is not sampled again, so from then on its UUID is the remembered one."""
+    """Marks those cards as excluded. An excluded card is no longer sampled, so its stored UUID is used."""
 
     def library_uuid(device: Device) -> str:
         address, sample = str(device.address), samples.get(device.vendor)
@@ -34,7 +34,7 @@ def with_exclusions(
             return vendor
         names = set(config.vendor(vendor.name).exclude)
         devices = (
-            # While its driver may yet name the card, the library has to go on opening it.
+            # Until the identity is final the driver may still name the card, so the library keeps opening it.
             replace(d, excluded=True)
             if d.identity.final and not d.identity.uuid and library_uuid(d).lower() in names
             else d

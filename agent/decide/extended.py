@@ -1,4 +1,4 @@
-"""Extended resources in `dra` mode: which devices a pod gets that asks as it would of a device plugin.
+"""Extended resources in `dra` mode: the devices for pods that request a resource such as nvidia.com/gpu.
 
 Each such device has the resource's name as an attribute, and the chart has a DeviceClass for each name.
 """
@@ -20,12 +20,12 @@ from probes.facts import VendorFacts
 
 GATE = "DRAExtendedResource"
 GATES = (GATE, "AllAlpha", "AllBeta")
-_BETA = (1, 36)  # from then on it is on by default
+_BETA = (1, 36)  # the Kubernetes release from which the gate is on by default
 _VALUE_BYTES = 64
 
 
 def kubelet_serves(gates: Mapping[str, bool], version: str) -> bool:
-    """One that does not would start the pod all the same, without its devices."""
+    """Whether the kubelet supports DRA extended resources. If not, it starts pods without their devices."""
     release = tuple(map(int, re.findall("[0-9]{1,9}", version)[:2]))
     if release < _BETA:
         return gates.get(GATE, gates.get("AllAlpha", False))
@@ -46,6 +46,7 @@ def unshared_group(
 
 
 def with_resources(state: NodeState, config: Config) -> Iterator[Claimable]:
+    """Yields every DRA device, with a `resource` attribute if it can be requested by a resource name."""
     for facts, vendor in zip(state.facts.vendors, state.vendors, strict=False):
         offers = any(device.offered for device in vendor.claimable)
         group = unshared_group(facts, vendor, config, state.cards) if offers else None
@@ -57,11 +58,11 @@ def with_resources(state: NodeState, config: Config) -> Iterator[Claimable]:
 
 
 def _unit_of(device: Claimable) -> str:
-    """The id that the device plugin gives it."""
+    """The id that this DRA device would have under the device plugin."""
     is_instance = "profile" in device.attributes
     return str(device.attributes["uuid"]) if is_instance else device.cdi_name.partition("=")[2]
 
 
 def _attribute(resource: str) -> str:
-    """The chart shortens a long name in the same way."""
+    """The resource's name as an attribute value: hashed if too long, just as the chart does it."""
     return resource if len(resource) <= _VALUE_BYTES else hashlib.sha256(resource.encode()).hexdigest()

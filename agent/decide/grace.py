@@ -1,4 +1,4 @@
-"""Holds back bad news that usually passes within seconds, from the outputs where it would do harm."""
+"""Delays reporting brief problems in labels, the condition and Events, where flapping would do harm."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ class Grace:
         self._deadlines: list[float] = []
 
     def holds(self, name: str, seconds: float | None = None) -> bool:
-        """Whether `name` has been asked about for less than `seconds`, in every decision since the first."""
+        """Whether to keep delaying the problem `name`: true for `seconds`, by default the grace period.
+
+        The timer starts at the first call, and resets after any decision that makes no call for `name`.
+        """
         since = self._boot.setbacks.get(name, self._now)
         self._deadlines.append(since + (self._config.grace_seconds if seconds is None else seconds))
         held = self._now < self._deadlines[-1]
-        if held or seconds is not None:  # otherwise the news is published, and is not asked about again
+        if held or seconds is not None:  # otherwise the change is published now, and its timer can go
             self.since[name] = since
         return held
 
@@ -38,9 +41,10 @@ class Grace:
         reloading: Container[str] | None = None,
         certain: Container[str] = (),
     ) -> Labels:
-        """A reload or a shutdown raises its flags, `reloading`, at once. No other label is lost meanwhile.
+        """The labels to publish. A label that disappears or worsens keeps its value for the grace period.
 
-        Bad news for the keys in `certain` will not pass by itself.
+        Keys in `certain` change at once, since their problem will not pass by itself. In a reload or a
+        shutdown the wait flags in `reloading` rise at once, and no other label is lost until it ends.
         """
         published = self._boot.labels
         unknown = any(vendor.components["driver"].reason == "unknown" for vendor in vendors)
@@ -58,7 +62,7 @@ class Grace:
         return {family: keys for family, keys in wanted.items() if family not in off}
 
     def verdicts(self, current: Mapping[str, Verdict]) -> dict[str, Verdict]:
-        """As the condition and Events are to have them."""
+        """The verdicts for the condition and Events, keeping the old ones through a brief restart."""
         reported = dict(current)
         for name, before in self._boot.reported.items():
             if name not in current:
@@ -73,7 +77,7 @@ class Grace:
 
 
 def _after_restart(before: Verdict, verdict: Verdict) -> bool:
-    """Sampling and registering again after a restart, ours or a neighbour's, is no news."""
+    """Whether the verdict only reflects a restart of the agent, the kubelet or another plugin."""
     if verdict.reason == "starting":
         return before.state != "waiting"
     was_served = before.done and before.reason != "no-kubelet"
@@ -81,7 +85,7 @@ def _after_restart(before: Verdict, verdict: Verdict) -> bool:
 
 
 def _not_checked_yet(name: str, before: Verdict, current: Mapping[str, Verdict]) -> bool:
-    """A health that was unknown is no better for the check having begun again."""
+    """Whether an unknown health looks fine only because sampling has restarted and has no result yet."""
     vendor, _, component = name.partition(".")
     check = current.get(f"{vendor}.metrics")
     was_unknown = (component, before.reason) == ("health", "unknown")
@@ -102,5 +106,5 @@ def changes(before: Mapping[str, Verdict], after: Mapping[str, Verdict]) -> tupl
 
 
 def _gist(name: str, verdict: Verdict) -> object:
-    # A second card's fault changes only the message, and is news all the same.
+    # A second card's fault changes only the health message, and must still count as a change.
     return verdict.state, verdict.reason, name.endswith(".health") and verdict.message

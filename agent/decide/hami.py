@@ -1,4 +1,4 @@
-"""What to offer the kubelet, and to tell HAMi's scheduler, when that one divides the cards."""
+"""What to offer the kubelet, and what to register with HAMi's scheduler, when HAMi divides the cards."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def hami_group(
     memory: Memory,
 ) -> OfferGroup:
     cards = list(cards_of(state, memory))
-    # With a NUMA node, the kubelet's topology manager would choose a card, and not the one that HAMi chose.
+    # Report no NUMA node, or the kubelet's topology manager would pick a card other than HAMi's choice.
     units = [
         replace(whole, id=card.uuid or whole.id, healthy=whole.healthy and _is_known(card), numa_node=None)
         for card, _, whole in cards
@@ -66,7 +66,10 @@ def _is_known(card: Card) -> bool:
 def registration(
     offer: Offer, cards: Mapping[str, Card], config: HamiConfig, devices: Sequence[DeviceState] = ()
 ) -> dict[str, str]:
-    """While another plugin has the resource every card is unhealthy, so that the scheduler sends no pod."""
+    """The Node annotation that lists the cards for HAMi's scheduler.
+
+    While another plugin has the resource, every card is unhealthy, so that the scheduler sends no pod.
+    """
     numa = {str(each.device.address): each.device.function.numa_node for each in devices}
     shares = {device.card: device for device in offer.devices.values() if device.card}
     listed = [

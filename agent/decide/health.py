@@ -29,7 +29,7 @@ _PORT_PATIENCE = 300.0  # seconds from a boot or a reload, for a link to train a
 
 
 def severity_of(code: str, profile: Profile, config: Config) -> FaultSeverity:
-    """For a code whose line says no more."""
+    """The severity of a fault code, when there is no log line to refine it."""
     return severity_by(rule_for(profile, code), code, profile, config)
 
 
@@ -38,10 +38,11 @@ class Health(Struct, frozen=True):
     config: Config
     samples: Mapping[str, Sample]
     now: float
-    unsampled: Container[str] = ()  # vendors whose readings nobody wants
+    unsampled: Container[str] = ()  # vendors whose readings are disabled or opted out
     topology: Topology = Topology((), (), ())
 
     def record(self, memory: Memory, batch: LogBatch | None) -> Memory:
+        """Updates the stored faults from the kernel log, the port counters and the vendors' checks."""
         memory, excesses = self._note_ports(memory)
         faults = dict(memory.boot.faults)
         if incidents := (*(batch.incidents if batch else ()), *excesses):
@@ -64,7 +65,7 @@ class Health(Struct, frozen=True):
         return sample.devices.get(str(device.address)) if sample else None
 
     def _note_ports(self, memory: Memory) -> tuple[Memory, list[Incident]]:
-        """A port's counters are judged once it has been up."""
+        """Records which ports have been up, and returns an incident for each excess of errors on those."""
         worked, cabled, excesses = set(memory.boot.ports), set(memory.cabled), []
         counters: dict[str, dict[str, Tally]] = {}
         for card in (each for vendor in self.facts.vendors for each in vendor.cards if each.ports):
@@ -93,7 +94,7 @@ class Health(Struct, frozen=True):
         for incident in incidents:
             for key in concerned.by(incident):
                 if incident.vendor not in (None, vendors.get(key, incident.vendor)):
-                    continue  # two makers' drivers may have one name, and so the same lines
+                    continue  # two vendors' drivers may share a name, and so log the same lines
                 if key not in ledgers:
                     profile = profiles.get(vendors.get(key) or incident.vendor or "")
                     ledgers[key] = Ledger(memory.boot.faults.get(key, {}), profile, self.config)
@@ -101,7 +102,7 @@ class Health(Struct, frozen=True):
         return {key: ledger.codes for key, ledger in ledgers.items() if ledger.codes}
 
     def _below_par(self, memory: Memory) -> tuple[dict[str, int], dict[str, dict[str, str]]]:
-        """The most links that each card has had up; and by address and code, what is below par."""
+        """Returns the most links that each card has had up, and below-par evidence by address and code."""
         links, seen = dict(memory.boot.links), list(below_par.on_the_bus(self.topology))
         for vendor in (each for each in self.facts.vendors if each.name in self.samples):
             readings = self.samples[vendor.name].devices
@@ -116,7 +117,7 @@ class Health(Struct, frozen=True):
         return links, found
 
     def _has_answered(self, vendor: VendorFacts, device: Device) -> bool:
-        """Without any source, being bound and quiet is all the check that there can be."""
+        """Whether the vendor's health check has covered this device. True if it has no such check."""
         sample, readings = self.samples.get(vendor.name), self._readings(device)
         if vendor.name in self.unsampled or device.role not in ("accelerator", "nic"):
             return True
@@ -125,7 +126,7 @@ class Health(Struct, frozen=True):
         telemetry = vendor.profile.telemetry
         only_sysfs = telemetry.sysfs and telemetry.kind == "library" and vendor.library is None
         if sample.verdict.state != "skipped" and telemetry.kind in ("library", "tool") and not only_sysfs:
-            return readings is not None and "index" in readings.traits  # it could open this very card
+            return readings is not None and "index" in readings.traits  # the library opened this card
         return sample.verdict.done or readings is not None
 
     def _check(self, vendor: VendorFacts, device: Device, ledger: Ledger, found: Mapping[str, str]) -> None:
@@ -192,7 +193,7 @@ class Health(Struct, frozen=True):
         ), trouble
 
     def _is_unchecked(self, vendor: VendorFacts, device: Device) -> bool:
-        """Its check was tried, and failed to give an answer."""
+        """Whether the device's health check was tried and gave no answer."""
         sample, readings = self.samples.get(vendor.name), self._readings(device)
         if sample is None or device not in vendor.cards or not device.function.driver:
             return False
@@ -201,7 +202,11 @@ class Health(Struct, frozen=True):
         return sample.verdict.state == "failed" and not self._has_answered(vendor, device)
 
     def _unknown(self, devices: Sequence[DeviceState]) -> Verdict | None:
-        """Where no fault would hold up the condition and the startup taint, a doubt does not either."""
+        """The verdict for ready cards whose health could not be checked, if there are any.
+
+        Under `observeOnly` a fault does not hold up the condition and the startup taint, so neither does
+        this.
+        """
         cards = [str(d.device.address) for d in devices if d.healthy is None and d.verdict.state == "ready"]
         verdict = skipped if self.config.health.observe_only else waiting
         return verdict("unknown", f"the health of {', '.join(cards)} could not be checked") if cards else None
@@ -217,6 +222,7 @@ def _sound(devices: Sequence[DeviceState]) -> Verdict:
 
 
 def _behind(switch: Verdict, state: DeviceState) -> DeviceState:
+    """Withdraws an accelerator because a fabric switch has a fault."""
     if not state.device.managed:
         return state
     verdict = replace(switch, reason="switch-fault", message=f"its switch {switch.message}")
@@ -226,7 +232,7 @@ def _behind(switch: Verdict, state: DeviceState) -> DeviceState:
 def with_lost_ports(
     state: VendorState, findings: Sequence[Finding], facts: HostFacts, memory: Memory
 ) -> VendorState:
-    """A port that an accelerator needs, and that is down, holds up the `health` component."""
+    """Fails `health` if a port that an accelerator needs is down. After a boot or a reload it only waits."""
     lost = [each for each in findings if (each.code, each.severity) == ("rdma-port-down", "error")]
     own = {str(each.device.address) for each in state.devices} if lost else ()
     lost, health = [each for each in lost if each.device in own], state.components.get("health")
@@ -243,13 +249,13 @@ def with_lost_ports(
 
 
 def _just_reloaded(name: str, facts: HostFacts, memory: Memory) -> bool:
-    """A reload does not wait for the ports, so their links may still be training when it has ended."""
+    """Whether the driver was reloaded recently. A reload ends without waiting for the links to train."""
     if is_reloading(memory, name):
         return True
     if name not in memory.outcomes and not (memory.reload and memory.reload.vendor == name):
         return False
     modules = {module.name for vendor in facts.vendors if vendor.name == name for module in vendor.modules}
-    # A module that a driver container loaded has only the time of its removal.
+    # If a driver container loaded the module, only the time of its earlier removal is known.
     times = (past.loaded_at or past.gone_at for each, past in memory.boot.modules.items() if each in modules)
     since, uptime = max(filter(None, times), default=None), facts.kernel.uptime
     return since is not None and uptime is not None and uptime < since + _PORT_PATIENCE
@@ -279,7 +285,7 @@ def missing_cards(facts: HostFacts, config: Config, memory: Memory) -> dict[str,
 
 
 def clear_faults(memory: Memory, addresses: frozenset[str], missing: frozenset[str]) -> Memory:
-    """Counts stay. A `missing` card is forgotten, as if it had never been there."""
+    """Deactivates the cards' faults but keeps their counts. Cards in `missing` are forgotten entirely."""
     faults = {
         address: {code: replace(fault, active=False) for code, fault in codes.items()}
         if address in addresses

@@ -41,7 +41,7 @@ class _Index:
         self._lengths = {len(name) for name in self._by_name}
 
     def named_in(self, device_id: str) -> set[str]:
-        """Vendors' plugins decorate a UUID or an address: `<uuid>::2`, `<uuid>-7`."""
+        """The cards whose UUID or address occurs in the id. Plugins add suffixes: `<uuid>::2`, `<uuid>-7`."""
         text, found = device_id.lower(), set()
         for start in map(re.Match.start, _AFTER_NO_HEX.finditer(text)):
             for length in self._lengths:
@@ -57,7 +57,7 @@ class _Index:
 def held_under_other_ids(
     group: OfferGroup, state: VendorState, holdings: Sequence[Holding], cards: Mapping[str, Card]
 ) -> set[str]:
-    """The cards that pods hold under ids that the kubelet cannot tie to ours."""
+    """The cards that pods hold under ids other than ours, which the kubelet would therefore think free."""
     offers = {offer.resource: offer for offer in group.offers}
     offered = {device.card for offer in group.offers for device in offer.devices.values()}
     index = _Index((each.device for each in state.devices if str(each.device.address) in offered), cards)
@@ -70,12 +70,12 @@ def held_under_other_ids(
             if name not in offer.devices and not (offer.assigned and is_share(name))
         ]
         by_node = index.with_nodes(holding.nodes)
-        if not foreign and not offer.assigned:  # a reboot can give a pod's replayed node to another card
+        if not foreign and not offer.assigned:  # after a reboot, a pod's device node may be another card's
             held |= by_node - {offer.devices[name].card for name in holding.ids}
         if not foreign:
             continue
         named = [index.named_in(name) for name in foreign]
-        if not matches(holding.resource, group.resource.aliases):  # a name that an earlier configuration had
+        if not matches(holding.resource, group.resource.aliases):  # a resource of an earlier configuration
             held.update(*named)
         elif by_node:
             held |= by_node
@@ -92,7 +92,7 @@ def given_out(
     holdings: Sequence[Holding],
     cards: Mapping[str, Card],
 ) -> set[str]:
-    """The cards that pods hold as any of these `resources`. An id that cannot be traced could be any."""
+    """The cards that pods hold. An untraceable id of one of `resources` counts as holding every card."""
     index, held = _Index(devices, cards), set[str]()
     for holding in holdings:
         traced = index.with_nodes(holding.nodes).union(*map(index.named_in, holding.ids))
@@ -134,7 +134,7 @@ def with_owners(
         found = {offer.devices[name].card for name in holding.ids if name in offer.devices}
         return found.union(*(index.named_in(name) for name in holding.ids if name not in offer.devices))
 
-    # By its id from a device plugin and by its name in a claim: a partition's card and UUID.
+    # Maps a partition's device-plugin id, and its DRA name, to its card's address and its UUID.
     known = {
         name: (address, part.uuid)
         for each in state.devices

@@ -1,4 +1,4 @@
-"""The ids under which the kubelet knows a card and its chips or partitions, and what fills a template."""
+"""The kubelet's device ids for cards and their chips or partitions, and the variables for templates."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from probes.facts import Device, Unit
 from probes.profile import Resource
 from probes.shapes import DEVICE_ID
 
-UNITS = "units"  # the trait with their ids, which keeps them listed while the driver is away
+UNITS = "units"  # the trait that stores the units' ids, so that they stay listed while the driver is unloaded
 
 
 def variables_of(device: Device, card: Card, unit: Unit | None = None) -> dict[str, str]:
-    """What is unknown is left out."""
+    """The card's variables for id, environment and label templates. Unknown values are left out."""
     address, minor = str(device.address), unit.minor if unit else device.identity.minor
     values = {
         **card.traits,
         **device.attributes,
-        # The last resort: NVIDIA's runtime takes a PCI address in its legacy mode only.
+        # The address is a last resort: NVIDIA's runtime accepts one only in its legacy mode.
         "uuid": device.identity.uuid or card.uuid or card.traits.get("uuid", address),
         "address": address,
         "minor": "" if minor is None else str(minor),
@@ -32,7 +32,7 @@ def variables_of(device: Device, card: Card, unit: Unit | None = None) -> dict[s
 
 
 def on_host(vendor: VendorState) -> set[str]:
-    """The addresses of the cards that its driver has, also those that no pod may get."""
+    """The addresses of the vendor's cards, even those that no pod may get, except cards reserved for a VM."""
     cards = (each.device for each in vendor.devices if each.device.role in ("accelerator", "nic"))
     return {str(card.address) for card in cards if not card.reserved}
 
@@ -44,7 +44,7 @@ def unit_ids(card: Card) -> list[str]:
 def assign_ids(
     resource: Resource | None, usable: Iterable[tuple[Device, Card]], booked: Container[str] = ()
 ) -> Mapping[str, list[str]]:
-    """By address, an id for each unit, or one for the card. Where two would share one, neither gets it."""
+    """The ids by address: one for each unit, or one for the card. Cards whose ids clash use their address."""
     cards = {str(device.address): (device, card) for device, card in usable}
     wanted = {address: _ids(resource, *each, booked) for address, each in cards.items()}
     counts = Counter(name for names in wanted.values() for name in names)
@@ -56,7 +56,7 @@ def assign_ids(
 
 def _ids(resource: Resource | None, device: Device, card: Card, booked: Container[str]) -> list[str]:
     units = device.units or (None,)
-    # One that was made of a number names whichever card has that number now.
+    # An id made from the minor number is never reused, as another card may have that number now.
     by_number = resource is not None and "{minor}" in (resource.id or "")
     own = (not by_number and card.id) or device.identity.uuid or str(device.address)
     ids = []

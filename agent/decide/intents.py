@@ -25,18 +25,18 @@ OPERANDS = "accelnode.io/deploy.operands"
 _DEPLOY = "accelnode.io/deploy."
 _HOLD = "accelnode.io/hold"
 _TEXT_LENGTH = 256
-# A request that cannot be followed is stored under this and its key, with the cause. No real key has a colon.
+# An invalid request is stored under this prefix plus its key, with the cause. No real key has a colon.
 _REFUSED = "refused:"
 
 
 def remember_node(
     memory: Memory, profiles: Sequence[Profile], labels: Mapping[str, str], annotations: Mapping[str, str]
 ) -> Memory:
-    """Keeps what matters of the Node, for when the API server is away."""
+    """Stores the Node's relevant labels and annotations, for use while the API server is unreachable."""
     known = {
         key for profile in profiles for key in (*pausing_labels(profile.driver, labels), *profile.opt_outs)
     }
-    # Should the state file have been lost, the Node still says which token was acted on.
+    # If the state file was lost, the Node's status annotation still says which token was acted on.
     acted = {
         RELOAD + key.removeprefix(RELOAD_STATUS): value.partition(": ")[0]
         for key, value in annotations.items()
@@ -49,7 +49,7 @@ def remember_node(
     )
     kept = {key: value for key, value in labels.items() if key in known}
     for key, value in labels.items():
-        # Of two spellings, the one that opts out wins.
+        # If two keys differ only in case, the one that opts out wins.
         wanted = key.lower().startswith(_DEPLOY) and key not in bad_labels
         if wanted and kept.get(key.lower(), "").lower() != "false":
             kept[key.lower()] = value
@@ -70,17 +70,18 @@ def _refused(keys: Mapping[str, str], kind: Kind, vendors: tuple[str, ...]) -> d
 
 
 def refused_requests(memory: Memory) -> dict[str, str]:
-    """The Node's keys that look like requests and are none, each with the cause."""
+    """The Node's keys that look like requests but are invalid, each with the cause."""
     stored = memory.node_annotations.items()
     return {key.removeprefix(_REFUSED): cause for key, cause in stored if key.startswith(_REFUSED)}
 
 
 def stands_down(memory: Memory) -> bool:
+    """Whether the Node's label opts out of every vendor."""
     return (memory.node_labels or {}).get(OPERANDS, "").lower() == "false"
 
 
 def is_opted_out(profile: Profile, config: Config, memory: Memory) -> bool:
-    """Of everything. Unlike the policy, this also knows a vendor whose cards have all gone."""
+    """Whether a label opts the vendor out entirely. Unlike `Policy`, it works for a vendor without cards."""
     labels, keys = memory.node_labels or {}, _opt_out_keys(profile, config)
     return any(labels.get(key, "").lower() == "false" for key, operand in keys.items() if operand == "all")
 
@@ -138,7 +139,7 @@ def asked_holds(memory: Memory, wall: float) -> Iterator[ShownHold]:
 
 
 def with_hold(memory: Memory, vendor: str, hold: Hold | None) -> Memory:
-    """None releases. Releasing every vendor releases each one's own hold too."""
+    """Sets the vendor's hold, or with None releases it. Releasing `all` also releases each vendor's hold."""
     holds = {
         name: each
         for name, each in memory.holds.items()
@@ -154,7 +155,7 @@ def shown_holds(facts: HostFacts, policy: Policy, memory: Memory, wall: float) -
 
 
 def take_requests(facts: HostFacts, config: Config, policy: Policy, memory: Memory) -> Memory:
-    """Opens the journal for a new token or a new driver image, once nothing else is under way."""
+    """Starts a reload for a new token or driver image, unless a reload or layout change is under way."""
     images = {
         name: memory.driver_images.get(name) or config.vendor(name).driver_image or ""
         for name in policy.containerised
@@ -171,7 +172,7 @@ def take_requests(facts: HostFacts, config: Config, policy: Policy, memory: Memo
             f"image.{vendor.name}": images.get(vendor.name, image) != image and image,
         }
         for source, token in requests.items():
-            # An earlier release stored the token as the Node spelt it.
+            # A stored token may be in the Node's own spelling, without `safe_name` applied.
             if token and memory.tokens.get(source) not in (token, real_name(token)):
                 memory = replace(memory, tokens=memory.tokens | {source: token})
                 return open_journal(memory, vendor.name, token, config.maintenance, takes_turn=True)
@@ -191,7 +192,10 @@ def is_still_asked(reload: Reload, config: Config, memory: Memory) -> bool:
 def open_journal(
     memory: Memory, vendor: str, token: str, options: ReloadOptions, *, takes_turn: bool
 ) -> Memory:
-    """It inherits from a stranded reload what that one has yet to put back."""
+    """Starts a reload's journal, taking over the services and modules that a stranded one must restore.
+
+    With `takes_turn`, the reload waits for a Lease before it begins.
+    """
     choices = ReloadOptions(**{name: getattr(options, name) for name in ReloadOptions.__struct_fields__})
     before = memory.reload
     left = {"services": before.services, "modules": before.modules} if before else {}

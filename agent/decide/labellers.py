@@ -1,4 +1,4 @@
-"""Tells a vendor's labeller of its cards and their partitions."""
+"""Builds the input of a vendor's labeller: its cards and their partitions."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from probes.vendors.labeller import LabelledCard, LabelledHost, labeller_of
 def labelled_host(
     vendor: VendorFacts, products: Mapping[str, str | None], config: Config, cards: Mapping[str, Card]
 ) -> LabelledHost:
-    """`products` are by address."""
+    """`products` maps each card's address to its product name."""
     described, wanted = [], config.vendor(vendor.name)
     for device in vendor.cards:
         card = cards.get(address := str(device.address), Card(vendor.name))
-        # Without readings no partition will ever have a name, so the labels are those of the card.
+        # Without readings, partitions can never be named, so label the card as a whole.
         parts = partitions_of(device, card) if config.metrics.enabled or "partitions" in card.traits else None
         shapes = None if parts is None else tuple(part.shape for part in parts)
         described.append(LabelledCard(products[address], card.traits, shapes))
@@ -36,7 +36,7 @@ def labelled_host(
 
 
 def replicas_of(profile: Profile, config: Config, shape: str | None = None) -> int:
-    """Of the vendor's usual resource, or of the one that a `mixed` strategy gives a shape."""
+    """The replica count of the vendor's main resource, or of a shape's resource under `mixed`."""
     name = config.resource_name(profile) or ""
     if shape and profile.resource and (template := profile.resource.partition_name):
         name = f"{name.partition('/')[0]}/{template.format(shape=shape.replace('+', '.'))}"
@@ -45,7 +45,7 @@ def replicas_of(profile: Profile, config: Config, shape: str | None = None) -> i
 
 
 def partition_labels(facts: HostFacts, published: Labels) -> set[str]:
-    """The keys that describe partitions, of vendors whose driver is there to say which partitions exist."""
+    """The published label keys that describe partitions, for the vendors whose driver is up."""
     return {
         key
         for vendor in facts.vendors

@@ -28,7 +28,7 @@ _MODES = {"0302": "compute", "0300": "graphics"}
 
 
 def sanitise(text: str, limit: int = MAX_LENGTH) -> str:
-    """As GPU Feature Discovery does it: drop what a label cannot hold, and join the words with dashes."""
+    """A label value as GPU Feature Discovery makes it: invalid characters dropped, words joined by `-`."""
     words = re.sub(r"[^-A-Za-z0-9_. ]", "", text).split()
     return "-".join(words).strip("-_.")[:limit].rstrip("-_.")
 
@@ -76,7 +76,7 @@ def _overlaid(labels: Mapping[str, str], over: Mapping[str, str | None]) -> dict
 
 
 def _host_route(facts: HostFacts, vendors: Sequence[VendorState]) -> GpuDirect | None:
-    """A vendor for which no way is known has no say."""
+    """The weakest GPUDirect route on the host, ignoring vendors for which no route is known."""
     present = [
         (vendor, state)
         for vendor, state in zip(facts.vendors, vendors, strict=True)
@@ -87,14 +87,14 @@ def _host_route(facts: HostFacts, vendors: Sequence[VendorState]) -> GpuDirect |
 
 
 def weakest_route(routes: Iterable[GpuDirect | None]) -> GpuDirect | None:
-    """What can be promised of all. None is unknown."""
+    """The route that can be promised for all the cards. None means unknown, in `routes` and in the result."""
     distinct = set(routes)
     known = min(filter(None, distinct), key=get_args(GpuDirect).index, default=None)
     return known if known == "none" or None not in distinct else None
 
 
 def disproved_labels(paths: Iterable[PathVerdict]) -> set[str]:
-    """Those whose promise a failed test has broken."""
+    """The keys of the `gpudirect` labels that a failed test has disproved."""
     vendors = {path.accelerator.vendor for path in paths if path.tested_at is not None and not path.proven}
     return {f"{DOMAIN}{prefix}gpudirect" for name in vendors for prefix in ("", f"{name}.")}
 
@@ -115,7 +115,10 @@ def lowered_flags(profile: Profile, config: Config) -> dict[str, dict[str, str]]
 
 
 def _awaits_rdma_container(facts: HostFacts, vendor: VendorFacts, policy: Policy) -> bool:
-    """A driver that is compiled before OFED's headers are there gets a stub for its peer-memory module."""
+    """Whether the vendor's driver container must wait for the RDMA driver container.
+
+    A driver that is compiled before OFED's headers exist gets a stub for its peer-memory module.
+    """
     rdma = (each for each in facts.rdma_vendors if each.name in policy.containerised)
     started = vendor.root is not None
     wanted = bool(vendor.peer_modules) and vendor.name not in policy.without_peermem
@@ -124,7 +127,7 @@ def _awaits_rdma_container(facts: HostFacts, vendor: VendorFacts, policy: Policy
 
 def wait_flags(facts: HostFacts, vendor: VendorFacts, config: Config | None = None) -> set[str]:
     """The labels that a reload of this vendor's driver raises."""
-    riders = facts.vendors if vendor.profile.provides_rdma else [vendor]
+    dependents = facts.vendors if vendor.profile.provides_rdma else [vendor]
     waiting = facts.rdma_vendors if config and config.labels.wait_for_peermem and vendor.peer_modules else []
     families = (keys for each in (vendor, *waiting) for keys in each.profile.labels.values())
     theirs = (key for keys in families for key, value in keys.items() if value == "{wait}")
@@ -132,12 +135,12 @@ def wait_flags(facts: HostFacts, vendor: VendorFacts, config: Config | None = No
         f"{DOMAIN}wait",
         f"{DOMAIN}{vendor.name}.wait",
         *theirs,
-        *(f"{DOMAIN}{v.name}.peermem.wait" for v in riders),
+        *(f"{DOMAIN}{v.name}.peermem.wait" for v in dependents),
     }
 
 
 def flags_at_shutdown(facts: HostFacts, vendors: Sequence[VendorState]) -> set[str]:
-    """Those that the next boot would begin with. What is skipped has nothing to wait for then either."""
+    """The flags to raise at shutdown: those that the next boot starts with. Skipped parts have none."""
     parts = {f"{v.name}.{name}": part for v in vendors for name, part in v.components.items()}
     flags = {
         flag
@@ -149,7 +152,7 @@ def flags_at_shutdown(facts: HostFacts, vendors: Sequence[VendorState]) -> set[s
 
 
 def _is_being_replaced(vendor: str, reload: Reload | None) -> bool:
-    """Its DaemonSet deletes the driver's pod meanwhile, and makes the next from the current template."""
+    """Whether a reload wants the driver's pod gone. The DaemonSet then recreates it from its new template."""
     return reload is not None and reload.vendor == vendor and reload.between("stop", "unload")
 
 
@@ -174,7 +177,10 @@ def _own_labels(vendor: VendorFacts, state: VendorState, cards: Mapping[str, Car
 
 
 def _reload_pending(vendor: VendorFacts, memory: Memory) -> dict[str, str]:
-    """While a module's file is unread, the label stays as it is. One without a version shows no upgrade."""
+    """The `reload-pending` label, which keeps its published value while a module's file cannot be read.
+
+    The upgrade of a module that has no version goes unnoticed.
+    """
     key, published = f"{DOMAIN}{vendor.name}.reload-pending", memory.boot.labels.get(OWN_FAMILY, {})
     if any(module.outdated for module in vendor.modules):
         return {key: "true"}
@@ -194,7 +200,7 @@ def _model(device: Device, cards: Mapping[str, Card]) -> str:
 
 
 def _trait(name: str, vendor: VendorFacts, cards: Mapping[str, Card]) -> str | None:
-    """Selectors compare these as numbers, so cards that differ give none."""
+    """The trait's value, or None if the cards differ: selectors compare it as a number, so no `mixed`."""
     found = {
         cards[address].traits.get(name) for d in vendor.cards if (address := str(d.address)) in cards
     } - {None}
@@ -241,7 +247,7 @@ def _variables(
     if vendor.cards:
         replicas, wanted = replicas_of(vendor.profile, config), config.vendor(vendor.name)
         product = _common(_product(device, cards) for device in vendor.cards)
-        if product and replicas > 1 and not wanted.rename_shared:  # the resource's name does not tell
+        if product and replicas > 1 and not wanted.rename_shared:  # with renameShared, `.shared` says so
             product = f"{product[: MAX_LENGTH - 7]}-SHARED"
         mode = _common(_MODES.get(device.function.class_code[:4]) for device in vendor.cards)
         values |= {
@@ -263,13 +269,13 @@ def _variables(
 
 
 def _machine(facts: HostFacts) -> str | None:
-    """A host without DMI is `unknown`, as GPU Feature Discovery has it. One not read yet has no label."""
+    """The machine type: `unknown` without DMI, as in GPU Feature Discovery, and None until it is read."""
     all_read = all(silence.answered for silence in facts.silent_parts.values())
     return "unknown" if facts.platform.machine is None and all_read else facts.platform.machine
 
 
 def _fill(templates: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
-    """A label that needs something unknown is left out."""
+    """Fills in label templates, leaving out those that use an unknown variable."""
     values = {key: filled(template, variables) for key, template in templates.items()}
     return {key: sanitise(value) for key, value in values.items() if value is not None}
 
@@ -277,7 +283,7 @@ def _fill(templates: Mapping[str, str], variables: Mapping[str, str]) -> dict[st
 def _by_card(
     vendor: VendorFacts, templates: Mapping[str, str], common: Mapping[str, str], cards: Mapping[str, Card]
 ) -> dict[str, str]:
-    """The labels that are made of attributes. Cards that differ give none, or a count of each value."""
+    """The labels made of per-card attributes. If cards differ: no label, or a count for each value."""
     profile, labels = vendor.profile, {}
     names = {*profile.attributes, "deviceId"} - common.keys()
     own = {key: text for key, text in templates.items() if not names.isdisjoint(placeholders(text))}
@@ -301,7 +307,7 @@ def is_wait_flag(key: str) -> bool:
 
 
 def vendor_of(key: str, profiles: Iterable[Profile]) -> str | None:
-    """Whose cards a label is worked out from. None for a label of the whole host."""
+    """The vendor whose cards a label describes, or None for a label of the whole host."""
     for each in profiles:
         prefixes = (f"{DOMAIN}{each.name}.", *(f"{counted}." for counted in each.counted_labels))
         if key.startswith(prefixes) or any(key in keys for keys in each.labels.values()):

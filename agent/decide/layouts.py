@@ -1,4 +1,4 @@
-"""Which MIG layout is asked for, and which cards are kept from pods until it holds."""
+"""Which MIG layout is requested, and which cards are withheld from pods until it is applied."""
 
 from __future__ import annotations
 
@@ -30,17 +30,20 @@ def bindings_of(vendor: VendorFacts) -> dict[str, int | None]:
 
 
 def awaits_layout(state: VendorState) -> bool:
-    """Whether a card is kept from pods until its layout holds."""
+    """Whether any card is withheld from pods until its layout is applied."""
     return any(each.verdict.reason == REPARTITIONING for each in state.devices)
 
 
 def withheld(vendor: VendorFacts, memory: Memory) -> set[str]:
-    """A card that its driver has just taken has no instances, and waits until it has been compared."""
+    """The cards that have not been compared with the layout since the driver last bound to them.
+
+    A newly bound card has no MIG instances.
+    """
     status = memory.boot.layouts.get(vendor.name)
     if status is None:
         return set()
     bindings = bindings_of(vendor)
-    # A snapshot keeps no binding.
+    # None matches any binding, since a snapshot records none.
     return {
         address for address, now in bindings.items() if status.released.get(address, -1) not in (None, now)
     }
@@ -61,7 +64,7 @@ def asked_layout(vendor: str, config: Config, choice: NodeChoice, memory: Memory
 def note_layouts(
     facts: HostFacts, config: Config, choice: NodeChoice, policy: Policy, memory: Memory
 ) -> Memory:
-    """Offers the cards that no layout is asked for, and those that a change has finished with."""
+    """Releases cards to pods if no layout is requested for them, or if a layout change has finished."""
     change, statuses = memory.boot.relayout, {}
     for vendor in facts.vendors:
         name, bindings = vendor.name, bindings_of(vendor)
@@ -79,9 +82,9 @@ def note_layouts(
         elif not own and choice.known and not asked_layout(name, config, choice, memory):
             status = LayoutStatus(verdict=_unasked(name, choice), released=bindings)
             memory = memory.with_kept_layout(name, held={}) if name in memory.layouts else memory
-        elif not (own or vendor.loaded):  # loading it resets the cards, so what has failed may work then
+        elif not (own or vendor.loaded):  # loading the driver resets the cards, so a failed layout may work
             status = LayoutStatus(released=status.released)
-        # On an old kernel a card's next binding can look like its last.
+        # Forget unbound cards: on an old kernel, a card's next binding can look like its last.
         statuses[name] = replace(status, released={a: b for a, b in status.released.items() if a in bindings})
     if facts.bus_readable and statuses != memory.boot.layouts:
         memory = memory.with_boot(layouts=statuses)
@@ -99,7 +102,7 @@ def _unasked(vendor: str, choice: NodeChoice) -> Verdict:
 
 
 def _without_devices(memory: Memory, vendor: VendorFacts) -> Memory:
-    """Another program is changing them. None is listed until the library has named them again."""
+    """Forgets the MIG devices while another program repartitions, until the library reports them again."""
     cards = {
         address: replace(card, traits=card.traits | {"partitions": ""})
         for address, card in memory.cards.items()
@@ -109,7 +112,7 @@ def _without_devices(memory: Memory, vendor: VendorFacts) -> Memory:
 
 
 def can_check(vendor: VendorFacts, state: VendorState, facts: HostFacts, policy: Policy) -> bool:
-    """`state` is as the driver's verification has left it."""
+    """Whether the layout can be compared now. `state` is the result of verifying the driver."""
     is_up = state.readable and state.components["driver"].state != "waiting"
     return facts.live and is_up and not keeps_off(vendor, policy) and bool(partitionable(vendor))
 
@@ -156,7 +159,7 @@ def _missing_nodes(vendor: VendorFacts) -> list[str]:
 
 
 def explain_offers(state: VendorState) -> VendorState:
-    """A resource that has no usable device for want of the layout says so."""
+    """Rewords `no-devices` verdicts to name the pending layout as the cause."""
     layout = state.components.get("mig")
     if layout is None or not awaits_layout(state):
         return state
@@ -173,7 +176,7 @@ def explain_offers(state: VendorState) -> VendorState:
 
 
 def state_labels(vendors: Iterable[VendorState], config: Config) -> dict[str, str | None]:
-    """The answer, in the label and the words of the vendor's own program. None: it is not ours to give."""
+    """The layout's state, in the label and values of the vendor's MIG manager. None: not ours to write."""
     return {
         layouts.STATE_LABEL: _STATES.get(vendor.components["mig"].state)
         if vendor.layout and vendor.layout.answers

@@ -34,14 +34,14 @@ def _varint(number: int) -> int:
 
 
 def _field(length: int) -> int:
-    """Protobuf writes a tag, the length and the content."""
+    """The size of a protobuf field with `length` bytes of content: tag, length and content."""
     return 1 + _varint(length) + length
 
 
 def too_many(
     resource: str, units: list[OfferedDevice], copies: int, separator: str, key: str
 ) -> Verdict | None:
-    """Fails if the kubelet would refuse the list. `key` is the setting that gives `copies`."""
+    """A failed verdict if the kubelet would refuse the list. `key` names the setting behind `copies`."""
     size = list_bytes(units, copies, separator)
     if size <= MAX_LIST_BYTES:
         return None

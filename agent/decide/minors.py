@@ -1,4 +1,4 @@
-"""The numbers of a card's device nodes, where the vendor's library knows them better than sysfs does."""
+"""The minor numbers of a card's device nodes, where the vendor's library knows them better than sysfs."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from probes.card_nodes import nodes_in
 from probes.facts import Device, HostFacts, Unit, VendorFacts
 from probes.nodes import DeviceNode
 
-NUMBERED_FOR = "numberedFor"  # the trait that says which binding the library's `minor` was for
+NUMBERED_FOR = "numberedFor"  # the trait that records for which driver binding `minor` was read
 
 
 def binding_of(device: Device, memory: Memory) -> str:
@@ -22,7 +22,7 @@ def binding_of(device: Device, memory: Memory) -> str:
 
 
 def with_minors(facts: HostFacts, config: Config, memory: Memory, samples: Mapping[str, Sample]) -> HostFacts:
-    """Its answer lasts through a restart of the agent, but not through a new binding."""
+    """Applies the library's minors. They survive a restart of the agent, but not a rebind of the driver."""
 
     def from_library(device: Device) -> tuple[int, ...]:
         address, sample = str(device.address), samples.get(device.vendor)

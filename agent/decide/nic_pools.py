@@ -20,11 +20,11 @@ from probes.facts import Device, HostFacts, VendorFacts
 from probes.named_rdma import NamedRdmaDevice
 from probes.profile import Resource
 
-# Of all shared pools together. One pool has 10,000 at most, far below the kubelet's limit for a list.
+# The limit for all shared pools together. One pool has 10,000 at most, far below the kubelet's list limit.
 MAX_POOL_REPLICAS = 100_000
-# A pod that started now would do without that vendor's NICs for life.
-_ON_ITS_WAY: tuple[Reason, ...] = ("loading", "settling", "reloading", "installer-at-work")
-NO_VENDOR = "rdma"  # in the place of a vendor's name, for RDMA devices that no profile covers
+# Pool slots are unhealthy for these reasons, since a pod that started now would never get that vendor's NICs.
+_DRIVER_PENDING: tuple[Reason, ...] = ("loading", "settling", "reloading", "installer-at-work")
+NO_VENDOR = "rdma"  # used as the vendor's name for RDMA devices that no profile covers
 
 
 class NicVendor(NamedTuple):
@@ -50,14 +50,14 @@ class _Member(NamedTuple):
 
 class Pool(NamedTuple):
     group: OfferGroup
-    vendors: tuple[str, ...]  # whose NICs it has
+    vendors: tuple[str, ...]  # the vendors that have NICs in the pool
     addresses: frozenset[str]
 
 
 def pools_of(
     vendors: Sequence[NicVendor], config: RdmaConfig, named: Sequence[NamedRdmaDevice] = ()
 ) -> Iterator[Pool]:
-    """Over the NICs of all these vendors together."""
+    """Yields the pools of exclusive virtual functions, then the shared pools, across all these vendors."""
     members = [member for vendor in vendors for member in _members(vendor)]
     free = {each.nic.address: each for each in members if each.parent}
     owned: dict[str, list[_Member]] = {}
@@ -80,7 +80,7 @@ def pools_of(
         resource = Resource(name, pooled=True, aliases=(name,), rival_sockets=tuple(sockets))
         excess = _too_many() if listed > MAX_POOL_REPLICAS else None
         slots = () if excess else _slots(some, pool.replicas, _named_nodes(pool, named))
-        if any(each.state.components["driver"].because(*_ON_ITS_WAY) for each in makers):
+        if any(each.state.components["driver"].because(*_DRIVER_PENDING) for each in makers):
             slots = [replace(slot, healthy=False) for slot in slots]
         yield _pool(resource, makers, some, slots, excess)
 
@@ -88,7 +88,7 @@ def pools_of(
 def beside_pools(
     whole: OfferGroup, vendor: VendorFacts, pools: Sequence[Pool], config: RdmaConfig
 ) -> list[OfferGroup]:
-    """What is left of a vendor's whole NICs. A pool that has a NIC, or the resource's name, comes first."""
+    """The vendor's offers of whole NICs, without the NICs and resource names that pools have taken."""
     names = {pool.group.resource.name for pool in pools}
     names |= {pool.resource_name for pool in config.pools} | {pool.resource_name for pool in config.sriov}
     pooled, offers = {address for pool in pools for address in pool.addresses}, []
@@ -107,7 +107,7 @@ def nic_groups(
     config: RdmaConfig,
     named: Sequence[NamedRdmaDevice] = (),
 ) -> Iterator[OfferGroup]:
-    """For a host with this one NIC vendor. A released name."""
+    """The pools' offer groups for a single NIC vendor. Kept for the released API."""
     return (pool.group for pool in pools_of([NicVendor(vendor, state, usual)], config, named))
 
 
@@ -150,7 +150,7 @@ def _shared(
 
 
 def _replicas(vendors: Sequence[NicVendor]) -> int:
-    """Of a default pool that several share: the most that is configured, or else that a profile gives."""
+    """The replicas of a default pool that vendors share: the highest configured, else the highest default."""
     pairs = ((each.resource, each.facts.profile.resource) for each in vendors)
     return max(
         (usual is None or own.replicas != usual.replicas, own.replicas) for own, usual in pairs if own
@@ -162,7 +162,10 @@ def _vendors_of(members: Iterable[_Member]) -> list[NicVendor]:
 
 
 def _owned(name: str, members: Sequence[_Member]) -> Pool:
-    """Multus hands the device id to the CNI plugin, which takes it for the PCI address."""
+    """A pool of virtual functions that pods get exclusively, with PCI addresses as device ids.
+
+    Multus hands the device id to the CNI plugin, which expects an address.
+    """
     devices = (
         OfferedDevice(
             *(str(each.nic.address), each.works, each.nic.function.numa_node, each.nodes, each.variables),
@@ -190,7 +193,7 @@ def _pool(
     trouble: Verdict | None = None,
     env: Mapping[str, str] | None = None,
 ) -> Pool:
-    """With the shared nodes and the files of each of its vendors. The first one's name is on its socket."""
+    """A pool with all its vendors' shared device nodes and files. The first vendor names its socket."""
     every = [vendor.facts for vendor in vendors]
     files = list(map(by_mounts, every))
     offer = replace(
@@ -217,7 +220,7 @@ def _env(members: Sequence[_Member]) -> dict[str, str]:
 
 
 def named_groups(facts: HostFacts, config: RdmaConfig) -> Iterator[OfferGroup]:
-    """Each pool that names an RDMA device without a profile, as if it had no other."""
+    """An offer group for each pool that names RDMA devices without a profile, with only those devices."""
     listed = 0
     for pool in config.pools if facts.named_rdma else ():
         if pool.replicas and (nodes := _named_nodes(pool, facts.named_rdma)):
@@ -229,7 +232,7 @@ def named_groups(facts: HostFacts, config: RdmaConfig) -> Iterator[OfferGroup]:
 
 
 def shares(pool: Offer, nics: Sequence[Device]) -> bool:
-    """Whether a pod would get one of these NICs."""
+    """Whether a pod that uses this shared pool would get one of these NICs."""
     return any(node.path in pool.pool_nodes for nic in nics for node in nic.nodes)
 
 

@@ -1,4 +1,4 @@
-"""The decision itself."""
+"""`decide`, which combines this package's rules into the node state, the new memory and the actions."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Situation(Struct, frozen=True):
     config: Config
     now: float
     kubelet: KubeletFacts | None = None  # None: no kubelet is served
-    # Resource -> since when its rival has been gone. Not stored: only time spent watching counts.
+    # Resource -> since when its other plugin has been gone. Not stored, so only observed absence counts.
     rivals_gone: Mapping[str, float] = {}
     force_peermem: bool = False
     samples: Mapping[str, Sample] | None = None  # None: nothing is being sampled
@@ -84,6 +84,7 @@ class Decision(Struct, frozen=True):
     memory: Memory
     actions: Mapping[str, Sequence[Action]]
     changes: tuple[Change, ...]
+    # The `Situation.rivals_gone` of the next decision.
     rivals_gone: Mapping[str, float]
     wake_at: float | None  # when the same facts would give another decision
 
@@ -165,7 +166,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     node_health, troubles, kept = judge_node(context, state.vendors, state.diagnosis, grace)
     repair = judge_repair(context, state.holds, health.samples, grace)
     state = _with_labels(replace(state, health=node_health, troubles=troubles, repair=repair.verdict), config)
-    # Their CDI specs go, with any copy that `accelnode cdi` has made under the vendor's own kind.
+    # Remove retired vendors' CDI specs, and any copy that `accelnode cdi` made under the vendor's own kind.
     removed = {name + copy: None for name in retired for copy in ("", ".compat")}
     state = replace(state, checks_due=due, other_plugins=others.known, specs={**removed, **state.specs})
     times = [step.wake_at for step in steps if step.wake_at]
@@ -224,7 +225,10 @@ def _verify(
 def _with_toolkit(
     situation: Situation, memory: Memory, policy: Policy, vendor: VendorFacts, state: VendorState
 ) -> VendorState:
-    """The CDI spec follows the loaded driver through holds and faults: running containers may restart."""
+    """Adds the CDI spec and the `container-toolkit` component.
+
+    The spec stays through holds and faults while the driver is loaded, as running containers may restart.
+    """
     driver = state.components["driver"]
     if vendor.loaded and not (
         installer_at_work(vendor, policy) or verify_library(vendor) or driver.state == "skipped"
@@ -243,7 +247,7 @@ def _node_state(
     unidentified: Mapping[str, Sequence[str]],
     named_rdma: VendorState | None,
 ) -> tuple[NodeState, dict[str, Verdict]]:
-    """Also returns each component's verdict as it is reported."""
+    """Returns the node state, and each component's verdict as reported, after the grace period."""
     facts, memory, kubelet, diagnosis = context.facts, context.memory, context.kubelet, diagnose_node(context)
     vendors = with_promises(context, diagnosis.paths)
     vendors = [with_verdicts(vendor, diagnosis) if vendor.claimable else vendor for vendor in vendors]
@@ -264,12 +268,12 @@ def _node_state(
         for keys in wanted.values():
             keys.update(dict.fromkeys(keys.keys() & raised, "true"))
     labels = grace.labels(wanted, facts, vendors, raised, disproved_labels(diagnosis.paths))
-    # An opt-out leaves a vendor's spec where it is, and so does a driver that has not been read.
+    # Leave a vendor's spec untouched if the vendor is opted out or its driver has not been read.
     specs = {
         v.name: v.cdi for v in vendors if v.components["driver"].state != "skipped" and v.name not in silent
     }
 
-    # A vendor whose last card has gone has nothing left but that.
+    # A vendor whose last card is missing gets only a `health` component, which reports that.
     for name in sorted(context.missing.keys() - {vendor.name for vendor in vendors}):
         vendors.append(
             VendorState(name, None, (), {"health": summary(list(context.missing[name].values()))}, None)
@@ -307,7 +311,10 @@ def _node_state(
 
 
 def _with_labels(state: NodeState, config: Config) -> NodeState:
-    """Those that need no grace: the health has its own, and the others answer the Node's labels."""
+    """Adds the labels that bypass the grace period.
+
+    Health has its own delay, and the node group and the layout's state only respond to the Node's labels.
+    """
     own = {**state.labels[OWN_FAMILY], HEALTH: state.health, NODE_GROUP: state.node_group}
     own |= layouts.state_labels(state.vendors, config)
     return replace(

@@ -17,21 +17,21 @@ from modules.reasons import Reason
 from modules.verdict import Verdict
 from probes.utf8 import cut_to_bytes
 
-_HOST = ""  # stands for the vendor of a finding that is about none
+_HOST = ""  # the vendor key of findings that concern no vendor
 _CERTAIN = ("card-missing", "expected-card-missing", "device-fault")
-_PATIENCE = 300.0  # for a driver that is on its way, as when its firmware starts
+_PATIENCE = 300.0  # seconds for a driver to come up, as when its firmware starts
 _INSTALLER_PATIENCE = 1800.0  # it may have to compile the driver
 _INTERRUPTED: tuple[Reason, ...] = ("held", "reloading", "repartitioning", "installer-at-work")
 _MOST_TROUBLES = 16  # of one vendor
 _SUBJECT_BYTES, _MESSAGE_BYTES = 100, 200
 
-Troubles = dict[str, tuple[Trouble, ...]]  # by vendor, of those that have had a verdict
+Troubles = dict[str, tuple[Trouble, ...]]  # by vendor; one that has had no verdict yet is absent
 
 
 def judge_node(
     context: Context, vendors: Sequence[VendorState], diagnosis: Diagnosis, grace: Grace
 ) -> tuple[NodeHealth | None, tuple[Trouble, ...], Troubles]:
-    """The health, which is None before the first verdict; the findings; and those to remember."""
+    """Returns the health (None before the first verdict), its findings, and the findings to remember."""
     before = context.memory.boot.troubles
     unsettled = {vendor.name for vendor in vendors if _is_unsettled(context, vendor, grace)}
     if not context.facts.bus_readable:
@@ -43,7 +43,7 @@ def judge_node(
     for name, trouble in _troubles(context, vendors, diagnosis):
         (certain if trouble.code in _CERTAIN else current[name]).append(trouble)
     for name in (v.name for v in vendors if _is_partly_seen(v) and v.name not in unsettled):
-        # What is new is added, and nothing that was found before is known to have ended.
+        # Add new findings, but keep the earlier ones: a partial view cannot show that they have ended.
         own = [each for each in current[name] if each.code not in _INTERRUPTED or each.subject == name]
         current[name] = [*before.get(name, ()), *own]
     kept = {name: _worst_first(some) for name, some in current.items() if name not in unsettled}
@@ -66,18 +66,18 @@ def _is_unsettled(context: Context, vendor: VendorState, grace: Grace) -> bool:
     if context.shutting_down:
         return True
     if driver and vendor.name in context.policy.holds:
-        # A driver that works can have its first verdict, though its library is closed.
+        # A working driver gets its first verdict even on hold, when its library is closed.
         return vendor.name in context.memory.boot.troubles or not driver.done
     if driver and driver.reason == "installer-at-work":
         return grace.holds(f"{vendor.name} is installed", _INSTALLER_PATIENCE)
     if (driver and driver.state == "failed") or any(part.reason == NOT_ANSWERING for part in parts.values()):
         return False
-    on_its_way = any(not part.because(*_INTERRUPTED) for part in _waiting(vendor))
-    return on_its_way and grace.holds(f"{vendor.name} settles", _PATIENCE)
+    coming_up = any(not part.because(*_INTERRUPTED) for part in _waiting(vendor))
+    return coming_up and grace.holds(f"{vendor.name} settles", _PATIENCE)
 
 
 def _is_partly_seen(vendor: VendorState) -> bool:
-    """Its library has yet to answer, or the RDMA stack is away and has taken its peer memory along."""
+    """Whether the vendor's library has yet to answer, or its peer memory is gone with the RDMA stack."""
     return any(part.because("starting", *_INTERRUPTED) for part in _waiting(vendor))
 
 
@@ -94,7 +94,7 @@ def _is_registering(vendor: VendorState) -> bool:
 def _troubles(
     context: Context, vendors: Sequence[VendorState], diagnosis: Diagnosis
 ) -> Iterator[tuple[str, Trouble]]:
-    """Each with its vendor."""
+    """Yields each warning or error as a `Trouble`, with the name of its vendor."""
     alarms = [finding for finding in diagnosis.findings if finding.severity != "info"]
     owners = _owners(context, vendors) if alarms else {}
     broken = {vendor.name: _broken_driver(context, vendor) for vendor in vendors}
@@ -120,7 +120,7 @@ def _owners(context: Context, vendors: Sequence[VendorState]) -> Mapping[str, st
 
 
 def _broken_driver(context: Context, vendor: VendorState) -> Verdict | None:
-    """A GPU on a switch does no work without its fabric, so that counts as a part of the driver."""
+    """The failed verdict of the driver, its fabric or a stranded reload. A switched GPU needs its fabric."""
     reload = context.memory.reload
     names = ["driver", "fabric"] + ["reload"] * bool(reload and reload.stranded)
     parts = (part for name, part in vendor.components.items() if name in names)

@@ -29,7 +29,7 @@ _REPLICA = "::"
 
 
 class OfferGroup(Struct, frozen=True):
-    """Devices that one plugin owns whole, and the resources that they are offered as."""
+    """Devices that only one plugin may serve, and the resources that they are offered as."""
 
     resource: Resource
     offers: Sequence[Offer]
@@ -37,14 +37,14 @@ class OfferGroup(Struct, frozen=True):
 
 
 def resource_of(profile: Profile, config: Config) -> Resource | None:
-    """The profile's resource as configured. Its default name still stands for the same cards."""
+    """The profile's resource as configured. Its default name remains an alias for the same cards."""
     name = config.resource_name(profile)
     if name is None:
         return None
     default = profile.resource or Resource(name)
     wanted = config.vendor(profile.name)
     names = (name, *wanted.resource_by_model.values(), default.name, *default.name_by_device.values())
-    # Two pools can share a NIC, but two resources cannot both own a card.
+    # Other names are aliases, since only one resource may own a card. Pools can share a NIC, so need none.
     prefixed = default.partition_name not in (None, "{shape}")  # a bare * would take the whole domain
     partitions = [_partition_resource(replace(default, name=name), "*")] if prefixed else []
     aliases = (*names, *(f"{each}.shared" for each in names), *partitions, *default.aliases)
@@ -69,7 +69,7 @@ def make_offer(vendor: VendorFacts, resource: str, devices: Iterable[OfferedDevi
 
 
 def _by_id(devices: Iterable[OfferedDevice]) -> dict[str, OfferedDevice]:
-    """A card that is away may be remembered by a number that another has now."""
+    """Indexes devices by id. A healthy one wins: an absent card's stored number may now be another's."""
     listed: dict[str, OfferedDevice] = {}
     for device in devices:
         if device.healthy or device.id not in listed:
@@ -78,12 +78,12 @@ def _by_id(devices: Iterable[OfferedDevice]) -> dict[str, OfferedDevice]:
 
 
 def address_variable(resource: str) -> dict[str, str]:
-    """As the SR-IOV device plugin names it, for a NIC that a pod owns."""
+    """The template of the SR-IOV device plugin's PCIDEVICE_* variable, for a NIC that a pod owns."""
     return {"PCIDEVICE_" + re.sub("[./]", "_", resource).upper(): "{address}"}
 
 
 def socket_name(vendor: str, resource: str) -> str:
-    """A socket's path has room for 107 bytes, and a resource's name for 316."""
+    """A short name for the resource's socket: a socket path holds 107 bytes, a resource name up to 316."""
     return f"{vendor}-{zlib.crc32(resource.encode()):08x}"
 
 
@@ -133,7 +133,7 @@ def card_group(
             pack=wanted.replica_policy == "pack",
             one_per_container=shared and wanted.one_per_container,
         )
-        if resource.partial_env and on_host(state) - {each.card for each in some}:  # no pod can have all
+        if resource.partial_env and on_host(state) - {each.card for each in some}:  # no pod gets all cards
             offer = replace(offer, env={**offer.env, **resource.partial_env})
         offers.append(offer)
         trouble = trouble or excess
@@ -158,7 +158,7 @@ def units_of(card: Card, state: DeviceState | None, whole: OfferedDevice) -> lis
 
 
 def cards_of(state: VendorState, memory: Memory) -> Iterator[tuple[Card, DeviceState | None, OfferedDevice]]:
-    """A card that has left the bus stays listed, so that capacity shows what is missing."""
+    """Yields each card to list. One that has left the bus stays, so that capacity shows what is missing."""
     on_bus = {str(each.device.address): each for each in state.devices}
     for address, card in sorted(memory.cards.items()):
         if card.vendor != state.name or card.id is None or address not in memory.boot.seen:
@@ -183,7 +183,7 @@ def model_of(card: Card | None, device: Device | None) -> str:
 
 @lru_cache(maxsize=1024)
 def is_model(model: str, pattern: str) -> bool:
-    """A pattern may spell the model as `accelnode probe` does, or as its label does."""
+    """Whether the glob matches the model, spelt as in `accelnode probe` or as in its label."""
     spellings = model.replace("\xa0", " "), sanitise(model)
     return any(fnmatchcase(spelling.lower(), pattern.lower()) for spelling in spellings)
 

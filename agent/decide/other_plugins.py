@@ -13,7 +13,7 @@ from agent.state import KubeletFacts
 from modules.verdict import Verdict, skipped, waiting
 from probes.globs import matches
 
-_HAMI_PATIENCE = 15.0  # that plugin was an intruder, and not the resource's rightful owner
+_HAMI_PATIENCE = 15.0  # seconds; short, since in `hami` mode no other plugin should have the resource
 
 
 class OtherPlugins(Struct):
@@ -21,11 +21,14 @@ class OtherPlugins(Struct):
     now: float
     known: dict[str, str]  # resource -> the plugin that it is left to
     gone_before: Mapping[str, float]
-    gone: dict[str, float] = {}  # resource -> since when its rival has been away
+    gone: dict[str, float] = {}  # resource -> since when its other plugin has been gone
     deadlines: list[float] = []
 
     def verdict_on(self, vendor: str, group: OfferGroup, kubelet: KubeletFacts) -> Verdict | None:
-        """A resource is taken back only after an absence during which the kubelet ran."""
+        """Why the group is left to another plugin, or None if it is ours to serve.
+
+        A resource is taken back only after that plugin has been gone for a while with the kubelet running.
+        """
         resource, seen = group.resource.name, _find_other_plugin(group, kubelet)
         hami, take_over = any(offer.assigned for offer in group.offers), self.config.vendor(vendor).take_over
         if seen and (hami or not take_over):
@@ -58,8 +61,8 @@ class OtherPlugins(Struct):
 def _find_other_plugin(group: OfferGroup, kubelet: KubeletFacts) -> str | None:
     """Describes another live plugin of these cards.
 
-    A plugin cannot be asked its resource, and a second ListAndWatch steals health events from some,
-    so the evidence is its socket's name or what the kubelet counts.
+    A plugin cannot be asked for its resource name, and a second ListAndWatch steals health events from
+    some plugins. So the evidence is the socket's name, or the device ids that the kubelet counts.
     """
 
     def describe(path: str) -> str:
@@ -76,7 +79,7 @@ def _find_other_plugin(group: OfferGroup, kubelet: KubeletFacts) -> str | None:
     offered = {offer.resource: offer.devices for offer in group.offers}
     counted = kubelet.checkpointed if kubelet.allocatable is None else kubelet.allocatable
     for name, ids in sorted(counted.items()):
-        # The kubelet counts nothing of ours while we have no stream; its checkpoint may.
+        # Without an open stream of ours, the kubelet counts none of our ids, but its checkpoint may.
         may_be_ours = name in kubelet.engaged or kubelet.allocatable is None
         ours = {*offered.get(name, ()), *kubelet.published.get(name, ())} if may_be_ours else set()
         if matches(name, resource.aliases) and ids - ours:

@@ -34,7 +34,7 @@ def reader_failure(vendor: VendorFacts) -> Verdict | None:
 
 
 def with_reader_failure(vendor: VendorFacts, state: VendorState) -> VendorState:
-    """Nothing that was concluded from a failed reader's defaults holds."""
+    """Fails the driver and the affected devices if the vendor's reader failed, as its facts are defaults."""
     failure = reader_failure(vendor)
     if failure is None or state.components["driver"].state == "skipped":
         return state
@@ -48,7 +48,7 @@ def with_reader_failure(vendor: VendorFacts, state: VendorState) -> VendorState:
 
 
 def retired_vendors(memory: Memory, profiles: Sequence[Profile], config: Config) -> set[str]:
-    """Those that are remembered, and whose cards nothing looks for now."""
+    """The remembered vendors that scans no longer search for."""
     if not profiles:
         return set()
     drivers = (name.removesuffix(".driver") for name in memory.boot.reported if name.endswith(".driver"))
@@ -57,7 +57,7 @@ def retired_vendors(memory: Memory, profiles: Sequence[Profile], config: Config)
 
 
 def forget_vendors(memory: Memory, names: set[str], profiles: Sequence[Profile]) -> Memory:
-    """As if their cards had never been here, so that none is missed and no label waits out its grace."""
+    """Erases the vendors from memory, so that no card is reported missing and their labels go at once."""
     if not names:
         return memory
     boot, gone = memory.boot, {address for address, card in memory.cards.items() if card.vendor in names}

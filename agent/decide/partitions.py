@@ -21,16 +21,16 @@ class Partition(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """Such as 1g-10gb-5e0c7a11. It follows the instance, and never its place in a list.
+        """A name such as 1g-10gb-5e0c7a11 that identifies the instance, whatever its position in a list.
 
-        The driver makes the UUID from the card and the placement alone, so another profile can get it too.
+        The shape is included, since the driver derives the UUID from the card and the placement alone.
         """
         digest = zlib.crc32(f"{self.uuid},{self.shape}".encode())
         return f"{re.sub('[^a-z0-9]+', '-', self.shape.lower())}-{digest:08x}"
 
 
 def partitions_of(device: Device | None, card: Card) -> list[Partition] | None:
-    """None for a card that is whole."""
+    """The card's MIG devices, or None if it is not partitioned."""
     existing = device.partitions if device else {}
     listing = card.traits.get("partitions", WHOLE)
     if listing == WHOLE and not existing:

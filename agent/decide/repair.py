@@ -29,9 +29,9 @@ class _Fault(NamedTuple):
     address: str
     reason: str
     message: str
-    patience: float  # in case it passes by itself
+    patience: float  # seconds to wait, in case the fault passes by itself
     lines: int = 0  # how often it has been logged or found
-    seems_mended: bool = False  # the vendor's library finds nothing, or has not been asked yet
+    seems_fixed: bool = False  # the vendor's library finds nothing, or has not been asked yet
 
     @property
     def key(self) -> str:
@@ -41,7 +41,7 @@ class _Fault(NamedTuple):
 class Repair(NamedTuple):
     verdict: Verdict
     named: frozenset[str]  # the cards in the verdict, which stay in it through a hold and a reload
-    doubted: frozenset[str]
+    doubted: frozenset[str]  # keys of the faults that a reset or an unload may have logged
 
 
 def judge_repair(
@@ -55,11 +55,11 @@ def judge_repair(
     lasting, doubted = [], set()
     for fault in _faults(context, samples):
         interrupted = context.shutting_down or not busy.isdisjoint((fault.vendor, EVERY_VENDOR))
-        # A reset or an unload can log the very lines that a fault does, and the driver logs no reset. So a
-        # line from such a time, or from before the agent first looked, may be about a card that works.
+        # A reset or an unload can log the same lines as a fault, and the driver does not log resets. So a
+        # line from such a time, or from before the agent's first scan, may be about a working card.
         if interrupted or fault.key in boot.doubted or fault.vendor not in boot.troubles:
             doubted.add(fault.key)
-        in_doubt = interrupted or (fault.key in doubted and fault.seems_mended)
+        in_doubt = interrupted or (fault.key in doubted and fault.seems_fixed)
         if fault.address in boot.to_repair or not (
             in_doubt or grace.holds(f"{fault.address} may recover", fault.patience)
         ):
@@ -84,7 +84,7 @@ def _faults(context: Context, samples: Mapping[str, Sample]) -> Iterator[_Fault]
                     message=f"{address} has {fatal[0].code}",
                     patience=grace * all(_can_be_taken_back(vendor.profile, each.code) for each in fatal),
                     lines=sum(each.fault.count for each in fatal),
-                    seems_mended=_seems_mended(state, samples.get(vendor.name), address),
+                    seems_fixed=_seems_fixed(state, samples.get(vendor.name), address),
                 )
     if not context.missing:
         return
@@ -99,7 +99,7 @@ def _faults(context: Context, samples: Mapping[str, Sample]) -> Iterator[_Fault]
                 yield _Fault(name, address, _REPLACE, verdict.message, grace)
 
 
-def _seems_mended(state: VendorState, sample: Sample | None, address: str) -> bool:
+def _seems_fixed(state: VendorState, sample: Sample | None, address: str) -> bool:
     if sample is None:
         return "metrics" in state.components and state.components["metrics"].state == "waiting"
     readings = sample.devices.get(address)
@@ -107,5 +107,5 @@ def _seems_mended(state: VendorState, sample: Sample | None, address: str) -> bo
 
 
 def _can_be_taken_back(profile: Profile, code: str) -> bool:
-    """By a later line of the kernel, such as that the card has recovered."""
+    """Whether a later kernel log line, such as a recovery message, can end this fault."""
     return any(matches(code, rule.ends.split()) for rules in table_of(profile).values() for rule in rules)

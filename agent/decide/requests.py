@@ -21,7 +21,7 @@ def vendor_named(key: str) -> str:
 
 
 def objection(key: str, value: str, kind: Kind, vendors: tuple[str, ...]) -> str | None:
-    """Why a key that looks like a request is none. None if it is a good one, or does not look like one."""
+    """Why a key that looks like a request is invalid. None if it is valid, or no request at all."""
     if not key.startswith(DOMAIN):
         return None
     name = key.removeprefix(DOMAIN)

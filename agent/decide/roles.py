@@ -1,4 +1,4 @@
-"""Cards that do not count: what memory and the configured resources add to the guess that a scan has made."""
+"""Corrects the roles that a scan guessed (display, VM network port) from memory and the configuration."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ REMEMBERED_ROLES: tuple[Role, ...] = ("display", "vm-network")
 
 
 def uncounted_card(device: Device) -> Card:
-    """It has no id, so it is never offered and never missed."""
+    """The record of a display card or VM network port. It has no id, so is never offered or found missing."""
     return Card(device.vendor, traits={_ROLE: device.role})
 
 
 def remembered_role(card: Card | None) -> str | None:
-    """None for a card that counts."""
+    """The stored role of a display card or VM network port, or None for any other card."""
     return card.traits.get(_ROLE) if card else None
 
 
@@ -42,7 +42,7 @@ def with_roles(facts: HostFacts, config: Config, memory: Memory) -> HostFacts:
 def _role(vendor: VendorFacts, device: Device, config: Config, memory: Memory) -> Role:
     card, wanted = memory.cards.get(str(device.address)), config.vendor(vendor.name)
     before = None if wanted.includes(device.function) else remembered_role(card)
-    # On its way out or in, a port has no interface to tell it by.
+    # While it is hot-plugged or removed, a VM's port has no interface to recognise it by.
     in_transit = (
         before == "vm-network" and not device.interfaces and may_be_vm_port(vendor.profile, device.function)
     )
@@ -54,9 +54,9 @@ def _role(vendor: VendorFacts, device: Device, config: Config, memory: Memory) -
     if device.role in ("display", "accelerator") and any(is_model(model_of(card, device), g) for g in globs):
         return "accelerator"
     if device.role == "display" and card and card.id and not is_taken(vendor.profile, device):
-        return "accelerator"  # pods have had it, so losing its driver is a fault
+        return "accelerator"  # it has been offered to pods, so losing its driver is a fault
     if before == "display" and device.role == "accelerator":
-        # It does not take the place of accelerators that have fallen off the bus.
+        # Keep a display card from being promoted just because the accelerators have fallen off the bus.
         present = {str(each.address) for each in vendor.devices}
         absent = (each for address, each in memory.cards.items() if address not in present)
         if any(each.vendor == vendor.name and each.id for each in absent):
@@ -65,6 +65,6 @@ def _role(vendor: VendorFacts, device: Device, config: Config, memory: Memory) -
 
 
 def vendors_away(facts: HostFacts, memory: Memory, missed: Iterable[str]) -> list[str]:
-    """Those whose only function here is the VM's network port, while the hypervisor has taken it."""
+    """The vendors whose only PCI function here is a VM network port that the hypervisor has removed."""
     ports = {card.vendor for card in memory.cards.values() if remembered_role(card) == "vm-network"}
     return sorted(ports - {*missed, *(vendor.name for vendor in facts.vendors)}) if facts.bus_readable else []

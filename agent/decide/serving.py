@@ -36,6 +36,7 @@ class Serving(Struct):
     kubelet: KubeletFacts | None
     topology: Topology
     delivery: Delivery
+    # Tracks the resources that are left to other device plugins.
     rivals: OtherPlugins
     dra: Verdict | None  # what is wrong with publishing slices or with serving claims
     taken: set[str] = set()  # the names of the pools that have a vendor's NICs
@@ -46,7 +47,7 @@ class Serving(Struct):
     _served: dict[str, tuple[Offer, Verdict]] = {}  # by resource, so that the vendors of a pool agree
 
     def judge_all(self, memory: Memory, states: Sequence[VendorState]) -> list[VendorState]:
-        """`judge` for each of the facts' vendors. A pool has the NICs of all that are served."""
+        """Runs `judge` for each vendor, after building the pools from the NICs of all served vendors."""
         pairs = list(zip(self.facts.vendors, states, strict=True))
         nics = [self._nic_vendor(*pair) for pair in pairs if _has_role(pair[0], "nic")]
         served = [each for each in nics if not self._unwanted(each.state)]
@@ -86,7 +87,7 @@ class Serving(Struct):
         return self._keep_for_test(memory, vendor, state) if self.wanted_for_test else state
 
     def serve_named_devices(self, memory: Memory) -> VendorState | None:
-        """The pools that have only RDMA devices of no vendor. Call it after `judge` has had every vendor."""
+        """Serves the pools whose RDMA devices all lack a profile. Call it after `judge_all`."""
         groups = [s for s in named_groups(self.facts, self.config.rdma) if s.resource.name not in self.taken]
         unserved = (
             self.config.allocation.mode in ("dra", "off") or stands_down(memory) or not self.choice.known
@@ -100,7 +101,7 @@ class Serving(Struct):
         return replace(state, components={"device-plugin": _overall(list(state.resources.values()))})
 
     def _keep_for_test(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> VendorState:
-        """After the verdicts, so that a check moves no label, condition or Event."""
+        """Withholds the cards wanted for a test. Runs last, so it changes no label, condition or Event."""
         own = {str(card.address): card for card in vendor.cards}
         used = used_by_pods(vendor, state, self.config, memory, self.kubelet)
         cards = (own.keys() & self.wanted_for_test) - used
@@ -153,7 +154,7 @@ class Serving(Struct):
     def _groups(self, memory: Memory, vendor: VendorFacts, state: VendorState) -> list[OfferGroup] | None:
         resource, config = resource_of(vendor.profile, self.config), self.config
         pools = self._pools
-        if self._unwanted(state) or not pools:  # the pools that it would be in are listed, and not served
+        if self._unwanted(state) or not pools:  # list the pools that it would be in, without serving them
             pools = list(pools_of([self._nic_vendor(vendor, state)], config.rdma, self.facts.named_rdma))
         groups = [pool.group for pool in pools if vendor.name in pool.vendors]
         if resource is None or not _has_role(vendor, "accelerator", "nic"):
@@ -206,7 +207,7 @@ def _has_role(vendor: VendorFacts, *roles: Role) -> bool:
 
 
 def _with_one_offer_each(states: Sequence[VendorState]) -> list[VendorState]:
-    """What a check keeps from pods for one vendor of a pool is kept from them in the whole pool."""
+    """Merges the vendors' copies of each pool, so that a slot withheld for one vendor's test is so in all."""
     offers: dict[str, Offer] = {}
     for offer in (offer for state in states for offer in state.offers):
         before = offers.get(offer.name, offer).devices
@@ -218,7 +219,7 @@ def _with_one_offer_each(states: Sequence[VendorState]) -> list[VendorState]:
 
 
 def _awaits_claims(vendor: str, memory: Memory) -> Verdict | None:
-    """The kubelet's books and the scheduler's know nothing of each other."""
+    """Waits for the vendor's DRA claims to end: the kubelet's device manager does not know of them."""
     names = sorted(f"{claim.namespace}/{claim.name}" for claim in claims_of(vendor, memory))
     message = f"the mode changes once the claims {', '.join(names)} have been released"
     return waiting("mode-change", message, "Let their pods end, or go back to dra.") if names else None

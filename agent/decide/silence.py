@@ -16,7 +16,8 @@ from probes.profile import Profile
 from probes.slow_reads import Silence
 
 NOT_ANSWERING: Reason = "not-answering"
-# A probe or a busy lock passes within this time. A pod that starts after it would hang in the driver.
+# Seconds before a silent card is withdrawn, as new pods would hang in its driver. A driver probe or a busy
+# lock ends sooner.
 _PATIENCE = 5.0
 _REMEDY = "It returns when it answers. A reset or an unbind may be under way: read dmesg for hung tasks."
 _FAILURE_REMEDY = "It is read again every few seconds. Run as root, and read dmesg for the cause."
@@ -36,7 +37,10 @@ def _remedy(silence: Silence, if_blocked: str = _REMEDY) -> str:
 
 
 def silent_card(facts: HostFacts, device: Device, verdict: Verdict) -> Verdict:
-    """Old facts keep their bad news. Facts that were never read prove nothing, but for the binding."""
+    """Replaces `verdict` with `not-answering` if reads of a bound card are overdue.
+
+    A problem found in older facts is kept. If the card was never read, only its driver binding is trusted.
+    """
     silence = facts.silent_cards.get(str(device.address))
     if silence is None or not _is_overdue(silence) or not device.managed or not device.function.driver:
         return verdict
@@ -53,7 +57,7 @@ def silent_driver(vendor: VendorFacts) -> Verdict | None:
 
 
 def is_current(facts: HostFacts, vendor: VendorFacts) -> bool:
-    """Nothing is loaded, and no removal of a module counted, on old or missing facts."""
+    """Whether the vendor's facts are fresh. If not, nothing is loaded and no module removal is counted."""
     if vendor.silence or not facts.silent_parts.keys().isdisjoint(ESSENTIAL_PARTS):
         return False
     # A card without a driver may be reserved for a virtual machine by the very file that does not answer.
@@ -63,13 +67,13 @@ def is_current(facts: HostFacts, vendor: VendorFacts) -> bool:
 
 
 def is_unread(facts: HostFacts, vendor: VendorFacts) -> bool:
-    """Nothing is known of its driver, so what was published of it stays."""
+    """Whether nothing has been read of the vendor's driver yet, so that its published outputs must stay."""
     silences = vendor.silence, *map(facts.silent_parts.get, ESSENTIAL_PARTS)
     return any(silence and not silence.answered for silence in silences)
 
 
 def unidentified_cards(facts: HostFacts, memory: Memory) -> dict[str, list[str]]:
-    """By vendor: cards of this boot that are still on the bus, and no longer say what they are."""
+    """By vendor: cards seen in this boot that are still on the bus, but whose PCI ids cannot be read."""
     found: dict[str, list[str]] = {}
     for address in sorted(memory.boot.seen.intersection(facts.unreadable, memory.cards)):
         found.setdefault(memory.cards[address].vendor, []).append(address)
@@ -79,7 +83,7 @@ def unidentified_cards(facts: HostFacts, memory: Memory) -> dict[str, list[str]]
 def with_unread_labels(
     wanted: Labels, facts: HostFacts, memory: Memory, profiles: Sequence[Profile], vendors: Set[str]
 ) -> dict[str, dict[str, str]]:
-    """Not read is not gone. The unread `vendors` keep their labels, and the host loses none."""
+    """Keeps the published labels of the unread `vendors`, and the host's labels while a read is missing."""
     labels = {family: dict(keys) for family, keys in wanted.items()}
     silences = *facts.silent_cards.values(), *facts.silent_parts.values()
     if not vendors and all(silence.answered for silence in silences):
@@ -94,7 +98,7 @@ def with_unread_labels(
 
 
 def judge_silence(facts: HostFacts, state: VendorState, unidentified: Sequence[str]) -> VendorState:
-    """A card that cannot be asked is not known to be healthy, nor is one whose driver cannot."""
+    """Makes health unknown for cards that do not answer, and makes `health` wait for them or their driver."""
     silent = [each for each in state.devices if each.verdict.reason == NOT_ANSWERING]
     parts = {name: facts.silent_parts.get(name) for name in ESSENTIAL_PARTS}
     parts |= {f"the {v.name} driver": v.silence for v in facts.vendors if v.name == state.name}

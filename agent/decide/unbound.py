@@ -1,4 +1,4 @@
-"""The one verdict that needs no decision: a card without a driver cannot be given to a pod."""
+"""Finds cards that have lost their driver, so that they can be withdrawn without a full decision."""
 
 from __future__ import annotations
 

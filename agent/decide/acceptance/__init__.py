@@ -1,1 +1,1 @@
-"""Whether a node is fit for jobs: against `expect`, and by the stored results of `accelnode check`. Pure."""
+"""Whether a node is fit for jobs, judged by `expect` and by the stored results of `accelnode check`."""

@@ -1,4 +1,4 @@
-"""Holds an inventory against `expect`."""
+"""Compares a node's inventory with the `expect` section of the configuration."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _OR_EXPECT = "or correct `expect`."
 
 class _Property(NamedTuple):
     test: str
-    meets: Callable[[Any, Any], bool]  # what was seen, and what is expected
+    meets: Callable[[Any, Any], bool]  # takes the observed value, then the expected one
     show: Callable[[Any], str]
     remedy: str
     if_unknown: str
@@ -96,7 +96,7 @@ def compare(expect: Expect, inventory: Inventory) -> Iterator[Check]:
 def _vendor(wanted: ExpectedVendor, seen: SeenVendor) -> Iterator[Check]:
     places = assign(wanted.cards, seen.cards)
     yield from _counts(wanted, seen.cards, places)
-    if not wanted.cards:  # the vendor is named, so it has some
+    if not wanted.cards:  # naming a vendor implies at least one card
         wanted_one = ExpectedCards(model="*", count=len(seen.cards) or 1)
         yield from _counts(replace(wanted, cards=(wanted_one,)), seen.cards, {})
     if seen.cards:
@@ -112,7 +112,10 @@ def _vendor(wanted: ExpectedVendor, seen: SeenVendor) -> Iterator[Check]:
 
 
 def assign(entries: Sequence[ExpectedCards], cards: Sequence[SeenCard]) -> dict[str, int]:
-    """Each card's entry, by address and index. The best fits go first, and the most demanding of those."""
+    """Maps each card's address to the index of the entry that it is compared with.
+
+    The best fits are assigned first, and among equal fits the most demanding entry.
+    """
     fits = []
     for card in cards:
         for index, entry in enumerate(entries):
@@ -133,7 +136,7 @@ def assign(entries: Sequence[ExpectedCards], cards: Sequence[SeenCard]) -> dict[
 
 
 def _is_kind(card: SeenCard, entry: ExpectedCards) -> bool:
-    """Until a driver has named the card, its id decides."""
+    """Whether the entry's id and model match the card. Until a driver has named the card, its id decides."""
     if entry.device_id and entry.device_id != card.device_id:
         return False
     return (
@@ -142,7 +145,7 @@ def _is_kind(card: SeenCard, entry: ExpectedCards) -> bool:
 
 
 def _counts(wanted: ExpectedVendor, cards: Sequence[SeenCard], places: dict[str, int]) -> Iterator[Check]:
-    """One for each model, however many entries it has."""
+    """Yields one count check for each model, however many entries describe that model."""
     kinds = {_kind(entry): entry for entry in wanted.cards}
     members: dict[str, list[SeenCard]] = {kind: [] for kind in kinds}
     for card in cards if kinds else ():

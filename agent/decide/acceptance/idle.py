@@ -1,4 +1,4 @@
-"""Which cards may be tested now, and which the agent keeps from pods meanwhile."""
+"""Which cards `accelnode check` may test now, and which are withheld from pods until they are tested."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def used_by_pods(
 def reasons_to_skip(
     state: NodeState, config: Config, memory: Memory, kubelet: KubeletFacts | None
 ) -> dict[str, str]:
-    """By address, for the accelerators and NICs that are not to be opened. Processes are not looked at."""
+    """Why each accelerator or NIC must not be tested now, by address. Host processes are not considered."""
     reasons = {}
     for vendor, verdicts in zip(state.facts.vendors, state.vendors, strict=False):
         whole = left_alone(vendor, state.policy) or keeps_off(vendor, state.policy)
@@ -61,8 +61,8 @@ def reasons_to_skip(
 
 
 def due_vendors(facts: HostFacts, config: Config, policy: Policy, memory: Memory) -> tuple[str, ...]:
-    """Those whose loaded driver the agent has yet to check by itself."""
-    if memory.reload and memory.reload.stranded:  # it may never end, and must not keep other cards from pods
+    """The vendors whose loaded driver version has not had its automatic check in this boot."""
+    if memory.reload and memory.reload.stranded:  # it may never end, so it must not withhold other cards
         return ()
     return tuple(
         vendor.name
@@ -74,7 +74,7 @@ def due_vendors(facts: HostFacts, config: Config, policy: Policy, memory: Memory
 
 
 def with_reload_noted(facts: HostFacts, memory: Memory) -> Memory:
-    """A reload makes the check due again, even if it brings the same version."""
+    """Makes the automatic check due again after a reload, even one that brings the same driver version."""
     reload = memory.reload
     if not (reload and reload.between("unload", "verify") and memory.boot.checked):
         return memory
@@ -84,6 +84,6 @@ def with_reload_noted(facts: HostFacts, memory: Memory) -> Memory:
 
 
 def wanted_for_test(facts: HostFacts, under_test: Collection[str], due: Collection[str]) -> frozenset[str]:
-    """A card that is due is kept from pods from the start, or one would have it before its test."""
+    """The addresses to withhold from pods. A card that is due is included, or a pod could take it first."""
     waiting = (str(card.address) for vendor in facts.vendors if vendor.name in due for card in vendor.cards)
     return frozenset((*under_test, *waiting))

@@ -1,4 +1,4 @@
-"""What a node has, in the terms of `expect`; and the `expect` that describes it."""
+"""Lists a node's hardware in the terms of `expect`, and derives an `expect` section from that list."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from probes.topology import Topology
 
 NO_NIC = "none"
 _ROLES = ("accelerator", "nic", "switch")
-_FLOOR = 0.8  # of the slowest good card's rate
-# The key in `expect` that each test is held against, and how many of its units a byte a second is.
+_FLOOR = 0.8  # a generated minimum rate, as a fraction of the slowest good card's
+# For each rate test: its key in `expect`, and the factor from bytes a second to that key's unit.
 FLOORS = {
     results.COPY_RATE: ("copy_gigabytes", 1e-9),
     results.PEER_RATE: ("peer_gigabytes", 1e-9),
@@ -34,20 +34,20 @@ FLOORS = {
 
 
 class SeenCard(Section, frozen=True):
-    """None is unknown."""
+    """One card as observed. A field that is None is unknown."""
 
     address: str
     device_id: str | None
     model: str | None
-    named: bool  # by its driver, and not only by the profile's table of ids
-    in_use: bool = False  # False: it is only counted, as a switch is
+    named: bool  # `model` comes from the driver, not only from the profile's table of ids
+    in_use: bool = False  # False: the card is counted but not checked, like a switch
     set_aside: bool = False  # excluded, or passed through
     width: int | None = None
-    ports: tuple[float, ...] | None = None  # Gb/s of those that are up, the fastest first
+    ports: tuple[float, ...] | None = None  # Gb/s of the ports that are up, fastest first
     links: int | None = None
     pair: str | None = None
     firmware: str | None = None
-    rates: dict[str, float] = {}  # the lowest that have not failed, by their keys in `expect`
+    rates: dict[str, float] = {}  # by key in `expect`: the lowest rate of the tests that did not fail
 
 
 class SeenVendor(Section, frozen=True):
@@ -82,9 +82,9 @@ def take_inventory(
                 if device in vendor.cards:
                     card = replace(card, **_properties(facts, topology, device), in_use=True)
                     card = replace(card, links=links.get(card.address), rates=_rates(card.address, exercised))
-                seen.append(replace(card, ports=None) if _is_on_its_way(state) else card)
+                seen.append(replace(card, ports=None) if _is_coming_up(state) else card)
         stack = (state, *(by_name[each.name] for each in facts.rdma_vendors))
-        route = None if any(map(_is_on_its_way, stack)) else state.gpudirect
+        route = None if any(map(_is_coming_up, stack)) else state.gpudirect
         vendors.append(SeenVendor(vendor.name, state.driver_version, route, tuple(seen)))
     return Inventory(facts.kernel.release, tuple(vendors) if facts.bus_readable else None, left_alone)
 
@@ -104,7 +104,7 @@ def vendors_left_alone(profiles: Sequence[Profile], config: Config, policy: Poli
     )
 
 
-def _is_on_its_way(state: VendorState) -> bool:
+def _is_coming_up(state: VendorState) -> bool:
     parts = (state.components.get(name) for name in ("driver", "peermem"))
     return any(part and part.state == "waiting" and part.reason != "snapshot" for part in parts)
 
@@ -128,7 +128,7 @@ def _properties(facts: HostFacts, topology: Topology, device: Device) -> dict[st
         pair = topology.pair_of(device)
         return properties | {"pair": pair.distance.name if pair else NO_NIC}
     rates = [port.gigabits for port in device.ports if port.up is not False]
-    # A NIC without an RDMA device has no port to be up, which is known once its driver has it.
+    # Once a driver is bound, a NIC without an RDMA device is known to have no port up.
     known = None not in rates and (device.ports or (device.function.driver and not device.rdma_devices))
     return properties | {"ports": tuple(sorted(filter(None, rates), reverse=True)) if known else None}
 
@@ -145,7 +145,7 @@ def _rates(address: str, exercised: Mapping[str, Exercised]) -> dict[str, float]
 
 
 def describe(inventory: Inventory) -> Expect:
-    """It has no address, serial or other trait of one machine."""
+    """An `expect` that this inventory meets, without addresses, serials or other traits of one machine."""
     vendors = (
         ExpectedVendor(vendor.name, _literal(vendor.driver), vendor.gpudirect, _entries(vendor.cards))
         for vendor in inventory.vendors or ()
@@ -179,5 +179,5 @@ def _floors(cards: Sequence[SeenCard]) -> dict[str, float]:
 
 
 def _literal(text: str | None) -> str | None:
-    """As a glob that matches only itself."""
+    """Escapes `text` into a glob that matches only itself."""
     return glob.escape(text) if text else None

@@ -19,7 +19,10 @@ from probes.text import timestamp
 
 
 class Passive(Section, frozen=True):
-    """The agent's answer. The command holds it against `expect`, as it may have been given another."""
+    """The agent's answer to `check --passive`.
+
+    The command does the comparison with `expect`, since it may have been given a different one.
+    """
 
     inventory: Inventory
     expect: Expect
@@ -58,7 +61,7 @@ def _components(vendor: VendorState, told: set[str]) -> Iterator[Check]:
             continue
         if part.state == "ready":
             yield Check(name, vendor.name, "pass", "ready", "ready", part.message)
-        elif part.state == "failed" and name != "peermem":  # DMA-BUF may stand in for that
+        elif part.state == "failed" and name != "peermem":  # DMA-BUF may replace peer memory
             yield Check(name, vendor.name, "fail", part.reason, "ready", part.message, part.remedy)
         else:
             yield Check(name, vendor.name, "skipped" if part.done else "unknown", evidence=part.message)

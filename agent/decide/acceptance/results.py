@@ -27,19 +27,22 @@ def rate_of(test: str) -> str:
 
 
 def path_name(card: Device, rdma_device: str) -> str:
-    """The subject of the transfers between the two."""
+    """The subject under which transfer tests between a card and an RDMA device are stored."""
     return f"{card.address} to {rdma_device}"
 
 
 def rdma_device_of(pair: Pair | None, config: Config) -> str | None:
-    """The one that a job on this accelerator would use."""
+    """The RDMA device to test with: the configured one, or else the one that a job on this pair would use."""
     if config.check.rdma_device or pair is None:
         return config.check.rdma_device
     return pair.nearer.name if pair.nearer else next(iter(pair.nic.device.rdma_devices), None)
 
 
 def subjects_of(facts: HostFacts, topology: Topology, config: Config) -> dict[str, Device | None]:
-    """Those whose results count, each with its card. Any other RDMA device says nothing of a pair."""
+    """The test subjects whose results count, each with its card.
+
+    A transfer counts only through the RDMA device that `rdma_device_of` gives for the accelerator.
+    """
     nics = {name: card for vendor in facts.vendors for card in vendor.cards for name in card.rdma_devices}
     subjects: dict[str, Device | None] = dict(nics)
     for card in (place.device for place in topology.accelerators):
@@ -55,6 +58,7 @@ def driver_versions(facts: HostFacts, card: Device | None) -> dict[str, str | No
 
 
 def in_force(facts: HostFacts, topology: Topology, config: Config, memory: Memory) -> dict[str, Exercised]:
+    """The stored results that still apply, by subject. A replaced card's results are dropped."""
     subjects = subjects_of(facts, topology, config) if memory.exercised else {}
     found = {}
     for subject, stored in memory.exercised.items():
@@ -62,7 +66,7 @@ def in_force(facts: HostFacts, topology: Topology, config: Config, memory: Memor
         if subject not in subjects or _is_replaced(stored, card.identity.uuid if card else None):
             continue
         if (stored.boot_id, stored.drivers) != (memory.boot.id, driver_versions(facts, card)):
-            # A context also fails for what a reboot fixes, such as a library that is newer than the driver.
+            # Drop `context` failures too: a reboot may fix them, as when a library is newer than the driver.
             lasting = (each for each in stored.checks if each.is_broken and each.name != CONTEXT)
             stored = replace(stored, checks=tuple(lasting))
         if stored.checks:
@@ -71,7 +75,7 @@ def in_force(facts: HostFacts, topology: Topology, config: Config, memory: Memor
 
 
 def store(memory: Memory, fresh: Mapping[str, Exercised]) -> Memory:
-    """A run that could not repeat a failed test does not take the failure back."""
+    """Merges new results into the memory. A failure stays if the new run could not repeat that test."""
     kept = dict(memory.exercised)
     for subject, new in fresh.items():
         if any(map(_has_run, new.checks)):
@@ -89,7 +93,8 @@ def _standing_failures(old: Exercised, new: Exercised) -> dict[str, Check]:
         return {}
     settled = {each.name for each in new.checks if _has_run(each)}
     if not any(each.is_broken for each in new.checks):
-        # What a sound run skips no longer applies, as when its module has been removed. Nor does its rate.
+        # If a run without failures skips a test, that test and its rate no longer apply, as when its module
+        # has been removed.
         skipped = {each.name for each in new.checks if each.result == "skipped"}
         settled |= skipped | set(map(rate_of, skipped))
     standing = (each for each in old.checks if each.is_broken and each.name not in settled)

@@ -1,4 +1,4 @@
-"""What is wrong, on what evidence, and how to fix it. A cause gives one finding, and its effects none."""
+"""What is wrong, on what evidence, and how to fix it. Only causes get findings, not their effects."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def diagnose_node(context: Context) -> Diagnosis:
         *results.findings(context.exercised, context.memory.boot.check_error),
     )
     if context.config.expect.vendors or context.config.expect.kernel:
-        from agent.decide.diagnosis import expected  # an agent without `expect` does not pay for it
+        from agent.decide.diagnosis import expected  # imported late, as most agents have no `expect`
 
         found += tuple(expected.diagnose(context, ways, found))
     found += tuple(settings.diagnose(context, {(each.code, each.subject) for each in found}))

@@ -1,4 +1,4 @@
-"""Findings about what containers get: a runtime that cannot deliver, and pods that escaped their limits."""
+"""Findings about containers: a runtime that cannot deliver driver files, and pods without HAMi's limits."""
 
 from __future__ import annotations
 

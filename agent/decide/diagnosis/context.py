@@ -1,4 +1,4 @@
-"""All that a diagnosis may look at."""
+"""The inputs of a diagnosis."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from probes.rdma import RdmaPort
 from probes.topology import Topology
 from probes.vendors.profiles import Note
 
-_NO_LINK = ("Polling", "Disabled")  # as InfiniBand and as Ethernet show an empty cage
+_NO_LINK = ("Polling", "Disabled")  # the physical states of an uncabled InfiniBand and Ethernet port
 
 
 class Context(Struct, frozen=True):
@@ -49,7 +49,7 @@ class Context(Struct, frozen=True):
                 yield vendor, state
 
     def is_cabled(self, nic: Device, port: RdmaPort) -> bool:
-        """It has a link, or is known to have had one."""
+        """Whether the port has a link, or is known to have had one."""
         key, memory = f"{nic.address}/{port.number}", self.memory
         return port.physical_state not in _NO_LINK or key in memory.cabled or key in memory.boot.ports
 

@@ -1,6 +1,7 @@
 """Data Direct: a NIC's second DMA function, which shares a PCIe switch with a Grace CPU's accelerator.
 
-Its traffic must turn in that switch one way and go to the CPU the other, so ACS has to be partly on.
+Traffic must cross that switch directly in one direction and go through the CPU in the other, so ACS has to be
+partly on.
 """
 
 from __future__ import annotations
@@ -12,12 +13,12 @@ from probes.topology import Pair
 
 
 def is_in_use(pair: Pair) -> bool:
-    """Without its driver, traffic goes through the CPU."""
+    """Whether a driver is bound to the pair's Data Direct function. If not, traffic goes through the CPU."""
     return pair.data_direct is not None and pair.data_direct.device.function.driver is not None
 
 
 def ports(pair: Pair) -> tuple[Port, ...]:
-    """Of the shared switch: the port towards the function, then the one towards the accelerator."""
+    """The shared switch's port towards the Data Direct function, then its port towards the accelerator."""
     if not is_in_use(pair) or pair.data_direct is None or pair.accelerator.stated:
         return ()
     chains = pair.data_direct.route.bridges, pair.accelerator.route.bridges
@@ -29,7 +30,7 @@ def finding(facts: HostFacts, pair: Pair) -> Finding | None:
     rules = facts.profile_of(function.device).gpudirect.data_direct if function else None
     if function is None or rules is None or not is_in_use(pair):
         return None
-    # A guest's bridges are emulated, and their settings say nothing.
+    # A VM's bridges are emulated, so their ACS settings mean nothing.
     bridges = () if facts.platform.virtual else ports(pair)
     wanted = zip(bridges, (rules.function_port, rules.accelerator_port), strict=False)
     flaws = [
@@ -44,7 +45,7 @@ def finding(facts: HostFacts, pair: Pair) -> Finding | None:
         flaws.append("the two are in different IOMMU groups, for which the driver refuses DMA-BUF")
     if not flaws:
         return None
-    # An older driver can be told to skip its check of the groups.
+    # Different IOMMU groups may be only a warning: an older driver can be told to skip that check.
     severity: Severity = "error" if redirected or (len(groups) > 1 and not as_prescribed) else "warning"
     evidence = f"the path to its Data Direct function {function.device.address} is not set up: "
     subject = str(pair.accelerator.device.address)

@@ -16,7 +16,7 @@ _ENABLE_CDI = (
 
 
 def diagnose(vendor: VendorFacts, *, by_mounts: bool = False, expected: bool = False) -> Iterator[Finding]:
-    """Unless containers are `expected`, a host with none of the driver's libraries is taken to want none."""
+    """A host with none of the driver's libraries is not told so, unless containers are `expected`."""
     for file in vendor.unusable_files:
         evidence = f"{file.path} {file.cause}, so containers do not get it"
         yield Finding("driver-file-unusable", "warning", file.path, evidence, file.remedy)
@@ -68,7 +68,10 @@ def _programs(vendor: VendorFacts, by_mounts: bool) -> Iterator[Finding]:
 
 
 def _left_out(vendor: VendorFacts) -> Iterator[Finding]:
-    """Libraries that have no name but the versioned one. Firmware is no loss: the kernel reads the host's."""
+    """Reports the libraries that delivery by mounts omits because they have only a versioned name.
+
+    Omitted firmware is not reported, since the kernel reads the host's copy.
+    """
     mounted = {file.library for file in vendor.files if file.lasting}
     libraries = sorted({file.library for file in vendor.files if file.library} - mounted)
     if not libraries:

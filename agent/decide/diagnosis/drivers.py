@@ -103,12 +103,12 @@ def _driver(context: Context, vendor: VendorFacts, state: VendorState) -> Iterat
     if blocked or driver.because("installer-at-work", "reboot-required", "reloading"):
         yield from_verdict(driver, vendor.name)
     elif pending:
-        # A later module that is missing or forbidden is its own trouble, and not an effect of the first.
+        # Report every failed step: a missing or forbidden module is a cause of its own, not an effect.
         causes = [step for step in pending if step.verdict.state == "failed"] or pending[:1]
         modules = {module.name: module for module in vendor.modules}
         yield from (step_finding(context, step, modules.get(step.module or "")) for step in causes)
     else:
-        subjects: dict[Verdict, list[str]] = {}  # a shared node fails every card alike
+        subjects: dict[Verdict, list[str]] = {}  # one bad shared device node fails every card
         for each in state.devices:
             if not each.verdict.done and not each.verdict.because(*_HAVE_OWN_FINDINGS):
                 subjects.setdefault(each.verdict, []).append(str(each.device.address))

@@ -12,7 +12,7 @@ from agent.state import Finding, PathVerdict
 
 
 def diagnose(context: Context, paths: Sequence[PathVerdict], told: Sequence[Finding]) -> Iterator[Finding]:
-    """A card that has a finding in `told` gets no second one, nor does a card that is known to be lost."""
+    """Compares the node with `expect`, skipping cards that have a finding in `told` or are known missing."""
     vendors = with_promises(context, paths)
     left_alone = vendors_left_alone(context.profiles, context.config, context.policy)
     inventory = take_inventory(

@@ -31,7 +31,7 @@ _WORKS = {
 class Answer(NamedTuple):
     verdict: Literal["peermem", "dmabuf", "builtin", "broken", "unknown", "none"]
     message: str
-    promise: GpuDirect | None  # None: unknown, so there is no label
+    promise: GpuDirect | None  # the label's value; None: unknown, so there is no label
 
 
 def _none(message: str) -> Answer:
@@ -47,6 +47,7 @@ def _unknown(message: str, promise: GpuDirect | None = None) -> Answer:
 
 
 def with_promises(context: Context, paths: Sequence[PathVerdict]) -> list[VendorState]:
+    """The vendors' states, with `gpudirect` set to the value that their labels should have."""
     return [
         replace(state, gpudirect=_promise_of(context, vendor, paths))
         for vendor, state in zip(context.facts.vendors, context.vendors, strict=True)
@@ -54,7 +55,7 @@ def with_promises(context: Context, paths: Sequence[PathVerdict]) -> list[Vendor
 
 
 def _promise_of(context: Context, vendor: VendorFacts, paths: Iterable[PathVerdict]) -> GpuDirect | None:
-    """What every accelerator of the vendor can do. `paths` leaves out a vendor that is not in use."""
+    """The weakest route among the vendor's accelerators. `paths` lacks the vendors that are not in use."""
     if not has_route(vendor):
         return None
     promises = [path.promise for path in paths if path.accelerator.vendor == vendor.name]
@@ -115,10 +116,10 @@ def _of_pair(context: Context, vendor: VendorFacts, pair: Pair) -> Answer:
     if pair.nic.down:
         cabled = any(context.is_cabled(pair.nic.device, port) for port in pair.nic.device.ports)
         return _broken("the NIC's port is down") if cabled else _none("the NIC's port has never had a link")
-    obstacle = _on_the_way(facts, pair)
+    obstacle = _path_obstacle(facts, pair)
     if obstacle and obstacle.verdict == "broken":
         return obstacle
-    # A file that cannot be read takes no label away. A platform whose rule is unknown gives none.
+    # An unreadable file does not remove the label. An obstacle whose effect is unknown does.
     promise: GpuDirect | None = "none" if "none" in (offered, route) else None if obstacle else route
     if troubles:
         return _unknown(troubles[0].message, promise)
@@ -137,13 +138,13 @@ def _of_pair(context: Context, vendor: VendorFacts, pair: Pair) -> Answer:
 
 
 def _route(loaded: GpuDirect | None, pair: Pair, *, dmabuf: bool) -> GpuDirect:
-    """`loaded` is what the vendor's modules offer. Data Direct works by DMA-BUF only."""
+    """The route that this pair uses. `loaded` is what the modules offer; Data Direct needs DMA-BUF."""
     if loaded in ("peermem", "builtin") and not (dmabuf and data_direct.is_in_use(pair)):
         return loaded
     return "dmabuf" if dmabuf else "none"
 
 
-def _on_the_way(facts: HostFacts, pair: Pair) -> Answer | None:
+def _path_obstacle(facts: HostFacts, pair: Pair) -> Answer | None:
     rule = rule_of(facts, pair)
     if rule == "unknown":
         return _unknown(
@@ -166,13 +167,14 @@ def _on_the_way(facts: HostFacts, pair: Pair) -> Answer | None:
 
 
 def _unread(facts: HostFacts, pair: Pair) -> str | None:
+    """The condition for GPUDirect that could not be verified, in words, or None."""
     if unread_bridges(facts, pair):
         return "ACS is set as Data Direct needs" if data_direct.is_in_use(pair) else "ACS is off"
     return None if any(port.up for port in pair.nic.device.ports) else "the port is up"
 
 
 def unread_bridges(facts: HostFacts, pair: Pair) -> list[str]:
-    """Those whose ACS setting would decide the verdict."""
+    """The bridges whose ACS setting decides the verdict and could not be read."""
     rule = rule_of(facts, pair)
     deciding = pair.path if rule == "x86" else data_direct.ports(pair) if rule == "coherent" else ()
     return [port.address for port in deciding if port.redirects is None] if pair.visible else []

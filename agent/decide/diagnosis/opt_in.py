@@ -10,7 +10,7 @@ from probes.other_nics import OtherNic
 from probes.profile import Profile
 from probes.topology import shares_a_switch
 
-_FABRIC_GIGABITS = 100  # no server has that as its ordinary port
+_FABRIC_GIGABITS = 100  # a port this fast is taken for a fabric port, not a server's ordinary one
 
 
 def diagnose(context: Context) -> Iterator[Finding]:
@@ -36,7 +36,7 @@ def _covers(profile: Profile, nic: OtherNic) -> bool:
 
 
 def _would_help(context: Context, nic: OtherNic) -> bool:
-    """Distributions give an ordinary port an RDMA device too."""
+    """Whether the NIC seems meant for the accelerators. Ordinary ports often have an RDMA device too."""
     topology = context.topology
     served = (
         place

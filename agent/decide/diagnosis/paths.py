@@ -1,4 +1,4 @@
-"""The way from each accelerator to its NIC, and the verdict on GPUDirect RDMA."""
+"""Findings about the PCIe path from each accelerator to its NIC, and the verdict on GPUDirect RDMA."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def diagnose(context: Context) -> Iterator[Finding]:
     if unread := sorted({bridge for pair in pairs for bridge in gpudirect.unread_bridges(facts, pair)}):
         evidence = f"the configuration space of {len(unread)} bridges, such as {unread[0]}, cannot be read"
         yield unknown("ACS", evidence)
-    # NCCL uses a coherent link to the CPU as it uses a shared switch.
+    # NCCL treats a coherent link to the CPU like a shared switch, so only crossing sockets matters there.
     known = ((pair, rule) for pair, rule in rules if rule != "unknown")
     yield from _placement([pair for pair, rule in known if rule != "coherent" or pair.crosses_sockets])
 
 
 def pairs_in_use(context: Context) -> list[Pair]:
-    """Those that have a way to do GPUDirect RDMA."""
+    """The accelerator-NIC pairs that have a way to do GPUDirect RDMA."""
     vendors = {vendor.name for vendor, _ in context.in_use() if has_route(vendor)}
     return [
         pair
@@ -53,7 +53,7 @@ def _access_control(context: Context, pairs: list[Pair]) -> Iterator[Finding]:
         for bridge in pair.redirecting:
             crossings.setdefault(bridge, []).append(pair)
     for bridge, crossing in sorted(crossings.items()):
-        # Traffic that has to cross the root complex anyway loses less by being sent there.
+        # Only a warning if the traffic has to cross the root complex anyway.
         switched = any(pair.distance <= Distance.PXB for pair in crossing)
         iommu = crossing[0].accelerator.route.iommu or "unknown"
         yield Finding(

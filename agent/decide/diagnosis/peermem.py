@@ -25,7 +25,8 @@ from probes.topology import Pair
 
 
 def diagnose(context: Context) -> Iterator[Finding]:
-    optional = [step.module for step in context.steps if step.part == "optional"]  # these have no finding yet
+    # A pending optional module has no finding of its own, so peer memory that waits for one is reported.
+    optional = [step.module for step in context.steps if step.part == "optional"]
     for vendor, state in context.in_use():
         yield from _without_route(context, vendor, state)
         step = next((s for s in context.steps if s.vendor == vendor.name and s.part == "peermem"), None)
@@ -59,7 +60,7 @@ def unreached(facts: HostFacts, pair: Pair) -> str:
 
 
 def _without_route(context: Context, vendor: VendorFacts, state: VendorState) -> Iterator[Finding]:
-    """Pairs that no module of ours could help."""
+    """Reports the pairs without a GPUDirect route that loading a module would not help."""
     facts, peermem = context.facts, state.components.get("peermem")
     if not (peermem and has_route(vendor) and state.components["driver"].state == "ready"):
         return
@@ -86,7 +87,7 @@ def _not_loaded(context: Context, vendor: VendorFacts, step: Step, module: Modul
     severity: Severity = "warning" if dmabuf_suffices(context.facts, vendor, context.topology) else "error"
     finding = step_finding(context, step, module, severity)
     needs = module.file.needs if module.file else ()
-    # A real one imports the API. If the stack is built into the kernel, that makes no dependency.
+    # A working peer-memory module depends on an RDMA module, unless the RDMA stack is built into the kernel.
     stack_is_modular = "ib_uverbs" in (context.facts.kernel.modules or ())
     if (
         finding.code == "module-not-loaded"
@@ -118,7 +119,7 @@ def _both_variants(vendor: VendorFacts) -> Iterator[Finding]:
 
 
 def is_unregistered(facts: HostFacts, vendor: VendorFacts) -> bool:
-    """Only a stack that lists other clients proves that it would list this one."""
+    """Whether the RDMA stack lists peer-memory clients, but not this vendor's. An empty list is no proof."""
     clients = vendor.profile.peermem.clients
     return bool(clients and facts.peer_clients) and set(clients).isdisjoint(facts.peer_clients)
 

@@ -11,7 +11,7 @@ Rule = Literal[
     "x86",  # ACS must not redirect, and the IOMMU should not translate
     "ats",  # the NIC translates addresses itself, so ACS and the IOMMU stay on
     "coherent",  # the accelerator has a link of its own to the CPU, and ACS and the IOMMU stay on
-    "hypervisor",  # they are on for the VM's sake, and what they do is decided outside it
+    "hypervisor",  # ACS and the IOMMU are on in a VM, and the hypervisor decides their effect
     "unknown",
 ]
 
@@ -26,7 +26,7 @@ def rule_of(facts: HostFacts, pair: Pair) -> Rule:
     if not facts.platform.virtual:
         return "ats" if ats and any(port.passes_translated for port in bridges) else "x86"
     iommus = {pair.accelerator.route.iommu, pair.nic.route.iommu}
-    # With neither an IOMMU nor ATS, a guest has no use for a switch that redirects.
+    # A guest with neither an IOMMU nor ATS has no reason to redirect at a switch.
     on_purpose = "passthrough" in iommus or ats is not None or pair.distance > Distance.PXB
     if "translating" in iommus or (bridges and on_purpose):
         return "ats" if ats else "hypervisor"

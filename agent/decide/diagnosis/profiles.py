@@ -38,7 +38,7 @@ def _of_note(note: Note) -> Finding:
 
 
 def _programs(context: Context) -> Iterator[Finding]:
-    """Where containers.py does not look at the driver's files."""
+    """Findings about undelivered driver files that containers.py misses: NIC vendors, and no own runtime."""
     for vendor, state in context.in_use():
         container = vendor.profile.container
         if not (container.programs and state.cdi):
@@ -60,7 +60,7 @@ def _programs(context: Context) -> Iterator[Finding]:
 
 
 def _taken_resources(context: Context) -> Iterator[Finding]:
-    # Only a vendor that has given up a name is scanned with another `resource` than its profile's.
+    # A vendor's scanned `resource` differs from its profile's only if it lost a name to another vendor.
     written = {profile.name: profile.resource for profile in context.profiles}
     for vendor, _ in context.in_use():
         if vendor.profile.resource == written.get(vendor.name):

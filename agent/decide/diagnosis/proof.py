@@ -1,4 +1,4 @@
-"""What the stored results of `accelnode check` make of a verdict on GPUDirect RDMA that was inferred."""
+"""Corrects an inferred verdict on GPUDirect RDMA with the stored results of `accelnode check`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _BY = {"peermem": "by peer memory", "builtin": "by the driver's own peer memory"
 
 
 def with_proof(context: Context, vendor: VendorFacts, path: PathVerdict, pair: Pair | None) -> PathVerdict:
-    """A transfer overrules a doubt, but not a fault that has come since. A rate decides nothing."""
+    """Applies the test results to `path`.
+
+    A passed transfer overrides `unknown`, but not a fault that has appeared since. Rates are ignored.
+    """
     card, device = path.accelerator, results.rdma_device_of(pair, context.config)
     if path.verdict in ("broken", "none") or not (device and context.exercised):
         return path
@@ -38,7 +41,7 @@ def with_proof(context: Context, vendor: VendorFacts, path: PathVerdict, pair: P
     if moved is None or not all(each.verdict.done for each in states):
         return path
     by_address = peer_route(context.facts, vendor, pair.nic.device if pair else None)
-    # The label keeps the route that it has, so a pass by the other one does not prove it.
+    # The label keeps its inferred route, so a test that passed by a different route proves nothing.
     route = next((each for each in _passed(by_address, moved) if path.verdict in (each, "unknown")), None)
     if route is None:
         return path
@@ -47,7 +50,7 @@ def with_proof(context: Context, vendor: VendorFacts, path: PathVerdict, pair: P
 
 
 def _passed(by_address: Route | None, moved: Exercised) -> list[Route]:
-    """Of the routes that are still there."""
+    """The routes that passed their transfer test and are still available."""
     names = {each.name for each in moved.checks if each.result == "pass"}
     routes: dict[str, Route | None] = {"peermem": by_address, "dmabuf": "dmabuf"}
     return [route for key, route in routes.items() if route and results.TRANSFERS[key] in names]

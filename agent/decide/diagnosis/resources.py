@@ -1,4 +1,4 @@
-"""For someone looking at `Insufficient nvidia.com/gpu`: the first step that fails."""
+"""Explains `Insufficient nvidia.com/gpu`: for each resource, the first step that keeps pods from it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NODE_REASONS: tuple[Reason, ...] = ("nodes-missing", "nodes-unknown", "nodes-am
 
 
 def judge(context: Context) -> Iterator[ResourceVerdict]:
-    """A pool with the NICs of several vendors is as usable as the best of them."""
+    """Yields a verdict for each resource. A pool shared by several vendors gets the best of theirs."""
     found: dict[tuple[str, str], ResourceVerdict] = {}
     for vendor, state in context.in_use():
         for each in (_verdict(context, state, name) for name in state.resources if vendor.cards):
@@ -95,7 +95,7 @@ def diagnose(context: Context, resources: Iterable[ResourceVerdict]) -> Iterator
             for vendor in context.facts.rdma_vendors
             for name, verdict in context.state_of(vendor.name).resources.items()
         )
-        if exclusive and not served:  # the mode that keeps one pod's virtual function from another
+        if exclusive and not served:  # exclusive mode is right when only SR-IOV pools are served
             return
         yield Finding(
             "rdma-namespace-exclusive",

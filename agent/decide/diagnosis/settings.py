@@ -17,7 +17,7 @@ from probes.text import safe_name
 
 
 def diagnose(context: Context, told: Collection[tuple[str, str]]) -> Iterator[Finding]:
-    """`told` has the code and the subject of each other finding, since a cause gives only one."""
+    """`told` holds the code and subject of the findings so far, so that no cause is reported twice."""
     yield from profiles.diagnose(context, told)
     present = {vendor.name for vendor in context.facts.vendors}
     mistakes = chain(

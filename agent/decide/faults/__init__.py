@@ -1,1 +1,1 @@
-"""How faults arise and end, how grave each is, and what fixes it. `agent.decide.health` applies them."""
+"""How faults begin and end, their severities and their remedies. `agent.decide.health` applies this."""

@@ -19,7 +19,7 @@ _COOLING = "Check the fans, the heat sink and the inlet temperature."
 _POWER = "Check the power supplies and their cables, and read the BMC's log: `ipmitool sel list`."
 _CABLE = "Reseat or replace the cable or the transceiver, and check the switch's port."
 _RESEAT = "Reseat the card or riser, and check the slot's speed and bifurcation in the firmware setup."
-# By code or by action. A profile's own come first.
+# Keyed by fault code or by action. A profile's own remedies take precedence.
 _REMEDIES = {
     "reset": _RESET,
     "reset-switch": _RESET,
@@ -35,12 +35,12 @@ _REMEDIES = {
     "port-errors": _CABLE,
     "port-flapping": _CABLE,
 }
-# What a fault calls for if its severity is not the one that its table gives.
+# The action for a fault whose severity has been overridden.
 _ACTIONS = {"fatal": "reset", "transient": "wait", "observe": "warn"}
 
 
 def _remedy(device: Device, each: Active, profile: Profile, config: Config, *, stuck: bool = False) -> str:
-    """A `stuck` card will not pass a check by itself."""
+    """The remedy for a fault. A `stuck` card cannot be opened, so it will not recover without a reset."""
     as_tabled = each.severity == each.rule.severity and not stuck
     action = "reset" if stuck else each.rule.action if as_tabled else _ACTIONS[each.severity]
     if action in RESETS:
@@ -53,7 +53,7 @@ def _remedy(device: Device, each: Active, profile: Profile, config: Config, *, s
 
 
 def withdrawal(device: Device, serious: Sequence[Active], profile: Profile, config: Config) -> Verdict:
-    """Of the faults that withdraw it, the gravest speaks."""
+    """The verdict on a card that its `serious` faults withdraw, worded after the most severe."""
     worst = serious[0]
     unlisted = [each.fault.line for each in serious if each.code == NOT_LISTED and each.fault.ongoing]
     stuck = bool(unlisted) and worst.severity != "fatal"
@@ -61,7 +61,7 @@ def withdrawal(device: Device, serious: Sequence[Active], profile: Profile, conf
         worst = next((each for each in serious if each.code != NOT_LISTED), worst)
     what = "cannot be opened" if stuck else f"has a {worst.severity} fault"
     meaning = f": {worst.rule.meaning}" if worst.rule.meaning else ""
-    # Naming them makes each a change of the verdict, and so an Event.
+    # Listing the other fatal faults makes each new one change the verdict, and so cause an Event.
     others = [each for each in serious[1:] if each.severity == "fatal"]
     also = f" (also {', '.join(each.code for each in others)})" if others else ""
     return Verdict(

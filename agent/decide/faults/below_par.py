@@ -12,18 +12,22 @@ from probes.readings import WHOLE, Readings
 from probes.topology import Place, Topology
 
 FROM_SYSFS = ("link-degraded", "port-slow")
-_FEW_LINKS = 12  # boards whose cards have fewer are often wired unevenly
+_FEW_LINKS = 12  # cards with fewer links than this are often wired unevenly by design
 
-Found = Iterator[tuple[Device, str, str]]  # with the code and what was seen
+Found = Iterator[tuple[Device, str, str]]  # the card, the fault code and the evidence
 
 
 def in_readings(
     cards: Sequence[Device], readings: Mapping[str, Readings], most: Mapping[str, int], *, switched: bool
 ) -> Found:
-    """`most` is the number of links that each card has had up. `switched` cards all have theirs wired."""
+    """Finds uncorrected ECC errors and card-to-card links that are down.
+
+    `most` is the highest number of links that each card has had up. `switched` cards connect through a fabric
+    switch, so all their links are wired.
+    """
     read = [(card, each) for card in cards if (each := readings.get(str(card.address)))]
     for card, each in read:
-        told = any(code.endswith("-uncorrectable") for code in each.faults)  # by the vendor's own check
+        told = any(code.endswith("-uncorrectable") for code in each.faults)  # the library reports it already
         if (errors := each.values.get("ecc_uncorrected")) and not told:
             yield card, "ecc-uncorrected", f"its memory has had uncorrected ECC errors: {errors:.0f}"
     # A card that is partitioned has its links switched off.
@@ -43,7 +47,7 @@ def in_readings(
 
 def _expected_links(up: int, ports: int, peers: Sequence[int], *, switched: bool) -> int:
     best = max(peers)
-    if up == 0 and not switched:  # it has no bridge
+    if up == 0 and not switched:  # no link bridge is fitted
         return 0
     if ports < _FEW_LINKS:
         return best if 2 * peers.count(best) > len(peers) else 0
@@ -82,7 +86,10 @@ def _slow_hops(place: Place) -> Iterator[str]:
 
 
 def _narrower(place: Place, peers: Sequence[int]) -> Iterator[str]:
-    """In a VM, or in a slot that is set up wrongly, only its peers show what it should have."""
+    """Reports a PCIe link that is narrower than those of other cards of the same model.
+
+    In a VM, or in a misconfigured slot, only those cards show what the width should be.
+    """
     card, bridges = place.route.card, place.route.bridges
     if card.current is None or (card.best and card.current.width >= card.best.width):
         return
@@ -93,7 +100,10 @@ def _narrower(place: Place, peers: Sequence[int]) -> Iterator[str]:
 
 
 def _slow_ports(topology: Topology) -> Found:
-    """One model may serve the compute fabric, storage and management, each at a rate of its own."""
+    """Finds ports that are slower than comparable ones.
+
+    One NIC model may serve the compute fabric, storage and management, each at a different rate.
+    """
     paired = {pair.nic.device.address for pair in topology.pairs}
     functions = Counter(nic.device.address.slot for nic in topology.nics)
     alike: dict[object, list[tuple[Device, RdmaPort, float]]] = defaultdict(list)

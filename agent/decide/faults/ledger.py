@@ -31,7 +31,10 @@ class Active(NamedTuple):
 
 
 def chosen_severity(rule: Rule, code: str, profile: Profile | None, config: Config) -> FaultSeverity | None:
-    """The configuration beats the profile. In each, the longest pattern that matches decides."""
+    """The severity override for a code, or None.
+
+    The configuration takes precedence over the profile. In each, the longest matching pattern wins.
+    """
     for table in (config.health.severities, profile.health.severities if profile else {}):
         for name in filter(None, (code, rule.like)):
             if patterns := [pattern for pattern in table if fnmatchcase(name, pattern)]:
@@ -60,7 +63,7 @@ class Ledger:
 
     @property
     def active(self) -> list[Active]:
-        """The gravest first."""
+        """The active faults, most severe first."""
         found = (self._judged(code, fault) for code, fault in self.codes.items() if fault.active)
         return sorted(found, key=lambda each: (_rank(each.severity), -each.rule.gravity, each.code))
 
@@ -68,6 +71,7 @@ class Ledger:
         return chosen_severity(each.rule, each.code, self._profile, self._config)
 
     def log(self, incident: Incident) -> None:
+        """Records a kernel log line, and ends the faults that the line shows to be over."""
         new = self._judged(incident.code, Fault(incident.count, incident.at, incident.line, active=True))
         if new.rule.ends:
             over = [each for each in self.active if matches(each.code, new.rule.ends.split())]
@@ -79,9 +83,9 @@ class Ledger:
     def check(
         self, failing: Mapping[str, str], is_known: Callable[[str], bool], now: float, *, all_clear: bool
     ) -> None:
-        """`failing` is what the checks say now. A code that `is_known` and is not among them has stopped.
+        """Records the checks that are `failing` now. Any other code that `is_known` has stopped failing.
 
-        Only an `all_clear` takes back a call for a reset: the library has read the card and found nothing.
+        A request for a reset ends only on `all_clear`: the library has read the card and found no fault.
         """
         for code, said in failing.items():
             before = self.codes.get(code)
@@ -98,7 +102,10 @@ class Ledger:
                     self._end([each])
 
     def _follow_reset(self, call: Active, now: float, *, asked: bool, all_clear: bool) -> None:
-        """The reset fixes the faults that were there while the driver asked for it, and no later one."""
+        """Tracks the driver's request for a reset.
+
+        When the request clears, the faults that were present while it stood end too. Later ones stay.
+        """
         faults = self._needing_reset()
         if asked and any(each.fault.at > call.fault.at for each in faults):
             self.codes[call.code] = replace(call.fault, at=now)
@@ -111,7 +118,7 @@ class Ledger:
         return [each for each in self.active if each.rule.action in RESETS and not each.fault.ongoing]
 
     def expire(self, now: float, *, passes: bool) -> None:
-        """After a quiet time. A fault that withdraws the card also needs a check that it `passes`."""
+        """Ends non-fatal faults after the quiet time. One that withdraws the card also needs `passes`."""
         for each in self.active:
             quiet = not each.fault.ongoing and now >= each.fault.at + self._config.health.quiet_seconds
             lasting = (self._chosen(each) or each.rule.severity) == "fatal"  # under `observeOnly` too
@@ -119,13 +126,13 @@ class Ledger:
                 self._end([each])
 
     def _end(self, faults: Iterable[Active]) -> None:
-        """Not one that a user has made fatal: that waits for the user."""
+        """Deactivates the faults, except those overridden to `fatal`, which the user has to clear."""
         for each in faults:
             if self._chosen(each) != "fatal":
                 self.codes[each.code] = replace(self.codes[each.code], active=False)
 
     def _has_room(self, new: Active) -> bool:
-        """Past the limit a code still counts if it is worse than every active one."""
+        """Whether to record the code. Past the limit, it must be more severe than every active fault."""
         if new.code in self.codes or len(self.codes) < _MOST_CODES:
             return True
         return _rank(new.severity) < min(
@@ -133,7 +140,7 @@ class Ledger:
         )
 
     def _record(self, new: Active) -> None:
-        # A burst keeps its first line, and so is one incident and one Event, unless a later line is graver.
+        # A burst keeps its first line, and so causes one Event, unless a later line is more severe.
         fault = new.fault
         if before := self.codes.get(new.code):
             stays = before.active and self._judged(new.code, before).rule.gravity >= new.rule.gravity

@@ -10,8 +10,8 @@ from agent.persistence.memory import Tally
 
 class _Limit(NamedTuple):
     code: str
-    errors: int = 0  # that are tolerated
-    seconds: float = 1.0  # in this time
+    errors: int = 0  # this many errors are tolerated
+    seconds: float = 1.0  # within this time
 
 
 # The limits of NVIDIA's NVSentinel.
@@ -35,15 +35,15 @@ def tally(
 ) -> tuple[dict[str, Tally], list[tuple[str, str]]]:
     """The new tallies, and the code and evidence of each counter that has passed its limit.
 
-    A port that is seen for the first time has no `before`. Its errors may be old, so only a rate counts,
-    taken over the whole `uptime`.
+    `before` is None for a port that is seen for the first time. Its errors may be old, so only their rate
+    over the whole `uptime` counts.
     """
     tallies, excesses = dict(before or {}), []
     for name, limit in _LIMITS.items():
         last = tallies.get(name, Tally(0, now))
         if (count := int(counts.get(name, last.count))) == last.count:
             continue
-        rate, rise = limit.errors / limit.seconds, max(count - last.count, 0)  # it may have been cleared
+        rate, rise = limit.errors / limit.seconds, max(count - last.count, 0)  # counters can be reset
         if before is None:
             level = max(rise - rate * uptime, 0) if rate and uptime else 0
         else:

@@ -20,7 +20,7 @@ from probes.vendors.clashes import is_left_out
 
 _REMOVE = "Remove it."
 _IN_DRA = "allocation.mode is dra, which gives each device to one claim"
-# Until then the old names tell the agent which pods the change of mode has to wait for.
+# Until the mode has changed, the old resource names tell the agent which pods to wait for.
 _AFTER_THE_CHANGE = "Remove it once the nodes have changed mode, or use the device-plugin mode."
 _IPOIB = "ib_ipoib"
 
@@ -40,7 +40,7 @@ _SHAPING = (*_REPLICATING, "resource_by_model", "mig_strategy", "partition_strat
 def in_file(
     config: Config, profiles: Sequence[Profile], present: Container[str] | None = None
 ) -> Iterator[Mistake]:
-    """With `present`, those that concern only other vendors are left out."""
+    """With `present`, mistakes that concern only vendors outside it are left out."""
     here = [profile for profile in profiles if present is None or profile.name in present]
     for profile in here:
         if profile.name in config.vendors:
@@ -59,7 +59,7 @@ def in_file(
 
 
 def _replaced(config: Config, profiles: Sequence[Profile]) -> Iterator[Mistake]:
-    """An entry that switches the vendor off says no more than what is so."""
+    """Reports settings for a vendor that another profile replaces. `enabled: false` is no mistake there."""
     for name in (each for each in config.vendors if config.vendors[each].enabled):
         if is_left_out(name, profiles) and name not in packages().names:
             cause = f"another profile is used in place of {name}"
@@ -82,7 +82,7 @@ def _usual(profile: Profile) -> int:
 
 
 def _void_keys(config: Config, profile: Profile) -> Iterator[tuple[Sequence[str], str, str]]:
-    """The fields that can have no effect for this vendor, with cause and remedy. The first cause is told."""
+    """Yields the fields that have no effect for this vendor, with cause and remedy. The first cause wins."""
     name, allocation = profile.name, config.allocation
     if not profile.peermem.modules:
         yield ["peermem"], f"{name} has no peer-memory module", _REMOVE
@@ -119,13 +119,13 @@ def _void_keys(config: Config, profile: Profile) -> Iterator[tuple[Sequence[str]
     if allocation.mode == "dra":
         yield _REPLICATING, _IN_DRA, _AFTER_THE_CHANGE
     if max((config.replicas(profile), *config.vendor(name).replicas_by_resource.values())) == 1:
-        # The policy also chooses among the MIG devices of several cards.
+        # replicaPolicy also chooses among the MIG devices of several cards, so it applies without replicas.
         fields = _SHARING if config.vendor(name).mig_strategy == "none" else _SHARING[:2]
         yield fields, "it applies only with more than one replica", "Set replicas, or remove it."
 
 
 def modules_of(profile: Profile) -> tuple[str, ...]:
-    """Those that the profile names. A link by modalias names none."""
+    """The modules that the profile names. Those that it finds by modalias are not included."""
     names = (
         *(name for link in profile.driver.modules for name in link.names),
         *profile.driver.optional_modules,
@@ -149,7 +149,7 @@ def not_its_module(key: str, vendor: str, module: str, known: tuple[str, ...]) -
 def _modules(config: Config, profile: Profile, profiles: Sequence[Profile]) -> Iterator[Mistake]:
     parameters, own = config.vendors[profile.name].module_parameters, modules_of(profile)
     by_modalias = loads_by_modalias(profile)
-    # A newer vendor may name a module that this one has always found by its modalias.
+    # A replaceable profile may name a module that this vendor finds by modalias, which is no mistake.
     owners = [each for each in profiles if not (by_modalias and each.replaceable)]
     last = {module_name(given): given for given in parameters}
     for given in parameters:
@@ -168,7 +168,10 @@ def _modules(config: Config, profile: Profile, profiles: Sequence[Profile]) -> I
 
 
 def _shadowed_models(config: Config, vendor: str) -> Iterator[Mistake]:
-    """A pattern of only stars and text that matches a later one, read as text, matches all that it would."""
+    """Reports `resourceByModel` patterns that an earlier pattern shadows.
+
+    If a pattern of only stars and text matches a later pattern's text, it matches all that the later would.
+    """
     wide: list[str] = []
     for pattern in config.vendors[vendor].resource_by_model:
         if first := next((each for each in wide if fnmatchcase(pattern.lower(), each.lower())), None):
@@ -217,7 +220,10 @@ def _allocation(config: Config) -> Iterator[Mistake]:
 
 
 def _toolkit(config: Config, profiles: Sequence[Profile], here: Sequence[Profile]) -> Iterator[Mistake]:
-    """The other keys also serve `accelnode runtime configure`, so they need no `enabled`."""
+    """Checks `addRuntime` and `setAsDefault`.
+
+    The other keys also serve `accelnode runtime configure`, so they have an effect without `enabled`.
+    """
     toolkit, key = config.container_toolkit, "containerToolkit.addRuntime"
     name = toolkit.add_runtime
     if name is None:
@@ -255,7 +261,7 @@ def _severities(config: Config, profiles: Sequence[Profile]) -> Iterator[Mistake
 
 @lru_cache(maxsize=1024)
 def _names_a_fault(pattern: str, codes: tuple[str, ...], numbered: tuple[str, ...]) -> bool:
-    # Any number may follow a numbered code. If one fits the pattern, so does one of the pattern's own digits.
+    # A numbered code takes any number. If some number matches, so does one built from the pattern's digits.
     digits = re.sub("[^0-9?]", "", pattern).replace("?", "1")
     numbers = {"1", *(digits[start:] for start in range(len(digits))), f"1{digits}"}
     examples = (f"{code}-{int(number)}" for code in numbered for number in numbers)
@@ -263,7 +269,7 @@ def _names_a_fault(pattern: str, codes: tuple[str, ...], numbered: tuple[str, ..
 
 
 def _quotas(monitors: MonitorsConfig) -> Iterator[Mistake]:
-    """Only a limit that was given and is never reached. A default may be."""
+    """Reports configured limits that can never be reached. Defaults are not reported."""
     usual, namespace = MonitorsConfig(), monitors.namespace_quota_mebibytes
     if namespace != usual.namespace_quota_mebibytes and namespace > monitors.total_quota_mebibytes:
         cause = f"it is above monitors.totalQuotaMebibytes, {monitors.total_quota_mebibytes:g}"

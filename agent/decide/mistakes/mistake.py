@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from probes.document import suggest
 
-MAX_MISTAKES = 20  # reported at a time, since a suggestion takes a search
+MAX_MISTAKES = 20  # reported at a time, since each suggestion needs a fuzzy search
 
-# A mistake stays until someone fixes it, and is found again in every decision.
+# Cached, because a mistake is found again in every decision until someone fixes it.
 suggestion = lru_cache(maxsize=4 * MAX_MISTAKES)(suggest)
 
 
 class Mistake(Struct, frozen=True):
-    key: str  # dotted, as the document knows its line
+    key: str  # the dotted path by which the configuration document finds its line
     cause: str
     remedy: str

@@ -27,7 +27,7 @@ _CORRECT = "Correct or remove it. `accelnode probe` lists the cards."
 def on_host(
     config: Config, facts: HostFacts, states: Sequence[VendorState], cards: Mapping[str, Card]
 ) -> Iterator[Mistake]:
-    """Absent and disabled vendors are left out, and so is whatever cannot be told yet."""
+    """Skips absent and disabled vendors, and whatever cannot be determined yet."""
     unanswered = {*facts.unreadable, *facts.silent_cards}
     for vendor, state in zip(facts.vendors, states, strict=False):
         if (wanted := config.vendors.get(vendor.name)) and wanted.enabled and not vendor.silence:
@@ -42,7 +42,10 @@ def on_host(
 def _not_uniform(
     config: Config, vendor: VendorFacts, state: VendorState, cards: Mapping[str, Card]
 ) -> Iterator[Mistake]:
-    """Claims are served whatever the layout, so nothing else says why pods that name the resource wait."""
+    """Reports `migStrategy: single` on mixed layouts in `dra` mode.
+
+    Claims still work, so nothing else explains why pods that request the extended resource stay pending.
+    """
     group = unshared_group(vendor, state, config, cards)
     if group and group.trouble and any(device.offered for device in state.claimable):
         yield Mistake(f"vendors.{vendor.name}.migStrategy", group.trouble.message, group.trouble.remedy)
@@ -50,7 +53,7 @@ def _not_uniform(
 
 @lru_cache(maxsize=1024)
 def _address(text: str) -> str | None:
-    """As sysfs spells it. None for a UUID."""
+    """The PCI address as sysfs spells it, or None if `text` is not an address, such as a UUID."""
     address = PciAddress.parse(text)
     return str(address) if address else None
 
@@ -69,7 +72,7 @@ class _Check(Struct, frozen=True):
         return {str(device.address): device for device in self.vendor.devices}
 
     def _unseen(self, address: str) -> bool:
-        """A card that is missing, or that does not answer, may well be meant."""
+        """Whether the address may be that of a card that is missing or does not answer."""
         card = self.cards.get(address)
         return address in self.unanswered or (card is not None and card.vendor == self.vendor.name)
 
@@ -84,7 +87,7 @@ class _Check(Struct, frozen=True):
 
     @property
     def _never_asked(self) -> bool:
-        """The library is not installed, or nobody wants readings."""
+        """Whether the library is not queried, because it is not installed or readings are turned off."""
         return (
             self.readings is not None and self.readings.state == "skipped" and self.readings.reason != "held"
         )
@@ -128,7 +131,7 @@ class _Check(Struct, frozen=True):
                 yield self._wrong_card(key, name, list(known or devices))
 
     def inclusions(self) -> Iterator[Mistake]:
-        """A device id may be meant for other hosts of a fleet."""
+        """Checks the addresses in `include`. Device ids are skipped: they may be meant for other hosts."""
         for index, address in enumerate(map(_address, self.wanted.include)):
             if address and address not in self._by_address() and not self._unseen(address):
                 yield self._wrong_card(self._key(f"include[{index}]"), address, list(self._by_address()))
@@ -147,7 +150,7 @@ class _Check(Struct, frozen=True):
             seen.add(address)
 
     def channels(self) -> Iterator[Mistake]:
-        """One that is required fails the cards instead."""
+        """Reports unusable optional IMEX channels. An unusable required channel fails the cards instead."""
         vendor, key = self.vendor, self._key("imex.channelIDs")
         for node in vendor.imex_channels.values() if vendor.loaded else ():
             if node.required or node.usable:
@@ -160,7 +163,10 @@ class _Check(Struct, frozen=True):
                 yield Mistake(key, cause, "Create it, with the major that /proc/devices has now.")
 
     def models(self) -> Iterator[Mistake]:
-        """A fleet's file may list a model that is elsewhere, as long as the key sorts a card here."""
+        """Reports `resourceByModel` patterns that match no card.
+
+        A fleet's file may list models of other hosts, as long as some pattern matches a card here.
+        """
         patterns, vendor = self.wanted.resource_by_model, self.vendor
         if not patterns or self.unanswered:
             return
@@ -211,7 +217,10 @@ def _any_model(models: tuple[str, ...], pattern: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _near_miss(models: tuple[str, ...], pattern: str) -> bool:
-    """One model has every word of the pattern. Only those without digits may be misspelt: A800 is no A100."""
+    """Whether some model has every word of the pattern, allowing typos only in words without digits.
+
+    A800 is a different model from A100, not a misspelling.
+    """
     return any(
         all(word in words or (word.isalpha() and closest(word, words, 0.75)) for word in _words(pattern))
         for words in map(_words, models)
@@ -219,7 +228,7 @@ def _near_miss(models: tuple[str, ...], pattern: str) -> bool:
 
 
 def _words(text: str) -> list[str]:
-    """Beside a digit, the letter O is taken for a zero."""
+    """Splits into lower-case words. In a word with a digit, the letter O is read as a zero."""
     words = re.findall(r"[a-z0-9]+", text.lower())
     return [word if word.isalpha() else word.replace("o", "0") for word in words]
 
