@@ -1,3 +1,3 @@
-"""Read the host and return frozen facts. Nothing here writes, and only the worker loads a library."""
+"""Reads the host and returns frozen facts. Nothing here writes, and only workers load a vendor's library."""
 
 import probes.released  # noqa: F401

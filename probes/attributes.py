@@ -1,4 +1,4 @@
-"""What can change while a driver has a card: the attributes of its profile, and its reader's word."""
+"""Per-card values that can change while a driver is bound: profile attributes and the reader's findings."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def describe_cards(
     accelerators: Collection[str],
     reads: CardReads,
 ) -> dict[str, Description]:
-    """Most vendors have neither attributes nor a reader that describes a card, and pay nothing for this."""
+    """Each bound card's description. Reads nothing for a vendor with no attributes and no `describe`."""
     describes = bool(accelerators) and type(reader).describe is not VendorReader.describe
     if not (describes or profile.attributes):
         return {}
@@ -44,7 +44,7 @@ def describe_cards(
     def describe(name: str) -> Description:
         entry, found = host.inside(bound[name].path), Description()
         if describes and name in accelerators:
-            if silence or not surveys:  # an old list and a fresh card would describe one that never was
+            if silence or not surveys:  # a stale survey with fresh card data would be inconsistent
                 raise NoAnswerError((silence and silence.file) or part, silence.failure if silence else None)
             found = reader.describe(entry, bound[name].address, surveys[part])
         return replace(found, attributes={**read_attributes(entry, profile.attributes), **found.attributes})
@@ -59,7 +59,7 @@ def describe_cards(
 
 
 def _without_shared_uuids(descriptions: Mapping[str, Description]) -> dict[str, Description]:
-    """A serial number that was never programmed is the same on every card."""
+    """Blanks UUIDs that several cards share, as happens when serial numbers were never programmed."""
     counts = Counter(each.attributes.get("uuid") for each in descriptions.values())
     return {
         name: replace(each, attributes={**each.attributes, "uuid": ""})
@@ -81,7 +81,7 @@ def completed(identity: Identity, description: Description) -> Identity:
 
 
 def read_attributes(function: HostRoot, wanted: Mapping[str, Attribute]) -> dict[str, str]:
-    """One that cannot be read is left out. An empty file is an empty value."""
+    """The attributes' values, without those that cannot be read. An empty file gives an empty value."""
     values = {name: _read(function, attribute) for name, attribute in wanted.items()}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -99,7 +99,7 @@ def _read(function: HostRoot, attribute: Attribute) -> str | None:
 
 
 def minors_in(text: str | None) -> tuple[int, ...]:
-    """The attribute `minor` has a number for each chip. If any word is no number, none is trusted."""
+    """Parses the `minor` attribute, one number per chip. Empty if any word is not a number."""
     words = (text or "").split()
     sound = len(words) <= _MAX_CHIPS and all(re.fullmatch("[0-9]{1,7}", word) for word in words)
     return tuple(dict.fromkeys(map(int, words))) if sound else ()

@@ -26,7 +26,7 @@ def units_of(
     minors: Sequence[int],
     partitions: Sequence[Partition],
 ) -> tuple[Unit, ...]:
-    """None for a card that is one chip, and whole."""
+    """A unit for each partition, or else for each chip. Empty for an unpartitioned card with one chip."""
     if partitions:
         first = next(iter(minors), None)
         places = ((each, function.at(each.sysfs) if each.sysfs else function) for each in partitions)
@@ -40,7 +40,7 @@ def nodes_in(units: Iterable[Unit]) -> tuple[DeviceNode, ...]:
 
 
 def minors_named(profile: Profile, paths: Iterable[str]) -> list[int]:
-    """What stands for {minor} in these paths of a card's first numbered node."""
+    """The minor numbers in those `paths` that match the profile's first per-device node with {minor}."""
     first = next((node.path for node in profile.nodes.per_device if "{minor}" in node.path), None)
     if first is None:
         return []
@@ -49,7 +49,7 @@ def minors_named(profile: Profile, paths: Iterable[str]) -> list[int]:
 
 
 def numbered_nodes(host: HostRoot, kernel: Kernel, profile: Profile) -> dict[int, tuple[DeviceNode, ...]]:
-    """By each {minor} that /dev has, for a vendor whose library may be the one to say whose they are."""
+    """The nodes in /dev by minor number, for a vendor whose library or tool may map minors to cards."""
     numbered = [node for node in profile.nodes.per_device if "{minor}" in node.path and not node.sysfs]
     if not numbered or "minor" not in profile.attributes or profile.telemetry.kind not in ("library", "tool"):
         return {}

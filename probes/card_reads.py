@@ -19,10 +19,10 @@ class _Key(NamedTuple):
 
 
 class CardReads:
-    """Functions go by their names on the bus."""
+    """Runs the reads of each PCI function, keyed by its name on the bus, and tracks which are stuck."""
 
     def __init__(self, slow: SlowReads, only: Collection[str] | None = None) -> None:
-        """With `only`, the other functions keep their last answers."""
+        """With `only`, just those functions are read, and the others keep their last answers."""
         self.slow = slow
         self.only = only
         self._stuck: set[str] = set()
@@ -38,10 +38,11 @@ class CardReads:
         takes_lock: bool = True,
         current: Container[str] = (),
     ) -> dict[str, T]:
-        """An answer is void once its function's version has changed. The `current` ones need no new answer.
+        """The latest answer of each function for this `part`.
 
-        A part that takes the driver's lock is not tried on a function that is stuck already, so a card in
-        reset costs one thread and one deadline.
+        An answer is dropped when its function's version changes. Functions in `current` are read only if
+        they have no answer. A part that takes the driver's lock is not tried on a function that is stuck
+        already, so a card in reset costs one thread and one deadline.
         """
         keys = {name: _Key(name, part, versions[name] if versions else None) for name in reads}
         unnamed = keys.keys() - self.only if self.only is not None else set()
@@ -60,7 +61,7 @@ class CardReads:
 
     @property
     def silences(self) -> dict[str, Silence]:
-        """Each function's longest."""
+        """By function, the read that has been overdue the longest."""
         found = sorted(self.slow.silences.items(), key=lambda pair: pair[1].seconds)
         return {
             key.function: replace(silence, answered=key.function not in self._incomplete)

@@ -42,8 +42,8 @@ class CdiSpecs:
 
 
 def _pinned(path: str, data: bytes | None) -> tuple[PinnedMajor, ...]:
-    ascii_text = (data or b"").replace(b"\0", b"")  # also of UTF-16
-    if not data or b"major" not in ascii_text:  # as in our own, which are long
+    ascii_text = (data or b"").replace(b"\0", b"")  # dropping NULs makes UTF-16 searchable too
+    if not data or b"major" not in ascii_text:  # skips parsing our own specs, which are long and pin no major
         return ()
     if ascii_text.count(b"%TAG") > _MAX_DIRECTIVES:
         return ()
@@ -54,7 +54,7 @@ def _pinned(path: str, data: bytes | None) -> tuple[PinnedMajor, ...]:
             if "major" in node and "path" in node
         )
     except (yaml.YAMLError, ValueError):
-        return ()  # another program's file: the runtime will complain of it
+        return ()  # another program's file, whose errors the runtime will report
 
 
 def _flat_mappings(data: bytes) -> Iterator[dict[str, Any]]:

@@ -18,7 +18,7 @@ class HookProgram(Struct, frozen=True):
 
 
 def read_hook_program(host: HostRoot, path: str, hooks: CdiHooks) -> HookProgram:
-    """The version is read from the file, since a scan runs no program."""
+    """Finds the version in the program's bytes, since a scan runs no program."""
     marker = hooks.version_marker.encode()
     found = host.excerpt(path, partial(_marked_version, marker)) or b""
     return HookProgram(path, found.removeprefix(marker).decode() or None)

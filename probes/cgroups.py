@@ -56,7 +56,10 @@ def pod_of_cgroup(text: str) -> str | None:
 
 
 def container_usage(host: HostRoot, pod_cgroup: str, container_id: str) -> Usage | None:
-    """Runtimes decorate the id in many ways. CRI-O's monitor has it in its name too."""
+    """CPU and memory use, from the cgroup that has the container's id in its name.
+
+    Runtimes decorate the id in many ways. CRI-O's monitor, conmon, has it in its name too and is skipped.
+    """
     names = _hierarchy(host).names(pod_cgroup) or ()
     name = next((name for name in names if container_id in name and "conmon" not in name), None)
     if name is None:

@@ -1,4 +1,4 @@
-"""The modules that a vendor's cards call for, and what the host has of each."""
+"""The kernel modules that a vendor's cards need, and whether each is installed and loaded."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def chain_of(
     for link in profile.driver.modules:
         functions = [d.function for d in managed or devices if link.covers(d.function.device_id)]
         if not link.modalias:
-            # Such a vendor renames its modules between releases, and the one that has the card will do.
+            # With `allByModalias`, module names change between releases, so accept the bound module too.
             renamed = (f.driver_module for f in functions if f.driver_module and _is_renamed(profile, f))
             yield from [tuple(dict.fromkeys((*link.names, *renamed)))] if functions else []
             continue
@@ -75,7 +75,7 @@ def read_module(
     *,
     needed: bool = False,
 ) -> ModuleFacts:
-    """A `needed` module is worth the search of modules.alias."""
+    """The module's loaded and installed state. Only a `needed` module is also sought in modules.alias."""
     name, present = module_name(name), kernel.modules or {}
     file, found = None, Lookup()
     for tree in trees:

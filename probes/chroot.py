@@ -1,4 +1,4 @@
-"""For a worker that loads a library of the host or a driver container. It can import nothing afterwards."""
+"""chroot for a worker that loads a library of the host or a driver container. No imports work afterwards."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import os
 from contextlib import suppress
 
-# Ours, before the root changes: the host's copies may be of another glibc than the one we run on.
+# Loaded before the chroot, because the host's copies may belong to a different glibc than ours.
 _GLIBC_PARTS = ("libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1")
 
 

@@ -1,4 +1,4 @@
-"""Read a stream that may be compressed in any of the ways that modules and archives are."""
+"""Reads a stream that is plain, or compressed with xz, gzip, bzip2 or zstd."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ZSTD = b"\x28\xb5\x2f\xfd"
 
 
 def decompressed(file: BinaryIO, limit: int) -> Iterator[bytes]:
-    """Raises OSError for damaged data, and OverflowError past `limit` bytes."""
+    """Yields the content in pieces. Raises OSError for damaged data, and OverflowError past `limit` bytes."""
     magic = file.read(6)
     file.seek(0)
     errors: tuple[type[Exception], ...] = (EOFError, lzma.LZMAError, zlib.error)

@@ -15,7 +15,7 @@ _CPUS = "/sys/devices/system/cpu"
 
 
 def parse_cpu_list(text: str | None) -> frozenset[int]:
-    """The kernel's spelling, such as `0-3,8`. Anything else is empty."""
+    """Parses a kernel CPU list, such as `0-3,8`. Empty for malformed text."""
     cpus: set[int] = set()
     end = 0
     for part in (text or "").split(",", _MOST_CPUS):
@@ -28,13 +28,13 @@ def parse_cpu_list(text: str | None) -> frozenset[int]:
 
 
 def cpus_near(host: HostRoot, function: PciFunction, numa_node: int | None) -> frozenset[int]:
-    """Empty if they are not known. `numa_node` may be a topology file's, which knows better in a VM."""
+    """The card's local CPUs, or empty if unknown. In a VM, `numa_node` may come from a topology file."""
     own = None if numa_node is None else host.text(f"/sys/devices/system/node/node{numa_node}/cpulist")
     return parse_cpu_list(own or host.text(f"{function.path}/local_cpulist"))
 
 
 def read_sockets(host: HostRoot) -> list[Socket]:
-    """In the order of their first CPUs, as hwloc has them. A CPU that is offline shows no topology."""
+    """The CPU sockets, ordered by their first CPUs as in hwloc. Offline CPUs show no topology."""
     cpus = host.at(_CPUS)
     numbers = sorted(int(name[3:]) for name in cpus.names() or () if re.fullmatch("cpu[0-9]{1,4}", name))
     files = "physical_package_id", "thread_siblings_list", "core_id"

@@ -32,7 +32,7 @@ from probes.vpd import digest_of
 _ADDRESS = r"([0-9a-f]{1,8}:)?[0-9a-f]{2}:[01][0-9a-f]\.[0-7]"
 _UUID = r"([a-z]+-)?[0-9a-f]{8}(-[0-9a-z]{4}){3}-[0-9a-z]{12}"
 _VPD_BYTES = 4096
-_VPD_DEADLINE = 15.0  # a sound card can take seconds. The scan goes on meanwhile.
+_VPD_DEADLINE = 15.0  # even a healthy card can take seconds; the scan goes on meanwhile
 
 AddressText = Annotated[str, shaped(_ADDRESS, "a PCI address, such as 0000:3b:00.0", lower=True)]
 CardName = Annotated[str, shaped(f"{_ADDRESS}|{_UUID}", "a PCI address or a UUID", lower=True)]
@@ -56,7 +56,7 @@ class SiteFacts(Section, frozen=True, kw_only=True):
     imex: Imex = Imex()
 
     def includes(self, function: PciFunction) -> bool:
-        """It counts, even if it looks like a display card or a VM's own network port."""
+        """Whether `include` lists the function, which overrides taking it for a display card or a VM port."""
         return any(
             name == function.device_id or PciAddress.parse(name) == function.address for name in self.include
         )
@@ -112,7 +112,7 @@ def read_devices(
         {name: partial(reader.identity, host, function.address) for name, function in driven.items()},
         final=lambda identity: identity.final,
         versions={name: function.binding for name, function in driven.items()},
-        takes_lock=False,  # not the device's, and without it the card's nodes are unknown
+        takes_lock=False,  # the device's lock is not involved, and the card's nodes depend on this read
     )
     cards = {name: f for name, f in ours.items() if roles[f] in ("accelerator", "nic")}
     descriptions = describe_cards(
@@ -204,13 +204,13 @@ def _ports(host: HostRoot, function: PciFunction) -> tuple[RdmaPort, ...]:
 def _roles(
     host: HostRoot, profile: Profile, functions: tuple[PciFunction, ...], site: SiteFacts, reads: CardReads
 ) -> tuple[Mapping[PciFunction, Role], Mapping[str, bytes]]:
-    """With the digests that tie NICs to their Data Direct functions, from the same read of the VPD."""
+    """Each function's role, and the VPD digests that tie NICs to their Data Direct functions."""
     roles = {function: role for function in functions if (role := site.role_of(profile, function))}
     marker, rules = (profile.pci.fabric_management_vpd or "").encode(), profile.gpudirect.data_direct
     keyword = rules.vpd_keyword if rules and "data-direct" in roles.values() else None
     if not (marker or keyword):
         return roles, {}
-    # Reading VPD is a conversation with the card's firmware: once, and never with a guest's card.
+    # Reading VPD queries the card's firmware, so do it once, and never for a card that a VM has.
     askable = {
         str(f.address): f
         for f, role in roles.items()

@@ -1,4 +1,4 @@
-"""Tells a card that only drives a screen from the accelerators beside it. Pure."""
+"""Tells a card that only drives a screen from the accelerators beside it. Does no I/O."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from probes.pci import PciAddress
 from probes.profile import DisplayRule, Profile
 
 _VGA = "0300"
-_MOST_ALIKE = 2  # more cards of one model were bought to compute
+_MOST_ALIKE = 2  # more cards of one model than this are taken to be for compute
 
 
 def display_cards(profile: Profile, devices: Sequence[Device]) -> set[PciAddress]:
-    """A card that one rule has taken is no accelerator to the later ones, so some card always remains."""
+    """The display-only cards. Later rules ignore cards that earlier ones matched, so some card remains."""
     cards = [d for d in devices if d.role == "accelerator" and not d.function.physical_function]
     found: set[PciAddress] = set()
     for rule in profile.display:
@@ -28,7 +28,7 @@ def display_cards(profile: Profile, devices: Sequence[Device]) -> set[PciAddress
 
 
 def is_taken(profile: Profile, card: Device) -> bool:
-    """By the vendor's own driver."""
+    """Whether the vendor's own driver is bound to the card."""
     driver, wanted = card.function.driver, profile.driver
     return driver is not None and matches(driver, wanted.binds) and not matches(driver, wanted.conflicts)
 
@@ -41,5 +41,5 @@ def _applies(rule: DisplayRule, profile: Profile, card: Device, cards: Sequence[
     if not any(other.fits(rule.beside) and not other.fits(rule) for other in others):
         return False
     alike = sum(other.function.device_id == card.function.device_id for other in cards)
-    # A card that the driver declines among its peers is a fault.
+    # If the driver declines one of several identical cards, that is a fault and not a display card.
     return alike == 1 and not is_taken(profile, card) if rule.declined else alike <= _MOST_ALIKE

@@ -29,7 +29,7 @@ MAX_EXPANDED = 8 << 20  # characters, in the values and their dotted keys
 
 _MAX_SHOWN = 200  # characters of a key or a value in a message
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# It takes longer than reading a profile does.
+# Cached, because inspecting the types takes longer than reading a profile does.
 _type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Section(Struct, frozen=True, rename="camel"):
 
 
 class Deferred(Section, frozen=True):
-    """Stands for a value that `decode` passes over, and that `Document.part` gives."""
+    """A placeholder for a value that `decode` skips. `Document.part` returns it for decoding later."""
 
 
 class Costly(Section, frozen=True):
@@ -55,7 +55,7 @@ def shaped(
 ) -> msgspec.Meta:
     """Constrains a string, which may start with `prefix`. `description` completes "... is not".
 
-    A value that is one of `spellings` in another letter case becomes that.
+    A value that matches one of `spellings` in another letter case is normalised to that spelling.
     """
     known = {word.lower(): word for word in spellings}
     extra = {"shape": pattern, "lower": lower, "prefix": prefix, "spellings": known}
@@ -63,7 +63,7 @@ def shaped(
 
 
 def compiled(key: str, pattern: str) -> re.Pattern[str]:
-    """For a `__post_init__`, whose ValueError is reported with its place."""
+    """Compiles `pattern`, or raises the ValueError that `decode` reports with its place in the file."""
     try:
         return re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
@@ -79,7 +79,7 @@ def shortened(text: str) -> str:
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    import difflib  # only a mistake needs it
+    import difflib  # imported late, as it is needed only for error messages
 
     known = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(shortened(word).lower(), known, n=1, cutoff=cutoff)
@@ -96,7 +96,7 @@ _FIELDS: dict[int, tuple[inspect.StructType, dict[str, inspect.Field], list[insp
 
 
 def _fields_of(kind: inspect.StructType) -> tuple[dict[str, inspect.Field], list[inspect.Field]]:
-    """All by their keys in lower case, and the required ones. A StructType has no hash, so it goes by id."""
+    """All fields by lower-case key, and the required ones. Cached by id, as a StructType has no hash."""
     if id(kind) not in _FIELDS:
         by_key = {field.encode_name.lower(): field for field in kind.fields}
         _FIELDS[id(kind)] = kind, by_key, [field for field in kind.fields if field.required]
@@ -104,7 +104,7 @@ def _fields_of(kind: inspect.StructType) -> tuple[dict[str, inspect.Field], list
 
 
 def _below(node: yaml.Node) -> Iterator[yaml.Node]:
-    """It and its values. An alias of an enclosing node makes this endless."""
+    """Yields the node and every value nested in it. An alias of an enclosing node makes this endless."""
     waiting = [node]
     while waiting:
         yield (each := waiting.pop())
@@ -123,7 +123,7 @@ class Document:
         self._values = self._characters = 0
         self._lines: dict[str, int] = {}
         self._deferred: dict[str, yaml.Node] = {}
-        self._prefix = ""  # the place of a part in its whole
+        self._prefix = ""  # for a document from `part`, its dotted key in the parent
         self._top = self._parse(data)
 
     @classmethod
@@ -132,11 +132,11 @@ class Document:
 
     @property
     def empty(self) -> bool:
-        """It has no values: only blank lines, comments or `---`. An explicit `{}` is not empty."""
+        """Whether the file has only blank lines, comments or `---`. An explicit `{}` is not empty."""
         return self._top is None
 
     def peek(self, key: str) -> str | None:
-        """A top-level scalar, before the type of the whole is known."""
+        """The text of a top-level scalar. Works before `decode`."""
         if isinstance(self._top, yaml.MappingNode):
             for name, value, _ in self._pairs(self._top, ""):
                 if name.value.strip().lower() == key and isinstance(value, yaml.ScalarNode):
@@ -147,7 +147,7 @@ class Document:
         return _BOOLEANS.get((self.peek(key) or "").lower())
 
     def has_value(self, *keys: str) -> bool:
-        """At that path of keys, before the type of the whole is known."""
+        """Whether there is a non-null value at this path of keys. Works before `decode`."""
         node = self._top
         for key in keys:
             pairs = self._pairs(node, "") if isinstance(node, yaml.MappingNode) else ()
@@ -162,20 +162,20 @@ class Document:
 
     @property
     def has_empty_value(self) -> bool:
-        """Anywhere in a part. `decode` takes such a key for one that was left out."""
+        """Whether any value, at any depth, is null. `decode` treats such a key as left out."""
         return self._top is not None and any(map(is_null, _below(self._top)))
 
     def has_key(self, key: str) -> bool:
-        """At the top level, before the type of the whole is known."""
+        """Whether the top level has this key. Works before `decode`."""
         pairs = self._pairs(self._top, "") if isinstance(self._top, yaml.MappingNode) else ()
         return any(name.value.strip().lower() == key.lower() for name, _, _ in pairs)
 
     def has_read(self, place: str) -> bool:
-        """Whether `decode` has passed this dotted key."""
+        """Whether `decode` has visited this dotted key."""
         return place in self._lines
 
     def places_of(self, key: str) -> list[str]:
-        """Those of a decoded list's entries, among which an empty one has none."""
+        """The dotted keys of a decoded list's entries, such as `key[0]`. Null entries are left out."""
         return [place for place in self._lines if re.fullmatch(rf"{re.escape(key)}\[[0-9]+\]", place)]
 
     def part(self, place: str) -> Document:
@@ -186,26 +186,26 @@ class Document:
         return part
 
     def decode(self, kind: type[T], base: T | None = None) -> T:
-        """What the file leaves out comes from `base`: mappings merge, lists replace."""
+        """Decodes into `kind`. What the file leaves out comes from `base`: mappings merge, lists replace."""
         self._values = self._characters = 0
         top = self._top or yaml.MappingNode("", [])
         result: T = self._decode(top, _type_info(kind), "", base)
         return result
 
     def error(self, place: str, cause: str) -> DocumentError:
-        """`place` is a dotted key. Its line is known once `decode` has passed it."""
+        """An error at the dotted key `place`, with its line number if `decode` has visited it."""
         line = f":{self._lines[place]}" if place in self._lines else ""
         place = ".".join(filter(None, (self._prefix, place.lstrip("."))))
         key = f"{safe_name(shortened(place))}: " if place else ""
         return DocumentError(f"{self.source}{line}: {key}{cause}")
 
     def nearest(self, place: str) -> str:
-        """`place`, or as much of it as `decode` has passed."""
+        """The longest prefix of the dotted key `place` that `decode` has visited."""
         starts = (place[: found.start()] for found in re.finditer(r"[.\[]|$", place))
         return max(filter(self.has_read, starts), key=len, default="")
 
     def error_near(self, place: str, cause: str) -> DocumentError:
-        """For a key that may have come from a base, or be absent."""
+        """Like `error`, with the line of the nearest enclosing key if the file does not have `place`."""
         if near := self.nearest(place):
             self._lines[place] = self._lines[near]
         return self.error(place, cause)
@@ -229,7 +229,7 @@ class Document:
         return nodes[0] if nodes else None
 
     def _as_yaml(self, text: str) -> str:
-        """For a subclass whose syntax differs. Every line must keep its number."""
+        """Converts the text to YAML, in a subclass for another syntax. Every line must keep its number."""
         return text
 
     def _slip(self, lines: list[str], row: int) -> tuple[int, str] | None:
@@ -241,7 +241,7 @@ class Document:
         return DocumentError(f"{self.source}:{row + 1}: not valid {self._SYNTAX}: {cause}")
 
     def _count(self, place: str, *nodes: yaml.Node) -> None:
-        """Every entry of a list or a mapping is counted, each time that an alias leads to it."""
+        """Enforces the size limits. An entry counts again each time that an alias leads to it."""
         self._values += 1
         self._characters += len(place) + sum(len(n.value) for n in nodes if isinstance(n, yaml.ScalarNode))
         if self._values > MAX_VALUES:
@@ -269,7 +269,7 @@ class Document:
         return self._scalar(node.value.strip(), kind, place)
 
     def _defer(self, node: yaml.Node, place: str) -> Deferred:
-        """Its values count now, so that the limits hold for the whole and its parts together."""
+        """Keeps the node for `part`. Its values are counted now, so that the limits cover the whole file."""
         self._deferred[place] = node
         for each in _below(node):
             self._count(place, each)
@@ -313,7 +313,7 @@ class Document:
     def _is_first(
         self, seen: dict[Any, yaml.Node], name: Any, mapping: yaml.Node, place: str, key: yaml.Node
     ) -> bool:
-        """False for a merged key that is overridden."""
+        """Records the key. Returns False for an overridden merged key, and raises for a duplicate."""
         if name not in seen:
             seen[name] = mapping
             self._enter(place, key)
@@ -323,7 +323,7 @@ class Document:
         return False
 
     def _unknown_key(self, place: str, word: str, known: Collection[str], given: Collection[str]) -> None:
-        """`given` has the mapping's keys in lower case. A subclass may return, to ignore the key."""
+        """Raises; a subclass may return to ignore the key. `given` has the mapping's keys in lower case."""
         raise self.error(place, f"unknown key; {suggest(word, known)}")
 
     def _struct(self, node: yaml.Node, kind: inspect.StructType, place: str, base: Any) -> Any:

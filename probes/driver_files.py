@@ -17,7 +17,7 @@ from probes.versions import LIBRARY_DIRECTORIES, Library, installations
 
 # Where the loaders of RHEL and Debian look without a cache, so that no hook has to run ldconfig.
 LOADER_DIRECTORIES = ("/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu")
-_BEHIND_THE_IMAGE = ("/usr/lib64", "/usr/lib")  # Debian's loader tries /usr/lib last
+_BEHIND_THE_IMAGE = ("/usr/lib64", "/usr/lib")  # for `imageLinks`; Debian's loader tries /usr/lib last
 PROGRAM_DIRECTORIES = (
     *("/usr/bin", "/bin", "/usr/local/bin", "/usr/sbin", "/sbin", "/usr/local/sbin"),
     *("/opt/bin", "/run/current-system/sw/bin"),  # Flatcar, NixOS
@@ -38,7 +38,7 @@ class DriverFile(Struct, frozen=True, cache_hash=True):
     container_path: str
     lasting: bool  # the same host path will be right after an upgrade and a reboot
     socket: bool = False
-    library: str | None = None  # the name of the library's file, of which this is one name
+    library: str | None = None  # the library's real file name, if this is one of its names
 
 
 class Installed(Struct, frozen=True):
@@ -55,7 +55,7 @@ def search_driver(
     anchor: Library | None,
     more: Sequence[str] = (),
 ) -> Installed:
-    """`anchor` is one library of the driver, and `more` are directories that may hold others."""
+    """Finds the driver's files. `anchor` is a known library of it, and `more` are extra directories."""
     root, prefix = installations(host, driver_root)[0]
     search = FileSearch(host, root)
     finder = _Finder(host, search, prefix, wanted, version)
@@ -75,7 +75,7 @@ def find_driver_files(
 class _Finder(Struct, frozen=True):
     host: HostRoot
     search: FileSearch
-    prefix: str  # of a cloud's installer
+    prefix: str  # the directory that a cloud's installer uses, or empty
     wanted: Container
     version: str | None
 
@@ -88,7 +88,7 @@ class _Finder(Struct, frozen=True):
             real for name, places in names.items() if not _MINOR_VERSION.search(name) for _, real in places
         }
         for name, places in sorted(add_links(names, wanted.links).items()):
-            # A link's path outlasts an upgrade, and that of libfoo.so.1.2 behind it does not.
+            # Prefer a symlink's path, which survives an upgrade, to its versioned target libfoo.so.1.2.
             sources = [
                 (host_path, lasting and not (real in linked and _MINOR_VERSION.search(host_path)), real)
                 for path, real in places
@@ -103,7 +103,7 @@ class _Finder(Struct, frozen=True):
         directories = (self.prefix + each for each in PROGRAM_DIRECTORIES)
         patterns = (*self.wanted.programs, *self.wanted.optional_programs)
         for name, path, real in self._first(directories, patterns):
-            # One program may start another by its whole path.
+            # Keep sbin programs in /usr/sbin too, since one program may run another by absolute path.
             for target in ("/usr/bin", "/usr/sbin") if path.endswith(f"/sbin/{name}") else ("/usr/bin",):
                 yield self._file(path, real, f"{target}/{name}")
 
@@ -131,7 +131,7 @@ class _Finder(Struct, frozen=True):
                 yield DriverFile(search.top + real, path, lasting=False, socket=True)
 
     def _firmware(self) -> list[str]:
-        """In the kernel's order."""
+        """The firmware directories, in the kernel's search order."""
         release = self.host.text("/proc/sys/kernel/osrelease")
         usual = [f"/lib/firmware{each}" for each in (f"/updates/{release}", "/updates", f"/{release}", "")]
         if self.prefix:
@@ -140,7 +140,7 @@ class _Finder(Struct, frozen=True):
         return [*filter(None, [configured]), *usual, "/usr/lib/firmware"]
 
     def _first(self, directories: Iterable[str], patterns: Iterable[str]) -> Iterator[tuple[str, str, str]]:
-        """Each name that matches, its path in the first directory that has it, and the file there."""
+        """Yields each matching name, its path in the first directory that has it, and the resolved path."""
         found: set[str] = set()
         seen: set[str] = set()
         for directory in directories if (usable := self._fill(patterns)) else ():
@@ -161,8 +161,8 @@ class _Finder(Struct, frozen=True):
         return DriverFile(host_path, container_path, lasting)
 
     def _source(self, path: str, real: str) -> tuple[str, bool]:
-        """The host path to mount, and whether it lasts."""
+        """The host path to mount, and whether it stays valid after an upgrade and a reboot."""
         named, resolved = self.search.top + path, self.search.top + real
-        # A runtime follows links from the host's root, where an absolute one of a driver container is wrong.
+        # Runtimes resolve symlinks from the host's root, which breaks a driver container's absolute links.
         same = not self.search.top or self.host.at(named).path == self.host.at(resolved).path
         return (named, True) if same and (self.version or "\0") not in named else (resolved, False)

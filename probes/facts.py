@@ -1,4 +1,4 @@
-"""Everything that one look at the host found."""
+"""Everything that one scan of the host found."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _PASSTHROUGH_DRIVERS = ("vfio[-_]pci", "*[-_]vfio[-_]pci", "pci-stub", "pciback"
 
 
 def is_reserved(function: PciFunction) -> bool:
-    """Set aside for a virtual machine, or about to be."""
+    """Whether the function is set aside for a virtual machine, or about to be."""
     return _passes_through(function.driver or function.driver_override or "")
 
 
@@ -45,7 +45,7 @@ def _passes_through(driver: str) -> bool:
     return matches(driver, _PASSTHROUGH_DRIVERS)
 
 
-_covers = lru_cache(maxsize=1024)(CardFilter.covers)  # a decision asks for each card, many times
+_covers = lru_cache(maxsize=1024)(CardFilter.covers)  # cached: each decision asks many times per card
 
 
 class Unit(Struct, frozen=True):
@@ -71,8 +71,8 @@ class Device(Struct, frozen=True, dict=True):
     vpd_digest: bytes = b""  # the same for a NIC and its Data Direct function; empty if unknown
     attributes: Mapping[str, str] = {}
     units: tuple[Unit, ...] = ()  # none for a card that is one chip, and whole. `nodes` has all of theirs.
-    pending: str | None = None  # why the vendor's reader takes it for not usable yet
-    virtual: str | None = None  # the reader's word on its virtual devices, if it has any
+    pending: str | None = None  # why the vendor's reader considers it not usable yet
+    virtual: str | None = None  # the reader's description of the card's virtual devices, if any
 
     @property
     def minors(self) -> list[int]:
@@ -84,7 +84,7 @@ class Device(Struct, frozen=True, dict=True):
 
     @property
     def link_types(self) -> set[str]:
-        """As netlink names them."""
+        """The link types of its ports, as netlink names them."""
         layers = {"Ethernet": "ether", "InfiniBand": "infiniband"}
         return {layers[port.link_layer] for port in self.ports if port.link_layer in layers}
 
@@ -98,7 +98,7 @@ class Device(Struct, frozen=True, dict=True):
 
     @property
     def managed(self) -> bool:
-        """Ours to load a driver for and to verify."""
+        """Whether the agent loads a driver for the device and verifies it."""
         return not (
             self.reserved or self.excluded or self.function.physical_function or self.role in _ONLY_LISTED
         )
@@ -128,18 +128,21 @@ class ModuleFacts(Struct, frozen=True):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The kernel may know it by any of these."""
+        """Every name by which the kernel may know the module."""
         return self.name, *self.other_names
 
     def forbidden_by(self, config: ModprobeConfig) -> str | None:
-        """A rule usually reaches its other names with `modprobe -i`, to which no wildcard applies."""
+        """Where modprobe's configuration forbids the module, if it does.
+
+        Wildcards are not applied to its other names, which a rule usually loads with `modprobe -i`.
+        """
         return next(
             filter(None, (config.forbids(self.name), *map(config.forbidden.get, self.other_names))), None
         )
 
     @property
     def needs_reload(self) -> bool | Unknown:
-        """Whether its file is another build than the loaded one."""
+        """Whether the module on disk is a different build from the loaded one."""
         if self.loaded is False:
             return False
         if self.loaded is None:
@@ -152,7 +155,7 @@ class ModuleFacts(Struct, frozen=True):
 
     @property
     def outdated(self) -> bool:
-        """Known to need a reload."""
+        """Whether the module is known to need a reload."""
         return self.needs_reload is True
 
 
@@ -161,7 +164,7 @@ class VendorFacts(Struct, frozen=True, dict=True):
     devices: tuple[Device, ...]
     # The driver's chain. Each link lists its candidates; none where a modalias resolves to nothing.
     chain: tuple[tuple[ModuleFacts, ...], ...]
-    aliases_known: bool  # or not needed, as every link has a candidate
+    aliases_known: bool  # modules.alias was read, or is not needed because every link has a candidate
     peer_modules: tuple[ModuleFacts, ...]
     driver: DriverInfo
     root: FoundRoot | None
@@ -180,8 +183,9 @@ class VendorFacts(Struct, frozen=True, dict=True):
     unusable_files: tuple[Unusable, ...] = ()
     wants_hooks: bool = False
     hook_program: HookProgram | None = None  # looked for only if hooks are wanted
-    silence: Silence | None = None  # all but `devices` is old, or has never been read
-    numbered_nodes: Mapping[int, tuple[DeviceNode, ...]] = {}  # for the minors that its library may give
+    silence: Silence | None = None  # set if the scan is overdue: all but `devices` is then stale or unread
+    # By minor, for when only the library maps minors to cards.
+    numbered_nodes: Mapping[int, tuple[DeviceNode, ...]] = {}
     imex_channels: Mapping[int, DeviceNode] = {}  # those that are configured; `shared_nodes` has them too
 
     @property
@@ -219,7 +223,7 @@ class VendorFacts(Struct, frozen=True, dict=True):
 
     @cached_property
     def cards_by_node(self) -> dict[str, list[str]]:
-        """The addresses of the cards whose number leads to each node."""
+        """By device node, the addresses of the cards whose minor number selects it."""
         numbered = [node.path for node in self.profile.nodes.per_device if "{minor}" in node.path]
         found: dict[str, list[str]] = {}
         for card in self.cards:
@@ -247,12 +251,12 @@ class HostFacts(Struct, frozen=True):
     rdma_exclusive: bool | None
     routes: Mapping[PciAddress, Route]  # of every card, and of each function that is only listed
     platform: Platform
-    found_files: frozenset[str] = frozenset()  # of those that the observer was asked to look for
-    # What has missed its deadline. Its facts are those of its last answer, if it has ever given one.
+    found_files: frozenset[str] = frozenset()  # which of the observer's `look_for` paths exist
+    # Reads that missed their deadline. Their facts come from their last answer, if there was one.
     silent_cards: Mapping[str, Silence] = {}  # by address
     silent_parts: Mapping[str, Silence] = {}  # of the host as a whole, by name
     other_nics: tuple[OtherNic, ...] = ()  # looked for only beside accelerators
-    named_rdma: tuple[NamedRdmaDevice, ...] = ()  # of those that the observer was asked to look for
+    named_rdma: tuple[NamedRdmaDevice, ...] = ()  # which of the observer's `rdma_names` exist
     other_functions: frozenset[str] = frozenset()  # entries of the PCI bus that no profile matches
 
     def vendor_of(self, device: Device) -> VendorFacts:
@@ -263,7 +267,7 @@ class HostFacts(Struct, frozen=True):
 
     @property
     def is_complete(self) -> bool:
-        """Every part has answered in this scan."""
+        """Whether every part has answered in this scan."""
         modules = (module for vendor in self.vendors for module in vendor.modules)
         pending = any(isinstance(module.file_unknown, NotRead) for module in modules)
         return not (pending or self.silent_cards or self.silent_parts or any(v.silence for v in self.vendors))

@@ -16,7 +16,7 @@ class LogEvent(Costly, frozen=True):
 
     code: FaultCode
     pattern: str
-    # A word that is added to the code -> how the line goes on. If there are any, no other line counts.
+    # A suffix for the code -> the pattern for the rest of the line. If any is given, one must match.
     kinds: dict[FaultCode, str] = {}
 
     def check(self) -> None:
@@ -27,7 +27,7 @@ class LogEvent(Costly, frozen=True):
 
     @property
     def codes(self) -> list[str]:
-        """Without their numbers."""
+        """The fault codes that this event can give, without their numbers."""
         return [f"{self.code}-{kind}" for kind in self.kinds] or [self.code]
 
 

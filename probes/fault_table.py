@@ -36,15 +36,15 @@ Action = Literal[
 ]
 # From the mildest to the gravest.
 SEVERITIES: Mapping[Action, FaultSeverity] = {
-    "forget": "count",  # good news, which is not even counted
+    "forget": "count",  # a recovery message, which is not even counted
     "ignore": "count",
     "restart-app": "count",
-    "below-par": "observe",  # it has a finding of its own name
+    "below-par": "observe",  # reported as a finding named after the code
     "warn": "observe",
     "wait": "transient",
-    "report": "transient",  # to the maker
+    "report": "transient",  # worth reporting to the vendor
     "reset": "fatal",
-    "needs-reset": "fatal",  # the driver's own word, which it takes back after the reset
+    "needs-reset": "fatal",  # reported by the driver, and withdrawn by it after the reset
     "reboot": "fatal",
     "inspect": "fatal",
 }
@@ -56,9 +56,9 @@ class Rule(Struct, frozen=True):
     code: str
     action: Action
     line: str = ""  # the rule holds only if this expression is found in the kernel's line
-    ends: str = ""  # codes of earlier faults that are over, as patterns with spaces between
+    ends: str = ""  # space-separated patterns of earlier fault codes that this one ends
     meaning: str = ""
-    like: str = ""  # a code that comes with this one. A user's severity for that holds here too.
+    like: str = ""  # a code that accompanies this one; a user's severity for that code applies here too
 
     @property
     def severity(self) -> FaultSeverity:
@@ -71,7 +71,7 @@ class Rule(Struct, frozen=True):
 
 @cache
 def read_rules(path: str) -> list[Rule]:
-    """Raises DocumentError."""
+    """Parses a faults.csv. Raises DocumentError."""
     check_size(path, data := read_bounded(Path(path), MAX_BYTES))
     lines = text_of(path, data).splitlines(keepends=True)
     numbers = [number for number, line in enumerate(lines, 1) if line.strip() and not line.startswith("#")]
@@ -90,7 +90,7 @@ def read_rules(path: str) -> list[Rule]:
 
 
 def table_of(vendor: str | Profile | None) -> Mapping[str, list[Rule]]:
-    """By code. Without a vendor, or for a standalone profile, only what holds for every card."""
+    """The rules by fault code. Without a vendor, or for a standalone profile, only the common ones."""
     if vendor is None or isinstance(vendor, str):
         return _table(vendor)
     return _table(None if vendor.standalone else vendor.name)
@@ -106,7 +106,7 @@ def _table(vendor: str | None) -> Mapping[str, list[Rule]]:
 
 
 def rule_for(vendor: str | Profile | None, code: str, line: str = "") -> Rule:
-    """The first row that fits. `name-*` stands for any number. An unknown fault is waited out."""
+    """The first matching rule. A row `name-*` matches any number, and an unknown fault gets `wait`."""
     table = table_of(vendor)
     for rule in table.get(code, []) + table.get(f"{code.rpartition('-')[0]}-*", []):
         if not rule.line or re.search(rule.line, line):

@@ -25,7 +25,7 @@ class Unusable(Struct, frozen=True):
 
 
 class Stamps(Struct, frozen=True):
-    """Of the directories that a search depended on, by where this process finds them."""
+    """The stamps of the directories that a search depended on, by their paths in this process."""
 
     directories: Mapping[str, Stamp]
     taken_at: int
@@ -38,7 +38,7 @@ class Stamps(Struct, frozen=True):
 
 
 class FileSearch:
-    """Paths are those inside `root`, a directory of the host in which absolute links start."""
+    """Searches below the host directory `root`. Paths and absolute symlinks are relative to it."""
 
     def __init__(self, host: HostRoot, root: str) -> None:
         self.top = root.rstrip("/")
@@ -60,7 +60,7 @@ class FileSearch:
         self._unusable[path] = Unusable(self.top + path, cause, remedy)
 
     def watch(self, path: str) -> HostRoot:
-        """Goes there, and counts a change of it as a reason to search again."""
+        """Like `HostRoot.at`, and stamps the path so that a change to it invalidates the search."""
         if path not in self._visited:
             self._visited[path] = there = self.inside.at(path)
             self._stamps.setdefault(local := there.directory + real_name(there.path), _stamp(local))
@@ -73,7 +73,7 @@ class FileSearch:
         return names or []
 
     def glob(self, directory: str, patterns: Iterable[str]) -> Iterator[str]:
-        """Relative paths, of dangling links too. Each directory is listed once."""
+        """Yields the matching relative paths, dangling links included. Each directory is listed once."""
         groups: dict[str, list[str]] = {}
         for pattern in patterns:
             groups.setdefault(os.path.dirname(pattern), []).append(os.path.basename(pattern))
@@ -111,7 +111,7 @@ class FileSearch:
             return
         if self.inside.exists(path):
             self.reject(path, "cannot be listed")
-        # A snapshot has /lib64 and its like because they were passed, and not always what they lead to.
+        # A snapshot records top-level links such as /lib64, but not always their targets.
         elif os.path.dirname(path) != "/":
             self.reject(path, "is a link that leads nowhere")
 

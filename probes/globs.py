@@ -1,4 +1,4 @@
-"""Shell patterns. Compiling one takes as long as a thousand matches, and most need no compiling."""
+"""Shell patterns. Compiling one costs a thousand matches, so literal prefixes are compared first."""
 
 from __future__ import annotations
 
@@ -26,5 +26,5 @@ def matching(names: Iterable[str], patterns: Iterable[str]) -> list[str]:
 
 @lru_cache(maxsize=1024)
 def _stem(pattern: str) -> str:
-    """The plain text that it starts with."""
+    """The pattern's literal prefix, up to the first wildcard."""
     return _WILDCARD.split(pattern, 1)[0]

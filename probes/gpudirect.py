@@ -1,4 +1,4 @@
-"""What each card can do of GPUDirect RDMA, whatever the path. Pure."""
+"""What each card supports of GPUDirect RDMA, whatever the PCIe path. Does no I/O."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from probes.topology import Pair, Topology
 
 
 def has_route(vendor: VendorFacts) -> bool:
-    """Some way to do it is known for the vendor."""
+    """Whether the vendor's profile has peer memory, built in or as a module."""
     return vendor.profile.peermem.builtin or bool(vendor.profile.peermem.modules)
 
 
@@ -23,7 +23,7 @@ def uses_peer_api(nics: VendorFacts) -> bool:
 def peer_route(
     facts: HostFacts, vendor: VendorFacts, nic: Device | None = None
 ) -> Literal["peermem", "builtin"] | None:
-    """How a NIC finds the memory of the vendor's cards by address now, if it does. Without one: most do."""
+    """How `nic`, or else a typical NIC, now reaches the vendor's card memory by address, if it can."""
     if nic and (own := facts.profile_of(nic).gpudirect.own_route):
         proofs = own.accelerators.get(vendor.profile.pci.vendor, ())
         return "builtin" if matches(nic.attributes.get(own.attribute, ""), proofs) else None
@@ -33,7 +33,7 @@ def peer_route(
 
 
 def has_builtin_client(facts: HostFacts, vendor: VendorFacts) -> bool | None:
-    """None: it depends on the RDMA stack's symbols, which are not known."""
+    """Whether the driver's built-in peer memory works. None if that depends on unknown kernel symbols."""
     peermem, seen = vendor.profile.peermem, vendor.driver.peer_client
     if not peermem.builtin or seen is not None:
         return bool(peermem.builtin and seen)
@@ -41,7 +41,7 @@ def has_builtin_client(facts: HostFacts, vendor: VendorFacts) -> bool | None:
 
 
 def limit_of(facts: HostFacts, effect: LimitEffect, *cards: Device) -> Limit | None:
-    """The first that holds for one of these cards."""
+    """The first GPUDirect limit with this effect that applies to one of the cards."""
     rules = ((card, facts.profile_of(card).gpudirect.limits) for card in cards)
     found = (
         limit for card, limits in rules for limit in limits if limit.effect == effect and card.fits(limit)
@@ -50,7 +50,7 @@ def limit_of(facts: HostFacts, effect: LimitEffect, *cards: Device) -> Limit | N
 
 
 def counts_on_gpudirect(facts: HostFacts, pair: Pair) -> bool:
-    """Both cards can do it, and a job would use this NIC. For any other pair nothing is demanded."""
+    """Whether the pair is expected to do GPUDirect: both cards can, and a job would use this NIC."""
     return not (pair.nearer or any(limit_of(facts, each, *pair.cards) for each in ("none", "unknown")))
 
 
@@ -63,7 +63,7 @@ def can_use_dmabuf(facts: HostFacts, vendor: VendorFacts, pair: Pair) -> bool:
 
 
 def dmabuf_suffices(facts: HostFacts, vendor: VendorFacts, topology: Topology) -> bool:
-    """No pair of this vendor's is lost without the peer-memory module."""
+    """Whether DMA-BUF serves every pair of this vendor's that would need the peer-memory module."""
     pairs = _counting_on_peer_api(facts, vendor, topology)
     return vendor.driver.dmabuf and all(can_use_dmabuf(facts, vendor, pair) for pair in pairs)
 

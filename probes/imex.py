@@ -25,7 +25,7 @@ class Imex(Section, frozen=True, rename={"channel_ids": "channelIDs"}):
 def channel_nodes(
     host: HostRoot, kernel: Kernel, vendor: str, wanted: Imex, count: int | None
 ) -> dict[int, DeviceNode]:
-    """By channel. `count` is how many the driver says that it has."""
+    """The configured channels' nodes, by channel. `count` is how many channels the driver reports."""
     names = module_of(vendor, "imex") if wanted.channel_ids else None
     if names is None:
         return {}

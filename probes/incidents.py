@@ -17,7 +17,7 @@ from probes.pci import PciAddress
 from probes.profile import Profile
 
 _LINE_CHARACTERS = 300
-_LONGER_THAN_A_NAME = 16  # of a process
+_LONGER_THAN_A_NAME = 16  # the kernel cuts a process's name to 15 characters
 _OF_A_PROCESS = re.compile(r".{0,15}\[[0-9]")  # "name[pid]: segfault at"
 _CUT_EARLY = re.compile(r"(.{1,15})(?=\1)")
 _DEVICE = r"[\w.-]+ (?P<address>[0-9a-f]{4,}:[0-9a-f:.]{7})(?::pcie[0-9]+)?: "
@@ -50,11 +50,11 @@ PCIE_EVENTS = (
         },
     ),
 )
-_parse_address = lru_cache(maxsize=256)(PciAddress.parse)  # a storm names the same few
+_parse_address = lru_cache(maxsize=256)(PciAddress.parse)  # a burst of errors names the same few addresses
 
 
 class Minor(NamedTuple):
-    """A card, as a driver names it that does not give its address."""
+    """Identifies a card in the log of a driver that prints no PCI address."""
 
     vendor: str | None
     number: int
@@ -66,11 +66,11 @@ class Minor(NamedTuple):
 class Incident(Struct, frozen=True):
     address: PciAddress | Minor  # of a card, of another of its functions, or of a bridge above some
     code: str
-    at: float  # of the last line
-    line: str  # the first
+    at: float  # the time of the last line
+    line: str  # the first line
     count: int = 1
     vendor: str | None = None  # whose driver logged it; None for the PCI core
-    standalone: bool = False  # its profile takes no rules from the folder of that name
+    standalone: bool = False  # the profile ignores the rules in the vendor folder of the same name
 
     @property
     def rule(self) -> Rule:
@@ -78,7 +78,7 @@ class Incident(Struct, frozen=True):
 
 
 def leading_text(pattern: str) -> str:
-    """What every match starts with, as far as that can be told without compiling it."""
+    """The literal prefix of every match of a regular expression, found without compiling it. May be empty."""
     depth = 0
     for token in _TOKEN.findall(pattern):
         depth += (token == "(") - (token == ")")
@@ -91,7 +91,7 @@ def leading_text(pattern: str) -> str:
 
 
 class _Event:
-    """Its expressions are compiled when a line first has its words, so never for an absent vendor."""
+    """Matches one log event. Patterns are compiled on first use, so never for an absent vendor."""
 
     def __init__(self, profile: Profile | None, event: LogEvent) -> None:
         self.vendor, self._code = profile.name if profile else None, event.code
@@ -142,12 +142,12 @@ class IncidentMatcher:
         return next(iter(self.incidents(record)), None)
 
     def incidents(self, record: Record) -> list[Incident]:
-        """More than one where lines have run together.
+        """The incidents in a record: more than one if several lines have run together.
 
         The kernel also logs text that any process chooses, so a record must start as a known line does.
         """
         text = record.text
-        # A line that was cut before its address ended shows itself by the start that comes again.
+        # A line cut off before the end of its address is recognised by its start appearing a second time.
         again = text.find(text[:_LONGER_THAN_A_NAME], 1)
         if again < 0 and (stump := _CUT_EARLY.match(text)):
             again = stump.end()
@@ -158,7 +158,7 @@ class IncidentMatcher:
                 one = event.incident(found, len(text), record.at)
                 if one and self._is_alone(found):
                     return [one]
-                # Every device's line starts as the PCI core's do, so that start alone says nothing.
+                # Any device's line starts like the PCI core's, so that start alone is not an incident.
                 if one or (event.vendor and event.card(found)):
                     return self._all_in(record)
         return []

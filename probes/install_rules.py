@@ -38,7 +38,7 @@ class InstallCommand(Struct, frozen=True):
     # loads: `targets` says what. disables: it loads nothing, as `/bin/false` does.
     # opaque: only running it would tell. broken: a shell would refuse it.
     effect: Literal["loads", "disables", "opaque", "broken"]
-    targets: tuple[Target, ...] = ()  # that may be the module itself; more than one for `a || b`
+    targets: tuple[Target, ...] = ()  # the candidates for the module itself; more than one for `a || b`
 
 
 def name_of_file(path: str) -> str | None:
@@ -48,7 +48,7 @@ def name_of_file(path: str) -> str | None:
 
 @lru_cache(maxsize=256)
 def parse_install(name: str, command: str) -> InstallCommand:
-    """`name` is the module that modprobe was asked for."""
+    """Works out what `command` would do when modprobe is asked for the module `name`."""
     if len(command) > MAX_COMMAND:
         return InstallCommand("opaque")
     command = _ASKED_FOR.sub(lambda _: name, command)
@@ -59,7 +59,7 @@ def parse_install(name: str, command: str) -> InstallCommand:
     acting = [words for step in steps for words in step if os.path.basename(words[0]) not in _LOAD_NOTHING]
     if not acting:
         return InstallCommand("opaque" if "`" in command or "$(" in command else "disables")
-    # A rule also loads helpers, before and after. The module itself is the one that is named most like it.
+    # A rule may load helper modules too. Take the target whose name is closest to the one asked for.
     scripted = any(os.path.basename(words[0]) != "modprobe" for words in acting)
     choices = [
         tuple(
@@ -77,7 +77,7 @@ def parse_install(name: str, command: str) -> InstallCommand:
 
 
 def outline(command: str) -> str:
-    """A command that `parse_install` reads the same way, in which only the modules are left of the words."""
+    """Redacts a command down to the modules that it loads. `parse_install` reads both the same way."""
     if len(command) > MAX_COMMAND:
         return "redacted"
     try:
@@ -136,7 +136,7 @@ def _targets(words: list[str]) -> Iterator[Target]:
 
 
 def _may_be(name: str, target: Target, *, alone: bool, scripted: bool) -> bool:
-    """A helper that passed for the module would make it seem loaded, so doubt means no."""
+    """Whether `target` may be the module `name`. No if in doubt, or a loaded helper would count as it."""
     own, theirs = set(name.split("_")), set(target.name.split("_"))
     if own <= theirs:  # as nvidia_current is to nvidia, but also nvidia_uvm after a script
         return own == theirs or target.gets_options or not target.follows_rules or not scripted

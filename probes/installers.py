@@ -23,7 +23,7 @@ class FoundRoot(Struct, frozen=True):
 
 
 def find_root(host: HostRoot, driver: Driver, configured: str | None) -> FoundRoot | None:
-    """The first driver root in use, or the configured one. None: the driver is the host's own."""
+    """The configured driver root, or else the first in use. None if the driver is the host's own."""
     if configured is not None:
         path = configured.rstrip("/")
         if not path:
@@ -31,7 +31,7 @@ def find_root(host: HostRoot, driver: Driver, configured: str | None) -> FoundRo
         root = next((root for root in driver.roots if root.path == path), DriverRoot(path))
         return FoundRoot(root, _unready(host, root) if host.names(path) else f"{path} is missing or empty")
     for root in driver.roots:
-        # Operators leave empty directories there, and the container toolkit its own files.
+        # Operators leave empty directories there, and the container toolkit its own files, so prefer `signs`.
         in_use = any(map(host.exists, root.signs)) if root.signs else host.names(root.path)
         if in_use or (root.lock_file and _is_locked(host, root.lock_file)):
             return FoundRoot(root, _unready(host, root))
@@ -39,7 +39,10 @@ def find_root(host: HostRoot, driver: Driver, configured: str | None) -> FoundRo
 
 
 def _is_locked(host: HostRoot, path: str) -> bool:
-    """The file outlives its installer, and the flock does not. One that cannot be opened may be locked."""
+    """Whether a process holds an flock on the file, which itself outlives the installer.
+
+    A file that cannot be opened counts as locked.
+    """
 
     def test(file: BinaryIO) -> bytes:
         try:

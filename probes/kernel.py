@@ -21,7 +21,7 @@ RDMA_MODULES = ("ib_", "rdma_", *(prefix for stack in RDMA_STACKS for prefix in 
 
 
 def module_name(name: str) -> str:
-    """The kernel's spelling. Files and modprobe take `-` for `_`."""
+    """The name as the kernel spells it, with `_`. File names and modprobe also accept `-`."""
     return name.replace("-", "_")
 
 
@@ -49,7 +49,7 @@ class Kernel(Struct, frozen=True):
 
     @property
     def rdma_stack(self) -> str:
-        """Changes when a module of the RDMA stack is loaded, removed or replaced."""
+        """A fingerprint that changes when a module of the RDMA stack is loaded, removed or replaced."""
         modules = sorted((self.modules or {}).items())
         return " ".join(
             f"{name}:{m.size}:{m.address}" for name, m in modules if name.startswith(RDMA_MODULES)

@@ -57,9 +57,9 @@ class KernelLog:
             try:
                 path = host.locate("/dev/kmsg")
                 self._fifo = path.is_fifo()
-                # A FIFO without a writer reports its end for ever, so we count as one.
+                # A FIFO without a writer always reads as EOF, so open it for writing too.
                 self.descriptor = os.open(path, (os.O_RDWR if self._fifo else os.O_RDONLY) | os.O_NONBLOCK)
-                if skip_old:  # fails on a FIFO, whose records are then left to the reader that follows it
+                if skip_old:  # fails on a FIFO, which leaves its records to the main reader
                     os.lseek(self.descriptor, 0, os.SEEK_END)
             except OSError:
                 self.close()
@@ -74,7 +74,7 @@ class KernelLog:
         return self.descriptor is not None if self._host.live else self._host.exists("/dev/kmsg")
 
     def new_records(self) -> Iterator[Record]:
-        """Up to the log's present end, however fast it grows. What is not taken comes next time."""
+        """Yields records up to the log's present end, however fast it grows. Unconsumed ones are kept."""
         yield from self._unread
         for records in self._blocks():
             self._unread = iter(records)
@@ -101,7 +101,7 @@ class KernelLog:
             yield records
 
     def _rest_of_device(self) -> Iterator[list[Record]]:
-        # The kernel does not tell its last sequence number. A second reader, put at the end, sees the next.
+        # The kernel does not report its last sequence number. A second reader at the end sees the next one.
         with closing(KernelLog(self._host, skip_old=True)) as later:
             end: int | None = None
             while True:
@@ -125,7 +125,7 @@ class KernelLog:
                 self._bytes_read += size
                 if len(data) >= _BLOCK_BYTES:
                     break
-            # EPIPE: the ring buffer overtook us. The sequence numbers show the gap.
+            # EPIPE: unread records were overwritten. The sequence numbers show the gap.
             elif size == 0 or ctypes.get_errno() not in (errno.EPIPE, errno.EINTR):
                 more = False
                 if size == 0 or ctypes.get_errno() != errno.EAGAIN:  # such as /dev/null mounted in its place

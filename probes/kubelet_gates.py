@@ -13,23 +13,23 @@ _TRUE = ("true", "t", "1", "yes", "on")
 
 
 def kubelet_gates(host: HostRoot, names: Sequence[str]) -> dict[str, bool] | None:
-    """Those of `names` that are set. None without a kubelet's own process, as under k3s."""
+    """The values of the gates in `names` that are set. None if no kubelet process runs, as under k3s."""
     arguments = next(iter(command_lines(host, "kubelet")), None)
     if arguments is None:
         return None
     files = [file] if (file := flag_value(arguments, "--config")) else []
     if directory := flag_value(arguments, "--config-dir"):
         files += sorted(path for depth in range(3) for path in host.glob(f"{directory}/{'*/' * depth}*.conf"))
-    all_off = " ".join(f"{name}=false" for name in names)  # as a file that cannot be read could have it
+    all_off = " ".join(f"{name}=false" for name in names)  # assumed for a file that cannot be read
     contents = (all_off if (text := host.text(file)) is None else text for file in files)
-    # A drop-in overrules the file, and a flag both. The files are YAML or JSON.
+    # A drop-in overrides the file, and a flag overrides both. The files are YAML or JSON.
     texts = [*(re.sub(r"(?m)(^|\s)#.*", "", text) for text in contents), *_flags(arguments)]
     setting = re.compile(rf"""(?<!\w)({"|".join(names)})["']?\s*[:=]\s*(\w+)""")
     return {name: value.lower() in _TRUE for text in texts for name, value in setting.findall(text)}
 
 
 def _flags(arguments: Sequence[str]) -> Iterator[str]:
-    """It may be given more than once."""
+    """The arguments that hold a value of --feature-gates, which may be given more than once."""
     for before, word in zip(("", *arguments), arguments, strict=False):
         if before == _FLAG or word.startswith(f"{_FLAG}="):
             yield word

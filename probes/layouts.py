@@ -1,4 +1,4 @@
-"""How a card is partitioned, as the agent, its worker and a vendor's folder tell each other.
+"""Types for a card's partition layout, shared by the agent, its worker and a vendor's folder.
 
 A vendor that can be partitioned has three modules: `mig_config` knows the layouts' names, `mig_placement`
 whether one fits, and `mig_driver`, which runs only in a worker, reads and changes a card.
@@ -12,11 +12,11 @@ from probes.document import Section
 
 
 class LayoutError(Exception):
-    """A layout cannot be had on these cards, however long one waits."""
+    """The layout is impossible on these cards, so retrying does not help."""
 
 
 class Layout(Section, frozen=True):
-    """Of one card."""
+    """How one card is partitioned."""
 
     enabled: bool = False
     devices: dict[str, int] = {}  # by profile, such as 1g.10gb
@@ -31,7 +31,7 @@ class InstanceProfile(Section, frozen=True):
 
     name: str
     slices: int  # of the card's compute
-    most: int
+    most: int  # the maximum number of instances
     size: int  # in slices of the card's memory
     starts: tuple[int, ...]  # the memory slices at which one may begin
 
@@ -56,7 +56,7 @@ class Survey(Section, frozen=True):
 
 
 class Answer(Section, frozen=True):
-    """A worker's, for one card."""
+    """A worker's reply about one card."""
 
     survey: Survey | None = None  # after any change
     trouble: Literal["in-use", "needs-reboot", "error"] | None = None

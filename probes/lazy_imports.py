@@ -1,4 +1,4 @@
-"""Keeps a library from loading what it imports and we never use. If it is used after all, it loads then."""
+"""Lazy imports, for modules that a library imports and we normally never use."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def defer(name: str) -> ModuleType:
 
 @contextmanager
 def defer_callable(module: ModuleType, name: str) -> Iterator[None]:
-    """Meanwhile `from module import name` gives a function that loads the real one and calls it."""
+    """Within the block, `from module import name` gives a stub that loads the real function when called."""
     if name in vars(module):
         yield
         return

@@ -16,11 +16,11 @@ _32_BIT_LOADER = "ld-linux.so.2"
 # Where a system without ld.so.conf keeps drivers: NixOS, and Talos.
 _UNLISTED = ("/run/opengl-driver/lib", "/usr/local/lib", "/usr/local/glibc/usr/lib")
 
-Names = dict[str, list[tuple[str, str]]]  # a name -> each path that has it, and the file that this leads to
+Names = dict[str, list[tuple[str, str]]]  # a library name -> each path with that name, and its resolved file
 
 
 def loader_directories(host: HostRoot) -> tuple[str, ...]:
-    """Beyond the ones that every loader knows."""
+    """The library directories in ld.so.conf, and those of systems that have no such file."""
     files = "/etc/ld.so.conf", *host.glob("/etc/ld.so.conf.d/*.conf")
     lines = (
         line.partition("#")[0].strip() for file in files for line in (host.text(file) or "").splitlines()
@@ -37,7 +37,7 @@ def find_libraries(
     version: str | None,
 ) -> Names:
     """Every name of each file that matches `patterns`. The `links` are followed to more directories."""
-    places: dict[str, str] = {}  # by what it leads to, since /lib is usually /usr/lib
+    places: dict[str, str] = {}  # keyed by resolved path, since /lib is usually /usr/lib
     for directory in directories:
         there = search.watch(directory)
         places.setdefault(there.path if there.exists(".") else directory, directory)
@@ -51,14 +51,14 @@ def find_libraries(
         )
         if any(name.endswith(suffix) for name in names):
             return names
-    # Only now is a broken link on the way to a listed directory likely to be the driver's.
+    # Report broken links to the directories only if nothing was found, as they may then hide the driver.
     for real in places.keys() - existing.keys():
         search.explain(places[real])
     return names
 
 
 def _is_plain_lib(search: FileSearch, directory: str) -> bool:
-    """Beside a directory for 64-bit libraries, this one may hold 32-bit ones of the same names."""
+    """Whether this is a `lib` beside a 64-bit directory, and so may hold 32-bit files of the same names."""
     twin = search.watch(re.sub(r"/lib(?=/|$)", "/lib64", directory))
     multiarch = (search.watch(directory).exists(f"{machine}-linux-gnu") for machine in ("x86_64", "aarch64"))
     return not _64_BIT.search(directory) and ((twin.path != directory and twin.exists(".")) or any(multiarch))
@@ -94,7 +94,7 @@ def _scan(search: FileSearch, directories: list[str], patterns: Sequence[str], l
 
 
 def add_links(names: Names, links: Mapping[str, str]) -> Names:
-    """Names that programs expect, and that the host's packages or its ldconfig may not have made."""
+    """Adds link names that programs expect, and that the host's packages or ldconfig may not have made."""
     added = {
         link: [place for name, places in names.items() if _stem(name) == stem for place in places]
         for link, stem in links.items()

@@ -35,9 +35,9 @@ class Rule(Struct, frozen=True):
 
 
 class ModprobeConfig(Struct, frozen=True):
-    forbidden: Mapping[str, str]  # module -> where that is said; `forbids` knows wildcards too
+    forbidden: Mapping[str, str]  # module -> the place that forbids it; `forbids` handles wildcards too
     options: Mapping[str, str]
-    renamed: frozenset[str]  # a rule has a say in loading these
+    renamed: frozenset[str]  # the names that have an `alias` or `install` rule
     aliases: tuple[Rule, ...] = ()
     installs: tuple[Rule, ...] = ()
     softdeps: tuple[Rule, ...] = ()
@@ -47,11 +47,11 @@ class ModprobeConfig(Struct, frozen=True):
         return [rule for rule in self.aliases if rule.covers(name)]
 
     def install_rule(self, name: str) -> Rule | None:
-        """kmod takes only the first that matches."""
+        """The first `install` rule that matches, which is the only one that kmod uses."""
         return next((rule for rule in self.installs if rule.covers(name)), None)
 
     def forbids(self, name: str) -> str | None:
-        """Where it is said that the module is not to be loaded."""
+        """The place, such as file:line, that forbids loading the module, or None."""
         places = [self.forbidden.get(name), *(r.place for r in self.aliases_of(name) if r.value == "off")]
         if (rule := self.install_rule(name)) and parse_install(name, rule.value).effect == "disables":
             places.append(rule.place)
@@ -88,7 +88,7 @@ def read_modprobe_config(host: HostRoot) -> ModprobeConfig:
 
 
 def _pattern(text: str) -> str:
-    """kmod spells `-` as `_` in a pattern too, but not in a range such as [0-9]."""
+    """Normalises a pattern as kmod does: `-` becomes `_`, except in a range such as [0-9]."""
     return "".join(part if part[:1] == "[" else module_name(part) for part in re.split(r"(\[[^][]*\])", text))
 
 
@@ -107,7 +107,7 @@ def _directives(files: Mapping[str, bytes]) -> Iterator[tuple[str, list[str]]]:
 
 
 def split_directives(data: bytes) -> Iterator[tuple[int, list[str]]]:
-    """The words of each line that has two or more, and its number. A continued line has that of its end."""
+    """The number and words of each line of two or more words. A continued line has its last number."""
     pending: list[str] = []
     for number, line in enumerate(data.decode("utf-8-sig", "surrogateescape").splitlines(), 1):
         pending.append(line.removesuffix("\\"))
@@ -118,7 +118,7 @@ def split_directives(data: bytes) -> Iterator[tuple[int, list[str]]]:
 
 
 def outline_file(data: bytes) -> bytes:
-    """A modprobe.d file with only what decides which module loads, each rule on the line that it had."""
+    """Redacts a modprobe.d file down to what decides which module loads. Line numbers are kept."""
     lines = {number: _outline_rule(*words) for number, words in split_directives(data)}
     last = max((number for number, line in lines.items() if line), default=0)
     return "".join(f"{lines.get(number, '')}\n" for number in range(1, last + 1)).encode()

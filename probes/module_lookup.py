@@ -25,12 +25,12 @@ class UnclearRule(Struct, frozen=True):
 
 class Lookup(Struct, frozen=True):
     files: tuple[str, ...] = ()  # the module's own, then those that it depends on
-    names: tuple[str, ...] = ()  # that rules led through, after the one that was asked for
+    names: tuple[str, ...] = ()  # the other names that rules led through
     unclear: UnclearRule | None = None
 
 
 def look_up(name: str, tree: ModuleTree, config: ModprobeConfig, *, declared: bool = False) -> Lookup:
-    """With `declared`, the last resort is modules.alias, which is too large to read for every absent name."""
+    """Resolves a name as modprobe would. Only with `declared` is the large modules.alias tried last."""
     resolver = _Resolver(tree, config)
     found = resolver.modprobe(name, ())
     if declared and found == Lookup() and (names := tree.declaring(name)):
@@ -40,7 +40,7 @@ def look_up(name: str, tree: ModuleTree, config: ModprobeConfig, *, declared: bo
 
 
 def drivers_for(modalias: str, tree: ModuleTree, config: ModprobeConfig) -> tuple[str, ...]:
-    """An alias in modprobe.d hides those that the modules declare."""
+    """The modules for a modalias. An alias in modprobe.d hides those that the modules declare."""
     configured = (rule.value for rule in config.aliases_of(modalias))
     return tuple(dict.fromkeys(configured)) or tree.drivers_for(modalias)
 
@@ -50,7 +50,7 @@ class _Resolver(Struct, frozen=True):
     config: ModprobeConfig
 
     def modprobe(self, name: str, running: tuple[Rule, ...], *, follows_rules: bool = True) -> Lookup:
-        """`running` are the rules whose commands would be waiting for this modprobe."""
+        """Simulates one modprobe. `running` are the `install` rules whose commands have led to it."""
         # An alias is expanded once, and hides a module of its own name.
         real_names = [rule.value for rule in self.config.aliases_of(name)][:_MAX_ALTERNATIVES] or [name]
         found = []

@@ -24,7 +24,7 @@ Aliases = tuple[tuple[str, str], ...]  # a pattern, and its module
 
 
 class ModuleTree(Struct, frozen=True, dict=True):
-    """One `/lib/modules/<release>`. It keeps the text of the indexes: a few lookups do not repay a parse."""
+    """One `/lib/modules/<release>`. The indexes are kept as text, as a few lookups do not repay parsing."""
 
     root: str
     directory: str
@@ -36,7 +36,7 @@ class ModuleTree(Struct, frozen=True, dict=True):
 
     @cached_property
     def pci_aliases(self) -> Aliases | None:
-        """The largest index, which only a driver without a known name needs."""
+        """The PCI entries of modules.alias. Read lazily, as only a driver without a known name needs them."""
         return self.read_aliases()
 
     def files(self, name: str) -> tuple[str, ...]:

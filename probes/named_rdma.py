@@ -21,13 +21,13 @@ class NamedRdmaDevice(Struct, frozen=True):
 
     @property
     def usable_nodes(self) -> tuple[str, ...]:
-        """None without the verbs node."""
+        """The paths of the usable nodes. Empty unless the verbs node is usable."""
         works = bool(self.nodes) and self.nodes[0].usable
         return tuple(node.path for node in self.nodes if works and node.usable)
 
 
 def read_named_devices(host: HostRoot, kernel: Kernel, names: Iterable[str]) -> tuple[NamedRdmaDevice, ...]:
-    """Those that exist."""
+    """The devices among `names` that exist."""
     return tuple(_read(host, kernel, name) for name in names if host.exists(f"{RDMA_DEVICES}/{name}"))
 
 

@@ -23,7 +23,10 @@ class StatedPlace(Struct, frozen=True):
 def format_topology(
     places: Mapping[PciAddress, StatedPlace], attributes: Mapping[PciAddress, Mapping[str, str]]
 ) -> str:
-    """A switch comes before what is below it. NCCL reads from sysfs whatever an element leaves out."""
+    """The places as NCCL topology XML. NCCL reads from sysfs whatever an element leaves out.
+
+    In `places`, a switch must come before what is below it.
+    """
     from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
     system = Element("system", version="1")
@@ -45,7 +48,7 @@ def read_topology_file(path: Path) -> dict[PciAddress, StatedPlace]:
 
 
 def parse_topology(source: str, data: bytes) -> dict[PciAddress, StatedPlace]:
-    from xml.parsers import expat  # few hosts have such a file
+    from xml.parsers import expat  # imported late, as few hosts have such a file
 
     check_size(source, data, MAX_BYTES)
     parser = expat.ParserCreate()

@@ -15,7 +15,7 @@ def essential_interfaces(
     host: HostRoot, api_server: str | None, own_addresses: Collection[str]
 ) -> dict[str, str]:
     """Interface -> what it carries. Routes are those of our network namespace, the host's. Raises OSError."""
-    from pyroute2 import IPRoute, NetlinkError  # 25 MiB, which a resting agent does without
+    from pyroute2 import IPRoute, NetlinkError  # imported late: it takes 25 MiB, which an idle agent saves
 
     try:
         with IPRoute() as netlink:
@@ -57,7 +57,7 @@ def _exits(routes: Iterable[Any]) -> Iterator[int]:
 
 
 def with_members(host: HostRoot, direct: dict[str, str]) -> dict[str, str]:
-    """Adds what lies beneath each bond, VLAN and bridge."""
+    """Adds the member interfaces of each bond, VLAN and bridge."""
     found = dict(direct)
     for top, purpose in direct.items():
         pending = [top]

@@ -69,7 +69,7 @@ def listed_nodes(
 
 
 def shared_nodes(host: HostRoot, kernel: Kernel, nodes: Iterable[Node]) -> tuple[DeviceNode, ...]:
-    """One that has another path in a container takes the place of the node that is there."""
+    """The shared nodes. A usable one with a `container_path` displaces the host's node of that path."""
     found = [
         replace(each, container_path=node.container_path)
         for node in nodes
@@ -86,7 +86,7 @@ def _matching(host: HostRoot, pattern: str, required: bool) -> list[DeviceNode]:
 
 
 def _sysfs_entries(function: HostRoot, pattern: str) -> list[str]:
-    """Below the function; or in the class directory, where an RDMA node names its device."""
+    """Matches of `pattern` below the function, or else the /sys/class entries of its RDMA devices."""
     entries, rdma_devices = function.glob(pattern), function.names("infiniband")
     if entries or not rdma_devices:
         return entries
@@ -125,7 +125,7 @@ def _inspect(
         return DeviceNode(path, required, False if host.exists("/dev") else None, None, expected, creatable)
     number: Number | None = os.major(found.st_rdev), os.minor(found.st_rdev)
     if not stat.S_ISCHR(found.st_mode):
-        # In a snapshot a file stands in. Otherwise this is debris, as a bind mount of a missing node leaves.
+        # In a snapshot a file stands for the node. Otherwise it is debris, as from mounting a missing node.
         text = None if host.live else host.text(path)
         if text is None or text == NOT_A_DEVICE:
             return DeviceNode(path, required, False, None, expected, creatable)

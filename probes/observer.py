@@ -36,7 +36,7 @@ _NO_PLATFORM = Platform(None, {}, False, None)
 
 
 class Observer:
-    """Holds each part's last answer, and what is slow to read and says when it changes."""
+    """Scans the host. Keeps each part's last answer, and caches what is slow to read."""
 
     def __init__(
         self,
@@ -49,7 +49,10 @@ class Observer:
         look_for: Sequence[str] = (),
         rdma_names: Sequence[str] = (),
     ) -> None:
-        """A `hurried` observer leaves what takes seconds to a later scan."""
+        """A `hurried` observer leaves reads that take seconds to a later scan.
+
+        `look_for` lists host paths. Those that exist are reported in `HostFacts.found_files`.
+        """
         self._host = host = replace(host, strict=True)
         self._look_for = look_for
         self._rdma_names = rdma_names
@@ -72,7 +75,7 @@ class Observer:
         return any(each.site.role_of(each.profile, function) for each in self._vendors)
 
     def _left_for(self, vendor: VendorScanner, functions: tuple[PciFunction, ...]) -> tuple[PciFunction, ...]:
-        """`include` takes no card that another vendor's profile matches."""
+        """The functions that `vendor` may claim. Its `include` takes none that another profile matches."""
         if not vendor.site.include:
             return functions
         plain = SiteFacts()
@@ -84,13 +87,13 @@ class Observer:
         )
 
     def expire(self) -> None:
-        """The next scan also reads what is otherwise read only every minute or so."""
+        """Expires the caches, so that the next scan also reads what is otherwise read every minute or so."""
         self._routes.expire()
         for recent in (self._recent, *(vendor.recent for vendor in self._vendors)):
             recent.clear()
 
     def observe(self, changed: Collection[str] | None = None) -> HostFacts:
-        """Given the sysfs paths of some kernel events, reads again only the cards that they name."""
+        """Scans the host. Given the sysfs paths of kernel events, rereads only the cards that they name."""
         host, slow = self._host, self._slow
         kernel_files.start(wait=True)
         # Modules before devices: a driver that is live has finished binding.
@@ -111,7 +114,7 @@ class Observer:
             for each in self._vendors
         }
         devices = {scanner: found for scanner, found in devices.items() if found}
-        # A card that has lost its driver changes nothing else, and the kubelet should hear of it at once.
+        # A card losing its driver changes nothing else, so skip the rest and tell the kubelet at once.
         skip = cards.only is not None and not any(
             each.driver and str(each.address) in cards.only for each in (bus.functions if bus else ())
         )
@@ -204,19 +207,22 @@ class Observer:
 
 
 def _has_path(device: Device) -> bool:
-    """The cards, those that a decision may yet count as cards, and Data Direct functions."""
+    """Whether to read its PCIe route: for cards, devices that may yet count as cards, and Data Direct."""
     unused = device.reserved or device.excluded or device.function.physical_function
     return not unused and device.role not in ("switch", "fabric-management")
 
 
 def _read_kernel(host: HostRoot) -> tuple[Kernel, list[str]]:
-    """Peer clients are listed before and after, or one that comes or goes would seem unregistered."""
+    """The kernel's state, and the peer-memory clients as listed before the modules were read.
+
+    `observe` lists them again later, or a client that comes or goes meanwhile would seem unregistered.
+    """
     clients = host.names(PEER_CLIENTS) or []
     return read_kernel(host), clients
 
 
 def _same_modules(one: Kernel, other: Kernel) -> bool:
-    """Use counts change with every process that opens a card, and decide nothing that is read."""
+    """Whether modules and majors are unchanged. Ignores use counts, which change at each open of a card."""
     first, second = (
         [(name, each.live, each.address) for name, each in (kernel.modules or {}).items()]
         for kernel in (one, other)

@@ -27,7 +27,7 @@ class OtherNic(Struct, frozen=True):
     numa_node: int | None
     down: bool
     ids: tuple[str, ...] = ()  # its PCI vendor, class and device, if they can be read
-    gigabits: float = 0.0  # a second, of its fastest port that is up
+    gigabits: float = 0.0  # Gb/s of its fastest port that is up
 
 
 def read_other_nics(
@@ -62,6 +62,6 @@ def _read(host: HostRoot, name: str, known_functions: Container[PciAddress]) -> 
 
 
 def _soft_description(file: BinaryIO) -> bytes:
-    """Any other has the host's name in it, and stays out of snapshots."""
+    """Keeps node_desc only for a software device. Others name the host, which snapshots must not."""
     text = file.read().strip()
     return text if text in _SOFT_DESCRIPTIONS else b""

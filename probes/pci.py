@@ -31,7 +31,7 @@ class PciAddress(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> PciAddress | None:
-        """Any domain width: VMD has five digits, NVML eight, lspci none. Xid lines lack the function."""
+        """Parses any domain width (VMD 5 digits, NVML 8, lspci none), and Xid lines without a function."""
         found = _ADDRESS.fullmatch(text.strip().lower())
         return cls(*(int(part or "0", 16) for part in found.groups())) if found else None
 
@@ -43,7 +43,7 @@ class PciAddress(NamedTuple):
         return self.domain, self.bus, self.device
 
 
-@lru_cache(maxsize=4096)  # a decision asks a thousand times
+@lru_cache(maxsize=4096)  # each decision formats addresses a thousand times
 def _spelt(address: PciAddress) -> str:
     return f"{address.domain:04x}:{address.bus:02x}:{address.device:02x}.{address.function}"
 
@@ -67,7 +67,7 @@ class PciFunction(Struct, frozen=True):
 
     @property
     def subsystem_id(self) -> str:
-        """The board's, where `device_id` is the chip's. Empty if it is unknown."""
+        """The subsystem device id, which names the board and not the chip. Empty if unknown."""
         found = re.search(r"sd0000([0-9A-F]{4})", self.modalias or "")
         return found[1].lower() if found else ""
 
@@ -87,7 +87,7 @@ class BusScanner:
         vendor_ids: Container[str],
         wanted: Callable[[PciFunction], bool] = lambda _: True,
     ) -> None:
-        """The same makers' bridges and ordinary parts are not `wanted`."""
+        """`wanted` filters out the same vendors' bridges and other ordinary functions."""
         self._wanted = wanted
         self._host = host
         self._vendor_ids = vendor_ids
@@ -109,7 +109,7 @@ class BusScanner:
         return names
 
     def scan(self, reads: CardReads | None = None) -> PciBus | None:
-        """None if the bus itself cannot be listed."""
+        """The vendors' functions. None if the bus itself cannot be listed."""
         reads = reads or CardReads(SlowReads(remember=False))
         names = reads.slow.one("PCI bus", self._list, None, skip=reads.only is not None)
         if names is None:
@@ -131,7 +131,7 @@ class BusScanner:
         )
 
     def _list(self) -> list[str] | None:
-        """The entries that may be ours."""
+        """The bus's entries, without those known to be of no interest."""
         bus = self._host.at(DEVICES)
         inodes = bus.inodes()
         if inodes is None:
@@ -139,7 +139,7 @@ class BusScanner:
         known = dict(self._seen.items() & inodes.items()) if self._host.live else {}
         new = sorted(inodes.keys() - known)
         self._seen, self._others = known | {name: inodes[name] for name in new}, self._others & known.keys()
-        with suppress(NoAnswerError):  # then each is read by itself, and that tells which one is stuck
+        with suppress(NoAnswerError):  # on failure each is read separately later, which shows the stuck one
             ids = (_hex(text, 4) for text in bus.texts([f"{name}/vendor" for name in new]))
             self._others |= {name for name, each in zip(new, ids, strict=True) if self._is_other(each)}
         return sorted(self._seen.keys() - self._others)
@@ -148,7 +148,7 @@ class BusScanner:
         return vendor_id is not None and vendor_id not in self._vendor_ids
 
     def _read(self, name: str) -> PciFunction | Unreadable | None:
-        """What the kernel answers from its own memory, without the device's lock. None: gone, or not ours."""
+        """Reads the attributes that need no device lock. None if the function is gone or not wanted."""
         entry, address = self._host.at(link := f"{DEVICES}/{name}"), PciAddress.parse(name)
         vendor, kind, device, node, modalias, total_vfs = entry.texts(_ATTRIBUTES)
         vendor_id, class_code, numa_node = _hex(vendor, 4), _hex(kind, 6), parse_integer(node)
@@ -181,9 +181,10 @@ class BusScanner:
 
 
 def _without_unlinked_vfs(functions: dict[str, PciFunction]) -> dict[str, PciFunction]:
-    """The kernel links a virtual function to its parent after adding it, and unlinks it before unbinding it.
+    """Drops virtual functions that have no `physfn` link at the moment.
 
-    In between it would pass for a card of its own, and then be missed.
+    The kernel makes that link after adding a VF, and removes it before unbinding one. In between, the VF
+    would look like a card of its own, and later be reported missing.
     """
 
     def kind(function: PciFunction, device_id: str | None) -> tuple[str, str, str | None]:
@@ -198,8 +199,9 @@ def _without_unlinked_vfs(functions: dict[str, PciFunction]) -> dict[str, PciFun
 
 
 def _read_locked(host: HostRoot, function: PciFunction) -> dict[str, object]:
-    """These two wait for the device's lock, which is held through a probe, an unbind and a reset."""
-    needed = () if function.driver else ["driver_override"]  # only it says that a guest is to get the card
+    """Reads the two attributes that wait for the device's lock, held through probe, unbind and reset."""
+    # With no driver bound, this is the only sign that the card is meant for a VM.
+    needed = () if function.driver else ["driver_override"]
     override, active_vfs = host.inside(function.path).texts(
         ("driver_override", "sriov_numvfs"), needed=needed
     )

@@ -52,7 +52,7 @@ class Port(Struct, frozen=True):
 
     @property
     def passes_translated(self) -> bool:
-        """Requests that ATS has translated go straight to the peer, even if others are redirected."""
+        """Whether ATS-translated requests go straight to the peer, even if others are redirected."""
         return bool((self.acs or 0) & _ACS_DIRECT_TRANSLATED)
 
 
@@ -101,7 +101,7 @@ def route_of(
     bridges: Mapping[str, Port],
     endpoint: tuple[Port, Iommu | None] | None,
 ) -> Route:
-    """A bridge or a card that has not answered is there all the same, with nothing known of it."""
+    """Assembles a route. A bridge or card that has not answered becomes a port with unknown values."""
     ports = tuple(bridges.get(path) or Port(os.path.basename(path), None, None) for path in paths)
     card, iommu = endpoint or (Port(os.path.basename(function.path), None, None), None)
     return Route(root_complex(function.path, function.address), ports, card, iommu)
@@ -130,7 +130,7 @@ def _rate(speed_text: str | None, width_text: str | None) -> Rate | None:
 
 
 def extended_capabilities(config: bytes) -> Iterator[tuple[int, int]]:
-    """Each one's id and offset."""
+    """Yields the id and offset of each PCIe extended capability."""
     offset, seen = 0x100, set()
     while 0x100 <= offset <= len(config) - 8 and offset not in seen:
         seen.add(offset)

@@ -29,7 +29,7 @@ class Platform(Struct, frozen=True):
     numa_nodes: int | None
     architecture: str = "x86"  # unless the host shows another
     sockets: Mapping[int, int] = {}  # by NUMA node, where it has CPUs and there are several
-    desktop_cpu: bool = False  # one of Intel's, whose root complex need not pass reads between its ports
+    desktop_cpu: bool = False  # an Intel desktop CPU, whose root complex may not pass reads between its ports
 
     @property
     def distribution(self) -> str | None:

@@ -32,7 +32,7 @@ class Process(Struct, frozen=True):
 
 
 def read_process(host: HostRoot, pid: int) -> Process | None:
-    """Without psutil: this is no scan, and the resting daemon uses it to name another device plugin."""
+    """One process's name and owner. Avoids psutil, as the idle daemon uses this to name another plugin."""
     entry = host.at(f"/proc/{pid}")
     status, cgroups = entry.fields("status", ":"), entry.text("cgroup") or ""
     if "Name" not in status:
@@ -51,7 +51,7 @@ def read_process(host: HostRoot, pid: int) -> Process | None:
 
 
 def find_users(host: HostRoot, nodes: Collection[DeviceNode]) -> list[Process]:
-    """By device number, since a container has nodes of its own."""
+    """The processes that hold any of the nodes. Matches by device number, as containers have their own."""
     users = {process.pid: process for some in find_users_by_node(host, nodes).values() for process in some}
     return [users[pid] for pid in sorted(users)]
 
@@ -70,7 +70,7 @@ def find_users_by_node(host: HostRoot, nodes: Collection[DeviceNode]) -> dict[st
 
 def _scan(host: HostRoot) -> Iterator[tuple[int, HostRoot]]:
     """Every process, with each directory of /proc that may show its descriptors and mappings."""
-    import psutil  # only commands and reloads get here, so the resting daemon does not pay for it
+    import psutil  # imported late: only commands and reloads need it, and the idle daemon saves the memory
 
     processes = host.at("/proc")
     psutil.PROCFS_PATH = str(processes.locate("."))  # a global, but a process has only one live host
@@ -90,7 +90,10 @@ def _scan(host: HostRoot) -> Iterator[tuple[int, HostRoot]]:
 
 
 def _open_devices(entry: HostRoot) -> Iterator[int]:
-    """psutil's open_files leaves out devices, and its stat of every file hangs on a dead network mount."""
+    """Yields the numbers of the character devices that a process has open.
+
+    psutil's open_files leaves out devices, and its stat of every file hangs on a dead network mount.
+    """
     with suppress(OSError), os.scandir(entry.locate("fd")) as descriptors:
         for descriptor in descriptors:
             with suppress(OSError):
@@ -101,5 +104,8 @@ def _open_devices(entry: HostRoot) -> Iterator[int]:
 
 
 def _mapped_devices(entry: HostRoot) -> list[bytes]:
-    """A mapping outlives its descriptor. psutil's memory_maps stats deleted files, so it can hang too."""
+    """The device paths that a process has mapped, since a mapping outlives its descriptor.
+
+    psutil's memory_maps stats deleted files, so it can hang.
+    """
     return _MAPPED_DEVICE.findall(entry.read("maps") or b"")

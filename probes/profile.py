@@ -53,7 +53,7 @@ else:  # the choices are whatever the vendors' folders hold
 
 Operand = Literal["all", "driver", "peermem", "container-toolkit", "device-plugin", "metrics"]
 
-# From the vendor's library.
+# Label variables that come from the vendor's library.
 LABELLED_TRAITS = (
     "memory",
     "family",
@@ -69,7 +69,7 @@ LABEL_VARIABLES = (
     *("driverVersion", "driverMajor", "driverMinor", "driverRevision"),
     *LABELLED_TRAITS,
 )
-# Beside a card's attributes.
+# Placeholders that are available in addition to a card's attributes.
 ENV_VARIABLES = ("uuid", "address", "minor")
 ID_VARIABLES = (*ENV_VARIABLES, "resource")
 
@@ -102,7 +102,7 @@ class Pci(Section, frozen=True):
 
 
 class CardFilter(Section, frozen=True, kw_only=True):
-    """Cards of one of `classes` that have one of the ids or one of the names. Without either, all of them."""
+    """Matches cards of one of `classes` by device id or model name. With neither given, matches all."""
 
     classes: tuple[ClassPrefix, ...] = ()
     devices: tuple[IdGlob, ...] = ()
@@ -118,8 +118,9 @@ class CardFilter(Section, frozen=True, kw_only=True):
 class DisplayRule(CardFilter, frozen=True, kw_only=True):
     """Cards that only drive a screen."""
 
-    beside: CardFilter | None = None  # only beside such a card, which the rule itself does not cover
-    declined: bool = False  # only while the vendor's driver has not taken it
+    # Applies only if the host also has such a card, which this rule does not match.
+    beside: CardFilter | None = None
+    declined: bool = False  # applies only while the vendor's driver is not bound to the card
 
 
 class Limit(CardFilter, frozen=True, kw_only=True):
@@ -132,7 +133,8 @@ class Limit(CardFilter, frozen=True, kw_only=True):
 class DataDirect(Section, frozen=True):
     """What the maker prescribes for the switch that a `data-direct` function shares with an accelerator."""
 
-    vpd_keyword: Annotated[str, shaped(r"[A-Z0-9]{2}", "a VPD keyword")]  # its NIC has the same value
+    # A field that its NIC has with the same value.
+    vpd_keyword: Annotated[str, shaped(r"[A-Z0-9]{2}", "a VPD keyword")]
     function_port: AcsBits
     accelerator_port: AcsBits
     remedy: str
@@ -141,8 +143,8 @@ class DataDirect(Section, frozen=True):
 class OwnRoute(Section, frozen=True):
     """A NIC's driver that calls the accelerator's by itself, and never the peer-memory API."""
 
-    attribute: AttributeName  # of the NIC, which says whose memory it reaches
-    accelerators: dict[HexId, Words]  # by their PCI vendor, globs of its value
+    attribute: AttributeName  # the NIC's attribute that says whose memory it can reach
+    accelerators: dict[HexId, Words]  # an accelerator's PCI vendor id -> globs for that attribute
     remedy: str
 
 
@@ -170,12 +172,13 @@ class DriverRoot(Section, frozen=True):
 
     path: HostPath
     installer: str = "its installer"
-    signs: tuple[HostPath, ...] = ()  # one of them shows that it is in use; without any, any content does
+    # Paths, any of which shows the root is in use; by default, any content does.
+    signs: tuple[HostPath, ...] = ()
     ready_file: HostPath | None = None
     status_file: HostPath | None = None  # if it exists it must read "Ready"
     overrides_host: bool = False
     mount_at: HostPath | None = None
-    lock_file: HostPath | None = None  # a sign while a process has it locked
+    lock_file: HostPath | None = None  # the root is also in use while a process has this locked
 
 
 class Pause(Section, frozen=True):
@@ -195,7 +198,7 @@ class Pause(Section, frozen=True):
 
 
 class ExpectedBlacklist(Section, frozen=True):
-    """An installer keeps the distribution's build of the driver out with it, and loads its own."""
+    """A blacklist by which an installer keeps out the distribution's driver, to load its own build."""
 
     file: HostPath
     installer: str
@@ -230,11 +233,11 @@ class Driver(Section, frozen=True):
     firmware: FirmwareCheck | None = None
     fabric: FabricService | None = None
     services: tuple[UnitName, ...] = ()  # they keep the driver in use, so a reload stops them
-    library: LibraryName | None = None  # it leads to a file named for the driver version that it needs
+    library: LibraryName | None = None  # a link to a file whose name has the driver version that it needs
     optional_modules: tuple[ModuleName, ...] = ()  # loaded after the others, where they are installed
     all_by_modalias: bool = False  # whatever else a card's modalias resolves to is an optional module
     expected_blacklists: tuple[ExpectedBlacklist, ...] = ()
-    never_reload: str | None = None  # why not
+    never_reload: str | None = None  # the reason, if the driver must never be reloaded
 
 
 class PeerModule(Section, frozen=True):
@@ -267,8 +270,8 @@ class Nodes(Section, frozen=True):
 class Attribute(Section, frozen=True):
     """A value of each card. Without `file` or `entry`, the vendor's reader or source of readings gives it."""
 
-    file: SysfsGlob | None = None  # its content
-    entry: SysfsGlob | None = None  # its name
+    file: SysfsGlob | None = None  # the value is this file's content
+    entry: SysfsGlob | None = None  # the value is this entry's name
     pattern: str | None = None  # keeps only what this finds, or its first group
 
     def __post_init__(self) -> None:
@@ -292,16 +295,16 @@ class VendorRuntime(Section, frozen=True):
 
     name: Annotated[str, shaped(r"[a-z0-9][-a-z0-9]*", "a runtime handler's name")]
     programs: tuple[HostPath, ...]  # where it may be installed
-    env: dict[EnvName, EnvValue] = {}  # asks it for devices
-    idle_env: dict[EnvName, EnvValue] = {}  # tells it to add nothing
+    env: dict[EnvName, EnvValue] = {}  # variables that ask the runtime for devices
+    idle_env: dict[EnvName, EnvValue] = {}  # variables that tell the runtime to add nothing
 
 
 class CdiHooks(Section, frozen=True):
     """The vendor's own hooks, which run as root on the host before a container starts. Only by opt-in."""
 
     programs: Annotated[tuple[HostPath, ...], Meta(min_length=1)]  # where their program may be installed
-    version_marker: str  # the text in that file which its version follows
-    oldest: str  # that is not known to let a container escape
+    version_marker: str  # the text that precedes the version in the program's file
+    oldest: str  # the oldest version with no known container escape
     commands: tuple[tuple[HookArgument, ...], ...]
     # A hook without any variable gets the container's from runc, LD_PRELOAD included.
     env: Annotated[dict[EnvName, str], Meta(min_length=1)]
@@ -319,13 +322,13 @@ class Container(Section, frozen=True):
     links: dict[FileGlob, LibraryName] = {}  # a name to provide -> the library's name before `.so`
     image_links: tuple[LibraryName, ...] = ()  # an image may have these as links, which a mount would follow
     required: tuple[LibraryName, ...] = ()
-    library_path: tuple[HostPath, ...] = ()  # that the vendor's images have in LD_LIBRARY_PATH
+    library_path: tuple[HostPath, ...] = ()  # directories that the vendor's images have in LD_LIBRARY_PATH
     library_env: dict[EnvName, LibraryName] = {}  # set to the directory of that library
     uses: dict[FileGlob, str] = {}  # what does not work without a library
     data: dict[HostPath, tuple[FileGlob, ...]] = {}  # where they go -> files below /etc or a share directory
     in_place: tuple[FileGlob, ...] = ()  # below the root, and at the same path in a container
     hooks: CdiHooks | None = None
-    optional_programs: tuple[FileGlob, ...] = ()  # whose absence is no finding
+    optional_programs: tuple[FileGlob, ...] = ()  # like `programs`, but a missing one is not reported
 
 
 class Resource(Section, frozen=True):
@@ -335,14 +338,14 @@ class Resource(Section, frozen=True):
     env: dict[EnvName, EnvValue] = {}
     mounts: tuple[HostPath, ...] = ()
     aliases: Words = ()  # other resources that stand for the same cards
-    rival_sockets: Words = ()
+    rival_sockets: Words = ()  # globs for the sockets of other device plugins for the same cards
     partition_name: PartitionName | None = None  # under a `mixed` strategy, after the resource's domain
-    name_by_device: dict[IdPattern, ResourceName] = {}  # in the place of `name`
+    name_by_device: dict[IdPattern, ResourceName] = {}  # overrides `name` for these device ids
     id: DeviceId | None = None  # without one, or while it cannot be filled: the UUID, or else the address
     partial_env: dict[EnvName, EnvValue] = {}  # only for a container that has some of the cards and not all
 
     def name_for(self, device_id: str | None) -> str | None:
-        """None for a card that has the usual name."""
+        """The resource name that `name_by_device` gives the card, or None if it has the usual name."""
         return next((n for ids, n in self.name_by_device.items() if matches(device_id or "", [ids])), None)
 
 
@@ -385,14 +388,15 @@ class Profile(Section, frozen=True):
     display: tuple[DisplayRule, ...] = ()
     gpudirect: GpuDirectRules = GpuDirectRules()
     check: CheckRules = CheckRules()
-    slurm_flags: tuple[SlurmFlag, ...] = ()  # which have Slurm tell a job its cards
+    slurm_flags: tuple[SlurmFlag, ...] = ()  # gres.conf flags that make Slurm tell a job its cards
     attributes: dict[AttributeName, Attribute] = {}
     counted_labels: tuple[LabelKey, ...] = ()  # where the cards differ, each becomes <key>.<value>=<count>
     rdma: RdmaRules = RdmaRules()
     opt_in: bool = False  # only where the configuration has an entry for it under `vendors`
-    replaceable: bool = False  # a user's own profile for these cards takes its place without being told to
+    # A user's profile for the same cards replaces this one, even without `replaces`.
+    replaceable: bool = False
     replaces: tuple[VendorName, ...] = ()
-    standalone: bool = False  # it takes nothing from a vendor's folder of the same name
+    standalone: bool = False  # inherits nothing from a vendor folder of the same name
 
     @property
     def provides_rdma(self) -> bool:

@@ -35,13 +35,13 @@ class RdmaPort(Struct, frozen=True):
 
     @property
     def gigabits(self) -> float | None:
-        """A second, while it is up. A port that is down shows a rate too."""
+        """The rate in Gb/s. None unless the port is up, since a port that is down shows a rate too."""
         found = re.match(r"[0-9]{1,9}(\.[0-9]+)?(?= Gb/sec)", self.rate or "")
         return float(found[0]) if found and self.up else None
 
 
 def read_ports(directory: HostRoot, device_glob: str = "*") -> tuple[RdmaPort, ...]:
-    """`directory` holds RDMA devices: a function's `infiniband`, or /sys/class/infiniband."""
+    """The ports of the devices in `directory`: a function's `infiniband`, or /sys/class/infiniband."""
     ports = []
     for path in directory.glob(f"{device_glob}/ports/*"):
         (device, _, number), port = path.split("/"), directory.at(path)
@@ -63,5 +63,5 @@ def read_partition_identity(port: HostRoot) -> tuple[str | None, list[str]]:
 
 
 def namespaces_exclusive(host: HostRoot) -> bool | None:
-    """In exclusive mode a pod sees only the RDMA devices that were moved into its network namespace."""
+    """Whether RDMA's netns mode is exclusive, where a pod sees only devices moved into its namespace."""
     return {"Y": False, "N": True}.get(host.text("/sys/module/ib_core/parameters/netns_mode") or "")

@@ -1,4 +1,4 @@
-"""Answers that are dear to read, and that change without an event."""
+"""A time-limited cache for answers that are expensive to read and change without an event."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Recent:
         lifetime: float,
         still_holds: Callable[[T], bool] = lambda _: True,
     ) -> T:
-        """The last answer, if it is young enough and was about the same thing."""
+        """The cached answer, unless it has expired, `about` differs or `still_holds` fails; else `read()`."""
         subject, expires, last = self._answers.get(name, (None, 0.0, None))
         answer: T = last
         if subject != about or expires <= time.monotonic() or not still_holds(answer):

@@ -22,7 +22,7 @@ class Recording(Struct, eq=False):
     entries: dict[str, Entry] = {}  # by path below `top`
 
     def saw(self, root: str, local: str) -> None:
-        """Something exists at `local`. `root` is where its absolute symlinks start."""
+        """Records the entry at `local`, without content. `root` is where absolute symlinks start."""
         name = os.path.relpath(local, self.top)
         if name in self.entries or name == ".":
             return
@@ -42,6 +42,6 @@ class Recording(Struct, eq=False):
             self.entries[name] = NOT_A_DEVICE.encode() if name.startswith("dev/") else b""
 
     def read(self, local: str, data: bytes | None) -> None:
-        # A directory in a file's place exists and cannot be read, for root as for anyone.
+        # An unreadable file is recorded as a directory, which exists but which even root cannot read.
         if data is not None or os.path.lexists(local):
             self.entries[os.path.relpath(local, self.top)] = data

@@ -59,7 +59,7 @@ class HostRoot(Struct, frozen=True):
             return replace(self, cwd=_NOWHERE)
 
     def inside(self, path: str) -> HostRoot:
-        """`at`, without the walk, for a `path` that came from this class and so has no symlink in it."""
+        """Like `at`, but faster, for a `path` that came from this class and so has no symlink in it."""
         return HostRoot(self.directory, self.live, tuple(_names(path)), self.recording, self.strict)
 
     def nested(self, path: str) -> HostRoot:
@@ -87,7 +87,7 @@ class HostRoot(Struct, frozen=True):
         return self.stat(path) is not None
 
     def stamp(self, path: str) -> str | None:
-        """Changes whenever the file is rewritten or replaced."""
+        """A string that changes whenever the file is rewritten or replaced."""
         found = self.stat(path)
         return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}" if found else None
 
@@ -113,7 +113,7 @@ class HostRoot(Struct, frozen=True):
         return names
 
     def inodes(self) -> dict[str, int] | None:
-        """Of the working directory's entries, for the price of listing it."""
+        """The inode of each entry of the working directory, at the cost of one listing."""
         try:
             with os.scandir(self._visit(".")) as entries:
                 return {safe_name(entry.name): entry.inode() for entry in entries}
@@ -148,7 +148,7 @@ class HostRoot(Struct, frozen=True):
         limit: int | None = None,
         deadline: float = DEADLINE,
     ) -> bytes | Unknown:
-        """What matters in a file. A recording keeps only that, so `reduce` must not change its own result.
+        """Returns `reduce(file)`. A recording keeps only that excerpt, so `reduce` must be idempotent.
 
         Give a `limit` for a kernel file that a driver serves. Without one it is streamed, with no deadline.
         """
@@ -157,7 +157,7 @@ class HostRoot(Struct, frozen=True):
         except OSError as error:
             return from_errno(error.errno)
         data: bytes | Unknown
-        # Opening a device node can have effects and a FIFO never ends, so look first.
+        # Opening a device node can have side effects and a FIFO never ends, so check the type first.
         if stat.S_ISCHR(found.st_mode):  # /dev/null, with which people and container runtimes mask a file
             data = Unsupported()
         elif not stat.S_ISREG(found.st_mode):
@@ -172,7 +172,7 @@ class HostRoot(Struct, frozen=True):
         return data
 
     def contents(self, paths: Sequence[str], limit: int = MAX_FILE_BYTES) -> list[bytes | Unknown]:
-        """Kernel files are cheaper together than one at a time."""
+        """Each file's bytes, or why there are none. Kernel files are read in one batch, which is cheaper."""
         files = [None] if self.recording else list(map(self._kernel_file, paths))
         if any(file is None for file in files):
             return [self.examine(path, partial(read_up_to, limit=limit), limit) for path in paths]
@@ -189,9 +189,9 @@ class HostRoot(Struct, frozen=True):
         return self.texts([path], needed=[path] if needed else ())[0]
 
     def texts(self, paths: Sequence[str], *, needed: Container[str] = ()) -> list[str | None]:
-        """A file is `needed` if its absence would pass for good news.
+        """Each file's text, or None. List as `needed` the files whose absence would hide a problem.
 
-        In a strict root, one that is there and cannot be read raises NoAnswerError, like one that blocks.
+        In a strict root, a needed file that exists and cannot be read raises NoAnswerError, as if it blocked.
         """
         contents = self.contents(paths)
         for path, content in zip(paths, contents, strict=True):
@@ -221,10 +221,10 @@ class HostRoot(Struct, frozen=True):
         return word in found if found else None
 
     def runs(self, command: str) -> bool | None:
-        """Whether a process has this name, as far as the kernel keeps it."""
+        """Whether a process has this name, cut to the kernel's 15 characters. None without /proc."""
         if self.text("/proc/1/comm") is None:
             return None
-        processes = replace(self, recording=None).at("/proc")  # the others are none of a snapshot's business
+        processes = replace(self, recording=None).at("/proc")  # keeps other processes out of a snapshot
         files = [f"{pid}/comm" for pid in processes.names(".", "[0-9]*") or ()]
         for file, name in zip(files, processes.texts(files), strict=True):
             if name == command[:15]:
@@ -232,7 +232,7 @@ class HostRoot(Struct, frozen=True):
         return False
 
     def _kernel_file(self, path: str) -> str | Unreadable | Unsupported | None:
-        """Where this process finds it, or why it does not. None if it is no file of sysfs or procfs."""
+        """The local path of a sysfs or procfs file, or why it cannot be found. None for any other file."""
         if self._needs_no_walk(path):
             return self._local((*self.cwd, path))
         try:
@@ -242,7 +242,10 @@ class HostRoot(Struct, frozen=True):
         return local if stat.S_ISREG(found.st_mode) and self._is_kernel_file(local) else None
 
     def _needs_no_walk(self, path: str) -> bool:
-        """True of most reads: sysfs has no device node and no link that leads out, nor has a `comm` file."""
+        """Whether the path is safe without resolving its links, as it is for most reads.
+
+        sysfs has no device node and no link that leads out, and a process's `comm` is a plain file.
+        """
         below = self.cwd[:1] == ("sys",) or (self.cwd == ("proc",) and path.endswith("/comm"))
         return self.live and below and not path.startswith("/") and ".." not in path and "\0" not in path
 
@@ -269,7 +272,7 @@ class HostRoot(Struct, frozen=True):
         return local
 
     def _find(self, path: str, *, follow: bool = True) -> tuple[str, os.stat_result]:
-        """Few paths end in a symlink, and lstat tells which."""
+        """The local path and its lstat. The last component is resolved only if it is a symlink."""
         direct = not self.recording and self._needs_no_walk(path)
         local = self._local((*self.cwd, path) if direct else self._walk(path, follow=False))
         found = os.lstat(local)
@@ -284,7 +287,8 @@ class HostRoot(Struct, frozen=True):
     def _walk(self, path: str, *, follow: bool = True) -> tuple[str, ...]:
         if "\0" in path:
             raise OSError(errno.EINVAL, "NUL in a path")
-        if not follow and "/" not in path and path.strip("."):  # as most are: a name, here
+        # The common case: a plain name in this directory.
+        if not follow and "/" not in path and path.strip("."):
             return (*self.cwd, path)
         done = [] if path.startswith("/") else list(self.cwd)
         ahead = _names(path)[::-1]

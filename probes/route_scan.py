@@ -1,4 +1,4 @@
-"""The routes' part of a scan. It is the dearest: each bridge is asked for its whole configuration space."""
+"""Scans PCIe routes. This is a scan's most expensive part, as it reads each bridge's configuration space."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LIFETIME = 55.0
 
 
 class RouteScanner:
-    """A bridge is a part of its own, so that one which blocks is not held against the cards below it."""
+    """Reads each bridge as a separate part, so that a stuck one is not blamed on the cards below it."""
 
     def __init__(self, host: HostRoot) -> None:
         self._host = host
@@ -47,7 +47,7 @@ class RouteScanner:
         }
 
     def _due(self, functions: Sequence[PciFunction]) -> set[PciFunction]:
-        """Those that are new or have changed, and every so often all."""
+        """The functions to read again: new or changed ones, or all once the cache has expired."""
         if time.monotonic() >= self._expires or not self._host.live:
             self._read_for, self._expires = set(), time.monotonic() + _LIFETIME
         before, self._read_for = self._read_for, set(functions)

@@ -38,13 +38,13 @@ class Runtime(Struct, frozen=True):
 
 
 def runtime_sockets(host: HostRoot) -> list[str]:
-    """Where to ask, best first. Once the kubelet names a socket, no other runtime matters."""
+    """The CRI sockets to try, best first. If the kubelet names a socket, only that one."""
     named = _kubelet_endpoint(host)
     return [socket for socket in ([named] if named else KNOWN_SOCKETS) if host.exists(socket)]
 
 
 def command_lines(host: HostRoot, command: str) -> list[list[str]]:
-    """Of the host's own processes with this name, and not those of a cluster nested in containers.
+    """The command lines of the host's processes of this name, excluding clusters nested in containers.
 
     Without psutil, which would stay in memory: the daemon looks for the kubelet and the runtime from its
     start on. psutil also needs each process's `stat`, which a snapshot does not have.
@@ -59,7 +59,7 @@ def command_lines(host: HostRoot, command: str) -> list[list[str]]:
 
 
 def flag_value(arguments: list[str], *flags: str) -> str | None:
-    """As in Go, `--flag value` equals `--flag=value` and the last one wins."""
+    """A flag's value. As in Go, `--flag value` equals `--flag=value`, and the last one wins."""
     found = None
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
         name, equals, value = argument.partition("=")

@@ -1,4 +1,4 @@
-"""The kinds of text that profiles and the configuration hold, each with the words for a wrong one."""
+"""Validated string types for profiles and the configuration, each with its description for errors."""
 
 import re
 from typing import Annotated

@@ -22,7 +22,7 @@ def read_shipped(path: str | Path, kind: type[T]) -> T:
 
 
 def _plain(node: yaml.Node | None) -> object:
-    """Every scalar stays a string, so that `class: 0300` keeps its zero."""
+    """Converts a node to dicts and lists. Scalars stay strings, so that `class: 0300` keeps its zero."""
     if isinstance(node, yaml.MappingNode):
         return {key.value: _plain(value) for key, value in node.value}
     return list(map(_plain, node.value)) if isinstance(node, yaml.SequenceNode) else node and node.value

@@ -16,10 +16,10 @@ from msgspec import Struct
 
 from probes.kernel_files import NoAnswerError
 
-# Of a thread that does not run. Longer than a kernel file's own, which can name the file.
+# For a thread that makes no progress. Longer than a kernel file's deadline, whose error names the file.
 DEADLINE = 3.0
 _TICK = 0.05
-IDLE_THREADS = 4  # kept for the next work: a scan would otherwise start a dozen, one after another
+IDLE_THREADS = 4  # kept for reuse: a scan would otherwise start a dozen, one after another
 _thread = threading.local()
 _Inbox = SimpleQueue[tuple[Future[Any], Callable[[], Any]]]
 _idle: list[_Inbox] = []
@@ -34,12 +34,12 @@ class Silence(Struct, frozen=True):
 
     file: str | None  # where it waits, if that is a kernel file
     seconds: float  # so far
-    answered: bool  # before, so that its facts are old and not missing
+    answered: bool  # it has answered before, so its facts are stale and not missing
     failure: str | None = None  # the read's error, if it does not block
 
 
 class SlowReads:
-    """Never starts a read again while it is stuck. For one thread at a time."""
+    """Runs reads with a deadline, and never restarts one that is stuck. Not thread-safe."""
 
     def __init__(self, *, remember: bool) -> None:
         self._remember = remember
@@ -59,12 +59,12 @@ class SlowReads:
     ) -> dict[K, T]:
         """The latest answer of each read that has ever given one.
 
-        One that is `final` is never read again, and one in `skip` not now. A `deadline` of 0 starts the reads
-        and leaves their answers to a later call.
+        A `final` answer is never read again, and reads in `skip` are not run this time. A `deadline` of 0
+        starts the reads and leaves their answers to a later call.
         """
         self._asked.update(reads)
         began, deadline = time.monotonic(), DEADLINE if deadline is None else deadline
-        self._collect(reads, final, began)  # a late answer is kept, but is too old to be this call's
+        self._collect(reads, final, began)  # keeps late answers, but those reads are still run again
         if due := {key: read for key, read in reads.items() if key not in self._reads and key not in skip}:
             self._reads.update(_run_all(due, deadline).items())
             self._collect(due, final, began)
@@ -91,7 +91,7 @@ class SlowReads:
         return self.gather({key: read}, skip=[key] * skip).get(key, otherwise)
 
     def has_answer(self, key: Hashable) -> bool:
-        """From its last attempt."""
+        """Whether the read's last attempt gave an answer."""
         return key in self._last and key not in self._overdue
 
     @property
@@ -110,13 +110,14 @@ class SlowReads:
 
 
 def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Future[T]]:
-    """Returns when all have ended, or none has moved for `deadline`. So a slow machine misses no deadline.
+    """Runs the reads until all end, or none makes progress for `deadline`, so a slow machine misses none.
 
-    One thread takes the reads in turn. While every thread waits, their number doubles.
+    One thread runs the reads in order. While every thread is blocked, their number doubles.
     """
     futures: dict[K, Future[T]] = {key: Future() for key in reads}
     queue, clocks = deque(reads), list[int]()
-    watchers = [*getattr(_thread, "watchers", ()), clocks]  # a part that waits for others moves while they do
+    # A nested read's progress also counts for the reads that wait on it.
+    watchers = [*getattr(_thread, "watchers", ()), clocks]
 
     def work_through_queue() -> None:
         _thread.watchers, clock = watchers, _user_time_clock()
@@ -126,7 +127,7 @@ def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Fut
             while True:
                 key = queue.popleft()
                 _settle(futures[key], reads[key])
-        for each in watchers:  # this thread's next work is no progress of theirs
+        for each in watchers:  # this thread's next job must not count as their progress
             each.remove(clock)
         _thread.watchers = ()
 
@@ -143,7 +144,7 @@ def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Fut
 
 
 def _user_time_clock() -> int:
-    """This thread's, without its time in the kernel, where a wait may poll.
+    """The id of this thread's user-time clock. Kernel time is left out, as a wait there may poll.
 
     In Linux the two lowest bits of a CPU clock's id choose what it counts, and 1 is user time.
     """
@@ -172,7 +173,7 @@ def start_thread(work: Callable[[], T]) -> Future[T]:
     except IndexError:
         inbox: _Inbox = SimpleQueue()
         inbox.put((future, work))
-        # Not a pool's thread: the interpreter joins those at exit, stuck or not.
+        # Not a ThreadPoolExecutor, whose threads the interpreter joins at exit even if they are stuck.
         threading.Thread(target=_serve, args=[inbox], daemon=True).start()
     return future
 

@@ -16,14 +16,14 @@ _ESCAPES = re.compile(f"(?:{_MARK}(?!00|2[ef])[0-9a-f]{{2}})+")  # never NUL, a 
 
 
 def safe_text(data: bytes) -> str:
-    """A file's content. Tabs, newlines and NULs stay, because they separate its fields."""
+    """Decodes a file and escapes unsafe bytes. Tabs, newlines and NULs stay, as they separate fields."""
     if not data.translate(None, _PLAIN):  # ten times as fast, for the megabytes of depmod's indexes
         return data.decode()
     return _IN_TEXT.sub(_escape, data.replace(b"\r\n", b"\n").decode("utf-8-sig", "surrogateescape"))
 
 
 def safe_name(name: str) -> str:
-    """One line, such as a file's name or an argument. Each unsafe byte becomes U+FFFD and two hex digits."""
+    """Escapes one line, such as a file name. Each unsafe byte becomes U+FFFD and two hex digits."""
     return name if name.isascii() and name.isprintable() else _IN_NAME.sub(_escape, name)
 
 
@@ -35,7 +35,7 @@ def real_name(name: str) -> str:
 
 
 def last_line(output: bytes | None) -> str:
-    """Of what a program has printed, which is where it says why it failed. It is not made safe."""
+    """The last line of a program's output, which usually says why it failed. It is not escaped."""
     return (output or b"").decode(errors="replace").strip().rpartition("\n")[2]
 
 

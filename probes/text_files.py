@@ -10,11 +10,11 @@ MAX_BYTES = 256 << 10
 
 
 class DocumentError(Exception):
-    """Names the file, the place and the cause."""
+    """An invalid document. The message names the file, the place and the cause."""
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
-    """At most one byte past `limit`, so that the parser can tell a file that is too large."""
+    """Reads at most `limit` + 1 bytes, so that the parser can tell a file that is too large."""
     try:
         with path.open("rb") as file:
             return file.read(limit + 1)
@@ -29,7 +29,7 @@ def check_size(source: str, data: bytes, limit: int = MAX_BYTES) -> None:
 
 
 def file_stamp(path: Path) -> tuple[int, int, int] | None:
-    """Changes with the file, also when a ConfigMap's symlink is switched to another."""
+    """A value that changes with the file, also when a ConfigMap's symlink is switched."""
     try:
         found = path.stat()
     except OSError:
@@ -38,7 +38,7 @@ def file_stamp(path: Path) -> tuple[int, int, int] | None:
 
 
 def text_of(source: str, data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with any line ends."""
+    """Decodes UTF-8, UTF-16 or UTF-32, with any line ends."""
     try:
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
@@ -47,5 +47,5 @@ def text_of(source: str, data: bytes) -> str:
 
 
 def decode_text(source: str, data: bytes) -> str:
-    """With every no-break space as a plain one, so not for a format that has quoted values."""
+    """Like `text_of`, but turns no-break spaces into plain ones, so not for formats with quoted values."""
     return text_of(source, data).replace("\xa0", " ")

@@ -1,4 +1,4 @@
-"""Distances between cards, and which NIC each accelerator should use. Pure."""
+"""Distances between cards, and which NIC each accelerator should use. Does no I/O."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Place(Struct, frozen=True):
     numa_node: int | None
     root: str
     bridges: tuple[str, ...]
-    stated: bool  # by a topology file
+    stated: bool  # the place comes from a topology file
     hidden: bool  # a hypervisor shows no switch above it, whatever the hardware has
     data_direct: Place | None = None  # a NIC's second DMA function, in another part of the tree
 
@@ -67,14 +67,14 @@ class Pair(Struct, frozen=True):
 
     @property
     def visible(self) -> bool:
-        """The bridges and links that sysfs shows are the real ones."""
+        """Whether the bridges and links that sysfs shows are the real ones."""
         return not any(place.stated or place.hidden for place in (self.accelerator, self.nic))
 
     @property
     def path(self) -> tuple[Port, ...]:
         """The bridges that traffic between the two crosses."""
         shared = _shared(self.accelerator, self.nic)
-        # It turns inside the last switch that they share. A shared port that faces down is crossed too.
+        # Traffic turns inside the last shared switch. A shared downstream port is crossed too.
         start = shared - 1 if shared % 2 else shared
         return tuple(
             dict.fromkeys((*self.accelerator.route.bridges[start:], *self.nic.route.bridges[start:]))
@@ -100,7 +100,7 @@ def _shared(a: Place, b: Place | OtherNic) -> int:
 
 
 def distance(a: Place, b: Place) -> Distance:
-    """A NIC is as near to an accelerator as its Data Direct function is."""
+    """The PCIe distance. A NIC is as near to an accelerator as its Data Direct function is."""
     if a.data_direct and b.device.role == "accelerator":
         a, b = b, a
     if b.data_direct and a.device.role == "accelerator":
@@ -159,14 +159,17 @@ def shares_a_switch(accelerator: Place, nic: OtherNic) -> bool:
 
 
 def _on_two_sockets(a: Place, b: Place, sockets: Mapping[int, int]) -> bool:
-    """For two places that are not on one NUMA node. Two nodes may be parts of one CPU."""
+    """Whether two places on different NUMA nodes are also on different sockets. A CPU may have several."""
     if a.hidden or b.hidden or a.numa_node is None or b.numa_node is None:
         return False
     return a.numa_node not in sockets or sockets[a.numa_node] != sockets.get(b.numa_node)
 
 
 def _nearer(accelerator: Place, nic: Place, apart: Distance, others: Sequence[OtherNic]) -> OtherNic | None:
-    """Many on-board Ethernet ports can do RDMA too, so it takes a shared switch to beat a NIC that works."""
+    """The NIC without a profile that a job would use in place of `nic`, if any.
+
+    Many on-board Ethernet ports can do RDMA too, so it takes a shared switch to beat a NIC that works.
+    """
     working = (each for each in others if not each.down)
     other = min(working, key=lambda each: _distance(accelerator, each), default=None)
     if other is None:
@@ -192,8 +195,8 @@ def _place(facts: HostFacts, card: Device, stated: StatedPlace | None) -> Place:
 
 
 Costs = tuple[tuple[tuple[int, ...], ...], ...]  # by accelerator, then NIC
-_SHARING = 2  # where the cost of sharing a NIC ranks among those below
-_SCALE = 1 << 40  # larger than any sum of one of them
+_SHARING = 2  # the index of the cost of sharing a NIC, in the tuples from `_costs`
+_SCALE = 1 << 40  # larger than the total of any one cost
 
 
 def _costs(accelerators: Sequence[Place], nics: Sequence[Place]) -> Costs:
@@ -209,7 +212,7 @@ def _costs(accelerators: Sequence[Place], nics: Sequence[Place]) -> Costs:
                 0,
                 -bandwidth(nic),
                 len(accelerator.bridges) + len(nic.bridges) - 2 * _shared(accelerator, nic),
-                (row - column) ** 2,  # all else being equal, first with first
+                (row - column) ** 2,  # all else being equal, pair them in bus order
             )
             for column, nic in enumerate(nics)
         )

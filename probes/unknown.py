@@ -24,7 +24,7 @@ class NotRead(Unknown, frozen=True):
 
 
 class Unreadable(Unknown, frozen=True):
-    """It is there, and reading it failed."""
+    """The file exists, and reading it failed."""
 
 
 class Unsupported(Unknown, frozen=True):

@@ -15,7 +15,7 @@ _DEV_GLOBS = ("/dev/*", "/dev/*/*")
 
 
 def visit_card(host: HostRoot, address: PciAddress) -> bool:
-    """Reads, through a recording root, what the plainest profile would. False if there is no such card.
+    """Records what a minimal profile would read of the card. False if there is no such card.
 
     The driver's own files are only listed: reading an unknown one may have effects.
     """

@@ -4,5 +4,5 @@ from __future__ import annotations
 
 
 def cut_to_bytes(text: str, limit: int) -> str:
-    """The longest run of whole characters that fits. A lone surrogate has no UTF-8, and becomes `?`."""
+    """Truncates `text` to `limit` bytes of UTF-8, on a character boundary. A lone surrogate becomes `?`."""
     return text[:limit].encode(errors="replace")[:limit].decode(errors="ignore")

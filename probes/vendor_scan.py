@@ -33,7 +33,7 @@ from probes.versions import Library, OnDisk, find_library, inspect_module_file
 
 _PROCESS_LIFETIME = 25.0
 _FILES_LIFETIME = 600.0  # while the directories that they were found in stay the same
-_SILENT_DRIVER = DriverInfo(node_owner=None)  # it keeps its nodes as they are
+_SILENT_DRIVER = DriverInfo(node_owner=None)  # with no owner, the agent leaves the device nodes alone
 
 
 class VendorScanner:
@@ -49,7 +49,7 @@ class VendorScanner:
         self._slow = SlowReads(remember=host.live)
 
     def not_read(self) -> VendorFacts:
-        """For a vendor whose first scan is stuck. Nothing is known to be loaded, installed or absent."""
+        """Placeholder facts for a vendor whose first scan is stuck: nothing is known of its modules."""
         module = ModuleFacts(self.profile.name, None, False, None, None, None, file_unknown=NotRead())
         return VendorFacts(
             profile=self.profile,
@@ -172,13 +172,13 @@ class VendorScanner:
         self, kernel: Kernel, own: ModuleTree, *, installed: bool
     ) -> tuple[FoundRoot | None, list[ModuleTree]]:
         """The driver root, and the module trees to search, in order."""
-        # With an image, the configured root is where that container would be, had the host no driver.
+        # With a driver image, the configured root is that container's, and unused if the host has a driver.
         configured = None if installed and self.site.driver_image else self.site.driver_root
         found = find_root(self._host, self.profile.driver, configured)
         if found is None:
             return None, [own]
         if installed and not configured:
-            # The host's own driver wins. An installer at work is still reason to keep off.
+            # The host's own driver wins, but an unfinished installer must still hold back loading.
             return found if found.unready or found.root.mount_at else None, [own]
         return found, [self._trees.read(self._host, found.root.path, kernel.release), own]
 
@@ -208,7 +208,7 @@ def _is_known(answer: OnDisk | Unknown) -> bool:
 def _has_own_driver(
     tree: ModuleTree, config: ModprobeConfig, profile: Profile, devices: tuple[Device, ...]
 ) -> bool:
-    """Where a container is meant to replace the kernel's own driver, that one does not count."""
+    """Whether the host has the driver installed. An in-tree one does not count if a root `overridesHost`."""
     replaceable = any(root.overrides_host for root in profile.driver.roots)
     names = next(chain_of(profile, devices, [tree], {tree.root: config}), ())
     files = (path for name in names for path in look_up(name, tree, config).files[:1])

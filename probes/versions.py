@@ -33,7 +33,7 @@ def read_module_file(root: HostRoot, path: str) -> OnDisk:
 
 
 def inspect_module_file(root: HostRoot, path: str) -> OnDisk | Unreadable:
-    """Without modinfo, which a snapshot could not run."""
+    """Reads a module file's versions and signature itself, since modinfo cannot run in a snapshot."""
     summary = root.examine(path, _summarise)
     if isinstance(summary, Unreadable):
         return Unreadable(f"{path} cannot be read ({summary.why})")
@@ -60,7 +60,7 @@ def _summarise(file: BinaryIO) -> bytes:
 
 
 class Library(Struct, frozen=True):
-    root: str  # where a process has to be to load it
+    root: str  # the directory to chroot into before loading it
     path: str  # from there, with no symlink in it
 
     @property
@@ -70,10 +70,10 @@ class Library(Struct, frozen=True):
 
 
 def installations(host: HostRoot, driver_root: str | None) -> list[tuple[str, str]]:
-    """Roots and prefixes to search. A driver container is a whole system; a cloud's installer, a prefix."""
+    """The (root, prefix) pairs to search. A driver container is a root; a cloud's installer uses a prefix."""
     if not driver_root:
         return [("/", "")]
-    # A prefix can have an empty /dev for its installer's own chroot. A library finds no device from in there.
+    # A prefix may have an empty /dev for its installer's chroot, where a library would find no device.
     whole = all(host.exists(f"{driver_root}/{name}") for name in ("dev", "usr"))
     return [(driver_root, "") if whole else ("/", driver_root), ("/", "")]
 

@@ -21,7 +21,7 @@ _ROUTE_BYTES = 16 << 10  # default routes come first
 
 
 def may_be_vm_port(profile: Profile, function: PciFunction) -> bool:
-    """An Ethernet virtual function without a parent, which only a guest sees."""
+    """Whether it is an Ethernet virtual function without a parent, which only a guest sees."""
     return (
         function.physical_function is None
         and function.class_code.startswith(_ETHERNET)
@@ -30,7 +30,7 @@ def may_be_vm_port(profile: Profile, function: PciFunction) -> bool:
 
 
 def is_on_hyper_v(function: PciFunction) -> bool:
-    """There each Ethernet function has a synthetic interface, even before it has been enslaved to it."""
+    """Whether it is below VMBus, where each Ethernet function has a synthetic interface, enslaved or not."""
     return bool(_BELOW_VMBUS.search(function.path))
 
 
@@ -48,12 +48,12 @@ def carries_vm_network(host: HostRoot, function: PciFunction) -> bool:
 
 
 def _oracle_tag(file: BinaryIO) -> bytes:
-    """Any other tag may identify the machine, and stays out of snapshots."""
+    """Keeps only Oracle's asset tag. Any other may identify the machine, so it stays out of snapshots."""
     return _ORACLE if file.read(64).strip() == _ORACLE else b""
 
 
 def _default_route(file: BinaryIO) -> bytes:
-    """The one with the lowest metric, without its gateway. Fabric NICs may have others, from DHCP."""
+    """The default route of lowest metric, without its gateway. Fabric NICs may have others, from DHCP."""
     rows = (line.split() for line in file.read().splitlines())
     defaults = [row for row in rows if len(row) > 7 and row[1] == row[7] == b"00000000" and row[6].isdigit()]
     best = min(defaults, key=lambda row: int(row[6]), default=None)

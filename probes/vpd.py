@@ -21,11 +21,11 @@ def fields(vpd: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def digest_of(vpd: bytes, keyword: str) -> bytes:
-    """Product data with that field alone. Its value identifies the card, so a digest stands for it."""
+    """A VPD with only that field, hashed because its value identifies the card. Empty without the field."""
     value = dict(fields(vpd)).get(keyword.encode())
     if not value:
         return b""
-    if not value.startswith(_DIGEST):  # as it does in a snapshot
+    if not value.startswith(_DIGEST):  # in a snapshot it is a digest already
         value = _DIGEST + hashlib.sha256(value).hexdigest()[:12].encode()
     field = keyword.encode() + bytes([len(value)]) + value
     return bytes([_READ_ONLY_FIELDS]) + len(field).to_bytes(2, "little") + field

@@ -1,4 +1,4 @@
-"""YAML text as PyYAML's nodes, with the limits and the tolerance that a typed file needs."""
+"""Parses YAML into PyYAML's nodes, with limits and with tolerance for hand-written files."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def is_merge(key: yaml.Node, value: yaml.Node) -> bool:
 
 
 def _check_depth(text: str, limit: int) -> None:
-    """On the events, because libyaml's composer recurses in C without a limit."""
+    """Raises TooDeepError. Checks the event stream, as libyaml's composer recurses in C without a limit."""
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

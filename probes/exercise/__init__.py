@@ -13,7 +13,7 @@ class CheckError(Exception):
 
 
 class UnsupportedError(CheckError):
-    """It does not claim to do this."""
+    """The hardware or its driver does not support what the test needs."""
 
     result = "skipped"
 

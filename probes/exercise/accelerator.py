@@ -25,7 +25,7 @@ class Accelerator(ABC):
             raise InconclusiveError(str(error)) from None
 
     def call(self, name: str, *arguments: object) -> None:
-        """For a function that returns 0, or an error's number."""
+        """Calls a library function that returns 0 on success. Any other status raises a CheckError."""
         if not hasattr(self.library, name):
             raise UnsupportedError(f"the library has no {name}")
         if status := getattr(self.library, name)(*arguments):
@@ -34,7 +34,7 @@ class Accelerator(ABC):
             raise kind(f"{name}: {' '.join(filter(None, (self.describe(status), f'({status})')))}")
 
     def words(self, status: int, *functions: str) -> str:
-        """For functions that give an error's name or text through a pointer."""
+        """A status's name and text, from library `functions` that return a string through a pointer."""
         texts = []
         for name in functions:
             if hasattr(self.library, name):
@@ -44,11 +44,11 @@ class Accelerator(ABC):
 
     @abstractmethod
     def describe(self, status: int) -> str:
-        """The library's own words for it."""
+        """The library's description of a status."""
 
     @abstractmethod
     def start(self, uuids: Mapping[str, str | None]) -> None:
-        """Only the cards at these PCI addresses will be used."""
+        """Initialises the library. `uuids` has, by PCI address, the only cards that will be used."""
 
     @abstractmethod
     def use(self, address: str) -> None:
@@ -59,7 +59,7 @@ class Accelerator(ABC):
 
     @abstractmethod
     def allocate_pinned(self, size: int) -> int:
-        """Host memory that the card reaches by DMA."""
+        """Allocates host memory that the card reaches by DMA."""
 
     @abstractmethod
     def copy_in(self, target: int, source: int, size: int) -> None: ...
@@ -69,15 +69,15 @@ class Accelerator(ABC):
 
     @abstractmethod
     def wait(self) -> None:
-        """Until its copies have ended."""
+        """Waits until the card's copies have finished."""
 
     @abstractmethod
     def export(self, memory: int, size: int) -> tuple[int, int]:
-        """A DMA-BUF's descriptor, and the memory's offset in it. Raises UnsupportedError."""
+        """Exports a DMA-BUF. Returns its descriptor and the memory's offset, or raises UnsupportedError."""
 
     @abstractmethod
     def reach(self, peer: str) -> bool:
-        """Lets it copy straight to that card, which has been used. False if there is no such way."""
+        """Enables direct copies to `peer`, which must have been used before. False if there is no path."""
 
     @abstractmethod
     def copy_to_peer(self, peer: str, target: int, source: int, size: int) -> None: ...

@@ -33,13 +33,13 @@ class Bench:
         self._buffers: list[mmap.mmap] = []
 
     def settle(self, root: str, cpus: Sequence[int]) -> None:
-        """Enters the host, and keeps to the card's own CPUs, whose memory it then gets."""
+        """Pins the process to the card's CPUs, so that it gets NUMA-local memory, and chroots to the host."""
         if allowed := os.sched_getaffinity(0) & set(cpus):
             os.sched_setaffinity(0, allowed)
         change_root(root)
 
     def open_port(self, library: str, device: str, port: int) -> None:
-        """Before `start`, which may enter a driver container that has no RDMA providers."""
+        """Opens the RDMA port. Call before `start`, which may enter a container without RDMA providers."""
         self._loopback = Loopback(real_name(library), real_name(device), port)
         self._host = self._pageable(RDMA_BYTES)
 
@@ -59,7 +59,7 @@ class Bench:
                 self._staging = self._pageable(CARD_BYTES)
 
     def memory(self) -> None:
-        """A random pattern and then its inverse, so that every bit has had both values."""
+        """Writes and reads back a random pattern and its inverse, so that every bit has had both values."""
         pattern = os.urandom(CARD_BYTES)
         for data in (pattern, pattern.translate(_INVERTED)):
             self._put(data)
@@ -89,7 +89,7 @@ class Bench:
         return {"out": self._copy_rate(copy)}
 
     def control(self) -> None:
-        """Between two buffers of the host."""
+        """The control test: RDMA between two host buffers, with no accelerator involved."""
         other = self._pageable(RDMA_BYTES)
         try:
             with self._regions("host", other) as regions:
@@ -114,7 +114,7 @@ class Bench:
     def _both_ways(
         self, host: Region, other: Region, put: Callable[[bytes], None], get: Callable[[int], bytes]
     ) -> None:
-        """`put` and `get` reach the other memory without the NIC, so a transfer that went astray shows."""
+        """Verifies an RDMA write and read. `put` and `get` bypass the NIC, to expose a stray transfer."""
         _fill(self._host, pattern := os.urandom(RDMA_BYTES))
         self._loopback.write(host, other, RDMA_BYTES)
         self._loopback.read(other, host, _FLUSH_BYTES)  # a write may be complete before it has left PCIe
@@ -125,7 +125,7 @@ class Bench:
 
     @contextmanager
     def _regions(self, route: str, address: int) -> Iterator[tuple[Region, Region]]:
-        """The host's buffer and the memory at `address`. The queue pair goes first, and then they do."""
+        """Registers the host buffer and `address`, and connects a queue pair, which is destroyed first."""
         loopback = self._loopback
         with ExitStack() as stack:
             host = stack.enter_context(loopback.registered(self._host, RDMA_BYTES, on_host=True))
@@ -173,7 +173,7 @@ class Bench:
 
 
 def _rate(move: Callable[[], None], size: int) -> float:
-    """The best of a window's tries, so that neither a link that has to wake up nor a busy CPU counts."""
+    """Bytes per second of the fastest try in a window, which hides link wake-up and a busy CPU."""
     began, quickest = time.perf_counter(), float("inf")
     while (before := time.perf_counter()) < began + _WINDOW or quickest == float("inf"):
         move()

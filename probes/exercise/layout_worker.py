@@ -23,7 +23,7 @@ def main(vendor: str, root: str, path: str) -> None:
     assert module
     requests = msgspec.json.Decoder(tuple[str, Layout | None])
     with os.fdopen(os.dup(1), "wb", buffering=0) as answers:
-        os.dup2(2, 1)  # whatever the library prints is no answer
+        os.dup2(2, 1)  # keeps the library's output out of the answers
         for address, wanted in map(requests.decode, sys.stdin):
             try:
                 if driver is None:

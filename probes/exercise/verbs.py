@@ -49,7 +49,7 @@ class Loopback:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """A failed transfer leaves a queue pair unusable, so each test has its own."""
+        """Connects a new queue pair to itself. A failed transfer ruins one, so each test has its own."""
         limits = {"cap.max_send_wr": QUEUE_DEPTH, "cap.max_recv_wr": 1}
         limits |= {"cap.max_send_sge": 1, "cap.max_recv_sge": 1}
         queues = dict.fromkeys(("send_cq", "recv_cq"), self._completions.value)
@@ -65,7 +65,7 @@ class Loopback:
 
     @contextmanager
     def registered(self, address: int, size: int, *, on_host: bool = False) -> Iterator[Region]:
-        """For an accelerator's memory, the kernel asks its peer-memory clients."""
+        """Registers a memory region. For an accelerator's memory, the kernel asks its peer-memory clients."""
         memory, errors = (self._domain, c_void_p(address), c_size_t(size)), _HOST_ERRORS if on_host else {}
         if hasattr(self._library, "ibv_reg_mr_iova2"):
             region = self._create("ibv_reg_mr_iova2", *memory, c_uint64(address), _RELAXED, errors=errors)
@@ -75,7 +75,7 @@ class Loopback:
 
     @contextmanager
     def imported(self, descriptor: int, offset: int, address: int, size: int) -> Iterator[Region]:
-        """A DMA-BUF, which transfers then know by `address`."""
+        """Registers a DMA-BUF as a memory region that transfers address as `address`."""
         if not hasattr(self._library, "ibv_reg_dmabuf_mr"):
             raise InconclusiveError("this host's libibverbs is older than DMA-BUF")
         arguments = self._domain, c_uint64(offset), c_size_t(size), c_uint64(address), descriptor, _RELAXED
@@ -88,7 +88,7 @@ class Loopback:
         self._transfer(abi.IBV_WR_RDMA_READ, target, source, size, 1)
 
     def _transfer(self, opcode: int, local: Region, remote: Region, size: int, times: int) -> None:
-        """Returns when all have completed. The deadline is the worker's."""
+        """Posts the transfer `times` times and waits for all. Only the worker's deadline limits the wait."""
         piece = Record("ibv_sge", {"addr": local.address, "length": size, "lkey": local.lkey})
         values = {"sg_list": piece.address, "num_sge": 1, "opcode": opcode}
         values |= {"wr.rdma.remote_addr": remote.address, "wr.rdma.rkey": remote.rkey}
@@ -96,7 +96,7 @@ class Loopback:
         for _ in range(times):
             if status := self._post_send(self._pair, request, ctypes.byref(c_void_p())):
                 raise CheckError(f"ibv_post_send: {os.strerror(status)}")
-        # Every one is awaited, or the next test would find what a failure has flushed.
+        # Drain every completion, or the next test would see those that a failure has flushed.
         failures = [each for each in map(self._completion, range(times)) if each["status"]]
         if failures:
             verb = "read" if opcode == abi.IBV_WR_RDMA_READ else "write"
@@ -143,7 +143,7 @@ class Loopback:
         }
 
     def _best_gid(self, count: int) -> tuple[int, IPv6Address]:
-        """An IPv4 address if there is one. Of its two entries, RoCE v2 has the later."""
+        """The index and GID to use, preferably IPv4. Of an address's two entries, the later is RoCE v2."""
         gids = {}
         for index in range(min(count, 256)):
             if not self._library.ibv_query_gid(self._context, self._port, index, gid := abi.Gid()) and any(
@@ -156,7 +156,7 @@ class Loopback:
         return best, gids[best]
 
     def _transitions(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """The PKey's index and the sequence numbers stay 0."""
+        """The mask and attributes for INIT, RTR and RTS. The PKey index and sequence numbers stay 0."""
         yield (
             abi.IBV_QP_PKEY_INDEX | abi.IBV_QP_PORT | abi.IBV_QP_ACCESS_FLAGS,
             {"qp_state": abi.IBV_QPS_INIT, "port_num": self._port, "qp_access_flags": _ACCESS},
@@ -182,7 +182,7 @@ class Loopback:
             self._library.ibv_dereg_mr(region)
 
     def _create(self, name: str, *arguments: object, errors: _Errors = _HOST_ERRORS) -> c_void_p:
-        """For the calls that return a pointer and set errno."""
+        """Calls a function that returns a pointer, or NULL with errno set."""
         function = getattr(self._library, name)
         function.restype = c_void_p
         ctypes.set_errno(0)

@@ -1,4 +1,4 @@
-"""A process for the tests of one card or port, so that a hang or a crash is that one's result.
+"""A process that tests one card or port, so that a hang or a crash affects only that result.
 
 Usage: worker [API]. A request is a line of JSON: a method of `Bench`, then its arguments. Its answer is a
 line with the `result`, and the `rates` or the `message`. The worker ends with its input.
@@ -18,12 +18,12 @@ from probes.vendors import apis
 
 def main(api: str | None = None) -> None:
     module = apis()[api] if api else None
-    # An installed package's own mistake says nothing of the card.
+    # An exception in an installed package's code is not evidence against the card.
     is_foreign = module is not None and not module.startswith("probes.")
     inconclusive = (Exception, SystemExit) if is_foreign else (OSError, MemoryError)
     bench = None
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)  # whatever a library prints is no answer
+        os.dup2(2, 1)  # keeps a library's output out of the answers
         for line in sys.stdin:
             name, *arguments = json.loads(line)
             try:

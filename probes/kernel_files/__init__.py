@@ -25,7 +25,7 @@ _SCRIPT = os.path.join(os.path.dirname(__file__), "helper.py")
 
 Content = bytes | int  # or an errno
 
-on_stuck: Callable[[int], None] | None = None  # gets a helper's process id, at its first stuck read
+on_stuck: Callable[[int], None] | None = None  # called with the helper's process id at its first stuck read
 
 
 class NoAnswerError(Exception):
@@ -37,7 +37,7 @@ class NoAnswerError(Exception):
 
 
 class _Connection:
-    """Served by a thread of its own in the helper."""
+    """A socket to the helper, which serves each with a thread of its own."""
 
     def __init__(self, control: socket.socket) -> None:
         self._socket, theirs = socket.socketpair()
@@ -75,8 +75,8 @@ class _Helper:
         self._started = self._stuck = False
 
     def wait(self) -> None:
-        """Until it serves. On a busy machine that can take longer than a read may."""
-        with self._lock, suppress(OSError):  # the first request will tell
+        """Waits for the helper to start, which on a busy machine can take longer than a read's deadline."""
+        with self._lock, suppress(OSError):  # the first request will show any failure
             started, self._started = self._started, True
             if not started:
                 self._control.recv(1)
@@ -107,7 +107,7 @@ class _Helper:
                 self._idle.pop().close()
         try:
             self._process.wait(0.1)
-        except subprocess.TimeoutExpired:  # one with a stuck thread ends when the kernel lets it
+        except subprocess.TimeoutExpired:  # a helper with a stuck thread exits only when that read returns
             self._note_stuck()
 
     def _note_stuck(self) -> None:
@@ -121,7 +121,7 @@ _replacing = threading.Lock()
 
 
 def start(*, wait: bool) -> None:
-    """Optional: the first read would start the helper too."""
+    """Starts the helper early. The first read would otherwise start it."""
     with suppress(OSError):
         helper = _current(instead_of=None)
         if wait:
@@ -129,20 +129,20 @@ def start(*, wait: bool) -> None:
 
 
 def read_files(paths: Sequence[str], limit: int, deadline: float = DEADLINE) -> list[Content]:
-    """At most `limit` bytes of each. Raises NoAnswerError, at once if the same read is still stuck."""
+    """Up to `limit` bytes of each file. Raises NoAnswerError, at once if the same read is still stuck."""
     batches = (tuple(paths[start : start + _BATCH]) for start in range(0, len(paths), _BATCH))
     return [content for batch in batches for content in _read_batch(batch, limit, deadline)]
 
 
 def _read_batch(paths: tuple[str, ...], limit: int, deadline: float) -> list[Content]:
     request, broken = marshal.dumps((paths, limit)), None
-    for _ in range(2):  # if the helper has been killed or frozen, once more with another
+    for _ in range(2):  # retry once with a new helper, in case this one was killed or frozen
         with suppress(OSError, EOFError):
             helper = broken = _current(instead_of=broken)
             try:
                 reply = helper.ask(request, deadline)
             except TimeoutError:
-                reply = helper.ask(request, DEADLINE)  # now it says where the first one is stuck
+                reply = helper.ask(request, DEADLINE)  # a repeated request returns the path that is stuck
             if isinstance(reply, str):
                 raise NoAnswerError(reply)
             return reply

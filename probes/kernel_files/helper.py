@@ -15,7 +15,7 @@ _PIECE_BYTES = 16 << 10  # /proc/sys allocates the size that is asked for, and f
 
 Request = tuple[tuple[str, ...], int]  # paths, and the most bytes of each
 
-_reading: dict[Request, tuple[float, str]] = {}  # since when, and at which path
+_reading: dict[Request, tuple[float, str]] = {}  # each running request's start time and current path
 
 
 def _read(path: str, limit: int) -> bytes | int:

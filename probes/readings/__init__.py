@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 MIB = 1 << 20
 WHOLE = "whole"  # the trait `partitions` of a card that has none; otherwise it lists `name,shape,uuid`
 NOT_LISTED = "not-listed"  # the fault of a card that the driver has taken and its library does not know
-# What each instance of a card has for itself. The card's own figure never stands in for one of these.
+# Readings that each instance has for itself. The whole card's value is never substituted for them.
 DIVIDED = frozenset(
     {
         *(f"memory_{part}" for part in ("total", "used", "free", "reserved")),
@@ -43,16 +43,16 @@ class Readings:
 
     @property
     def is_all_clear(self) -> bool:
-        """The library has opened this very card, and has found nothing."""
+        """Whether the source reached this card, checked its health and found no fault."""
         return self.checked and "index" in self.traits and not self.faults
 
     def note_failure(self, call: str, answer: str, *, health: bool) -> None:
-        """Not for a call that is unsupported. Give `health` if its answer could have been a fault."""
+        """Records a failed call, but not an unsupported one. Set `health` if it could have shown a fault."""
         self.errors += call not in self.failures
         self.failures.setdefault(call, answer)
         self.checked &= not health
 
 
 def unchecked(call: str, answer: str) -> Readings:
-    """Of a card about which its source said nothing."""
+    """The readings of a card whose source gave no answer."""
     return Readings(errors=1, failures={call: answer}, checked=False)

@@ -32,7 +32,7 @@ RDMA_ERRORS = (
 
 
 def number(text: str | None, readings: Readings) -> int | None:
-    """One file that fails, as with EINVAL or "N/A (no PMA)", costs that one sample."""
+    """Parses a counter. A bad value, such as "N/A (no PMA)" or a failed read, is counted and skipped."""
     if text and re.fullmatch(r"-?[0-9]{1,20}", text):
         return int(text)
     readings.errors += 1
@@ -56,7 +56,7 @@ def add_rdma_firmware(devices: HostRoot, readings: Readings) -> None:
 
 
 def add_rdma_counters(devices: HostRoot, readings: Readings, rules: RdmaRules | None = None) -> None:
-    """Traffic goes under InfiniBand's names, whatever the driver calls it."""
+    """Adds each port's counters. Traffic goes under InfiniBand's names, whatever the driver calls it."""
     rules = rules or RdmaRules()
     sums = {_TRAFFIC_KEYS[key]: names for key, names in rules.traffic.items()}
     own = (*rules.errors, *(name for names in sums.values() for name in names))
@@ -75,6 +75,6 @@ def add_rdma_counters(devices: HostRoot, readings: Readings, rules: RdmaRules | 
         }
         for total, parts in sums.items():
             present = [name for name in parts if name in homes]
-            if present and all(name in read for name in present):  # a part left out would look like a reset
+            if present and all(name in read for name in present):  # a partial sum would look like a reset
                 counts[total] = sum(read[name] for name in present)
         readings.ports[path.replace("/ports/", "/")] = counts

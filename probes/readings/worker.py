@@ -24,9 +24,9 @@ from probes.vendors import sources
 
 def main(source: str, root: str, path: str) -> None:
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)  # whatever the library prints is no answer
+        os.dup2(2, 1)  # keeps the library's output out of the answers
         reader = sources()[source].load()
-        # Loading can hang. The agent sends its first request once it has arranged that we die with it.
+        # Loading can hang. The agent sends its first request only after arranging that we exit with it.
         if not (first := sys.stdin.readline()):
             return
         try:
@@ -41,7 +41,7 @@ def main(source: str, root: str, path: str) -> None:
 
 
 class _Server:
-    """Reads one card at a time, on the main thread. A call that blocks gets another thread started.
+    """Reads one card at a time on the main thread, and starts another thread when a call blocks.
 
     So one card that hangs holds up no other, even if the process cannot be killed, and the library is not
     initialised again, which would open that card too.

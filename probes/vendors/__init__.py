@@ -34,7 +34,7 @@ class Source(NamedTuple):
 
     kind: str
     module: str
-    installed: bool = False  # it is from a package
+    installed: bool = False  # True if it comes from an installed package
 
     def load(self) -> ModuleType:
         if not self.installed:
@@ -66,7 +66,7 @@ def files_named(name: str) -> dict[str, str]:
 
 @cache
 def module_of(vendor: str, name: str) -> ModuleType | None:
-    """Of a shipped vendor. A package's code is called through `guards`."""
+    """Imports a shipped vendor's module, if it has it. An installed package is called through `guards`."""
     folder = shipped().get(vendor)
     return import_module(f"{folder.module}.{name}") if folder and f"{name}.py" in folder.files else None
 

@@ -13,7 +13,7 @@ from probes.vendors import packages, shipped
 
 
 def resource_names(profile: Profile) -> dict[str, str]:
-    """Those that it offers by default, each with its key."""
+    """The resource names that the profile offers by default, each with the profile key that sets it."""
     if (resource := profile.resource) is None:
         return {}
     by_device = {name: f"resource.nameByDevice.{ids}" for ids, name in resource.name_by_device.items()}
@@ -21,12 +21,12 @@ def resource_names(profile: Profile) -> dict[str, str]:
 
 
 def is_pooled(profile: Profile) -> bool:
-    """Such vendors may share a resource."""
+    """Whether this is a NIC vendor with a pooled resource. Such vendors may share a resource name."""
     return profile.provides_rdma and profile.resource is not None and profile.resource.pooled
 
 
 def shared_resource(profile: Profile, other: Profile) -> tuple[str, str] | None:
-    """The key in `profile`, and the cause."""
+    """If both profiles have the same resource name: the key in `profile`, and an error text."""
     theirs = {} if is_pooled(profile) and is_pooled(other) else resource_names(other)
     for name, key in resource_names(profile).items():
         if name in theirs:
@@ -35,7 +35,7 @@ def shared_resource(profile: Profile, other: Profile) -> tuple[str, str] | None:
 
 
 def shared_cards(profile: Profile, other: Profile) -> tuple[str, str] | None:
-    """The key in `profile`, and the cause."""
+    """If both profiles match the same cards: the key in `profile`, and an error text."""
     if profile.pci.vendor != other.pci.vendor:
         return None
     taking = [match for match in other.pci.match if not match.opt_in]
@@ -81,11 +81,11 @@ class _Yielding(Profile, frozen=True):
 
 
 def leaving_cards_to(profile: Profile, others: list[Profile]) -> Profile:
-    """It matches no card that one of `others` does."""
+    """A variant of `profile` that matches no card that one of `others` matches."""
     return _Yielding(**asdict(profile), others=tuple(others)) if others else profile
 
 
 def is_left_out(vendor: str, profiles: Sequence[Profile]) -> bool:
-    """It has been replaced, or its package is broken. A configuration may go on naming it."""
+    """Whether a known vendor was replaced or has a broken package. A configuration may still name it."""
     known = {*shipped(), *packages().names, *(name for each in profiles for name in each.replaces)}
     return vendor in known and all(each.name != vendor for each in profiles)

@@ -31,7 +31,7 @@ def fields(prefix: str, vendor: str, **names: str | tuple[str, float]) -> dict[s
 
 
 class Exported(Struct, frozen=True):
-    """One card or one of its instances, as its labels are made from it."""
+    """The input for an exporter's labels: one card, or one of its instances."""
 
     address: PciAddress
     position: int  # among its vendor's devices
@@ -44,14 +44,14 @@ class Exported(Struct, frozen=True):
 class Exporter(Struct, frozen=True, kw_only=True):
     labels: Callable[[Exported], dict[str, str | None]]
     names: Mapping[str, Field] = {}  # served under `metrics.vendorNames`
-    # From the codes of the active faults, each with its time.
+    # Computes extra readings from the active faults, each given as its time and code.
     fault_values: Callable[[Sequence[tuple[float, str]]], dict[str, float]] | None = None
     per_instance: bool = False  # a card that has instances gets a series for each, and none of its own
     instance_in_log: re.Pattern[str] | None = None  # finds an instance's number in the line of a fault
 
 
 def dcgm_style_labels(card: Exported, index_label: str, device_prefix: str = "") -> dict[str, str | None]:
-    """Several makers' exporters have taken over these labels."""
+    """dcgm-exporter's labels, which several other vendors' exporters have adopted."""
     traits, address = card.traits, card.address
     return {
         index_label: traits.get("index"),

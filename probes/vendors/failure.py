@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from probes.vendors.reader import DriverInfo, Identity
 
-# By vendor, why the last scrape had none of its exporter's names.
+# By vendor, why its exporter's metrics were missing from the last scrape.
 exporter_failures: dict[str, str] = {}
 
 
 class PackageError(Exception):
-    """Names the function and the cause."""
+    """An installed package's code has failed. The message names the function and the cause."""
 
 
 class FailedIdentity(Identity, frozen=True):

@@ -1,4 +1,4 @@
-"""Other projects' label families, and the traces that show their real owner is at work."""
+"""Other projects' label families, and the signs that such a project is itself running on a Node."""
 
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ _Prefix = Annotated[str, shaped(r"(?a)\w[-\w./]*", "the start of a label's key")
 class Family(Section, frozen=True):
     keys: tuple[_Prefix, ...]
     traces: tuple[_Prefix, ...] = ()  # labels and annotations that only the owner writes
-    except_keys: tuple[_Prefix, ...] = ()  # that others write too, so that they prove no owner
+    except_keys: tuple[_Prefix, ...] = ()  # keys that others write too, so they do not prove an owner
 
 
 def label_families() -> dict[str, Family]:
@@ -30,7 +30,7 @@ def unreadable_families() -> dict[str, str]:
 
 
 def family_choice() -> Any:
-    """The type of a family's name. Any name passes while a package is broken, as it may be one of its own."""
+    """The type of a family's name. While a package is broken any name passes, as it may be that package's."""
     names = (*label_families(), "vendor")
     if packages().unusable or unreadable_families():
         return Annotated[str, shaped(_NAME, "a label family's name", spellings=names)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 PROFILE = "profile.yaml"
 GROUP = "accelnode.vendors"
 _SOURCE_KINDS = ("library", "tool", "sysfs")
-# They change the chart, or how other vendors' hosts are treated.
+# Ignored in an installed package: these files change the chart, or how other vendors' hosts are treated.
 _ONLY_SHIPPED = (
     *("chart.yaml", "counters.csv", "counter_fields.yaml"),
     *("hami.py", "plugin_config.py", "rdma_stack.yaml"),
@@ -29,7 +29,7 @@ class Folder(NamedTuple):
 
     @property
     def sources(self) -> dict[str, tuple[str, str]]:
-        """The kind and the module of each."""
+        """By source name, its kind and its module."""
         return {
             file.removesuffix(f"_{kind}.py").replace("_", "-"): (kind, f"{self.module}.{file[:-3]}")
             for file in self.files
@@ -92,7 +92,7 @@ def find_packages(shipped: Mapping[str, Folder]) -> Packages:
 
 
 def _declaring_distributions() -> dict[str, str]:
-    """By name, the metadata of those that mention our group. The first on the path counts."""
+    """The metadata path of each distribution with our entry-point group. The first on sys.path wins."""
     found: dict[str, str] = {}
     for directory in filter(os.path.isdir, sys.path):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Calls an installed package's code, so that whatever that raises or returns costs only its own vendor."""
+"""Calls an installed package's code, so that an exception or a bad result affects only that vendor."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _PROMETHEUS_NAME = re.compile(r"(?a)(?!accelnode_|__)[A-Za-z_]\w*")
 def _blaming(subject: str) -> Iterator[None]:
     try:
         yield
-    except (NoAnswerError, PackageError):  # the first is the host's doing
+    except (NoAnswerError, PackageError):  # NoAnswerError is the host's fault, not the package's
         raise
     except BaseException as error:  # sys.exit() too
         cause = type(error).__name__
@@ -46,7 +46,7 @@ def _blaming(subject: str) -> Iterator[None]:
 
 @cache
 def _try_import(name: str) -> ModuleType | str:
-    """Once, because a module that fails would run again at each import."""
+    """The module, or the error text. Cached, because a module that fails would run again at each import."""
     try:
         with _blaming(f"importing {name}"):
             return import_module(name)
@@ -61,7 +61,7 @@ def imported(name: str) -> ModuleType:
 
 
 def _checked(value: object, kind: type[T]) -> T:
-    """A copy that has been through JSON, as it will be in reports and in the state file."""
+    """Type-checks a value by copying it through JSON, as reports and the state file will."""
     if not isinstance(value, wanted := get_origin(kind) or kind):
         raise TypeError(f"it gave {type(value).__name__}, and not {wanted.__name__}")
     return msgspec.json.decode(msgspec.json.encode(value), type=kind)
@@ -73,7 +73,7 @@ def _check_minors(*minors: int | None) -> None:
 
 
 class GuardedReader(VendorReader):
-    """A failure goes into the answer. The import waits for the first call, which has a deadline."""
+    """Wraps a package's reader and returns its failures as results. Imports it within a call's deadline."""
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -113,7 +113,7 @@ class GuardedReader(VendorReader):
 
     def driver(self, host: HostRoot, kernel: Kernel, cards: list[Identity]) -> DriverInfo:
         try:
-            for card in cards:  # the answer of `partitions` has no room for a failure
+            for card in cards:  # `partitions` cannot return a failure, so it is reported here
                 self._call("partitions", dict[str, tuple[int, ...]], host, card)
             return self._call("driver", DriverInfo, host, kernel, cards)
         except PackageError as error:
@@ -133,11 +133,11 @@ def reader_in(module: str) -> VendorReader:
 
 
 class GuardedSource(ModuleType):
-    """Stands for a source's module of any kind. Each use of it raises nothing but PackageError."""
+    """Wraps a package's source module of any kind. Using it raises nothing but PackageError."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        # Now, because a library's worker goes on to change its root.
+        # Import everything now, because a library's worker is about to chroot.
         _try_import(name)
         _checked(Readings(), Readings)
 
@@ -188,7 +188,7 @@ def _arguments(given: object) -> list[str]:
 
 
 def exporter_in(vendor: str, module: str) -> Exporter:
-    """Its functions raise nothing but PackageError."""
+    """A package's exporter, validated and wrapped so that its functions raise nothing but PackageError."""
     with _blaming(f"{module}.EXPORTER"):
         if not isinstance(exporter := imported(module).EXPORTER, Exporter):
             raise TypeError("it is no Exporter")

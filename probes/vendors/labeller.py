@@ -1,4 +1,4 @@
-"""For the labels of a vendor's own labeller that no template in a profile can give."""
+"""The interface for those labels of a vendor's labeller that a profile's templates cannot produce."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class LabelledHost(Struct, frozen=True):
     cards: Sequence[LabelledCard]
     settled: bool  # the kernel and the library list the same partitions
     strategy: Literal["none", "single", "mixed"]
-    replicas: Callable[[str | None], int]  # of a shape's own resource, or with None of the usual one
+    replicas: Callable[[str | None], int]  # given a partition shape, or None for the usual resource
     rename_shared: bool
 
 
@@ -31,13 +31,13 @@ class Labeller(Protocol):
     """The module `label_rules.py` in a shipped vendor's folder."""
 
     FAMILY: str
-    TRAITS: tuple[str, ...]  # that it needs remembered
+    TRAITS: tuple[str, ...]  # the card traits that the agent must remember for these labels
 
     def labels(self, host: LabelledHost) -> Mapping[str, str | None]:
-        """They replace the profile's labels of the same keys, and None leaves one out."""
+        """Labels that replace the profile's of the same keys. A value of None leaves that label out."""
 
     def gives(self, key: str) -> bool:
-        """Whether it gives this key, which the profile does not have."""
+        """Whether this module adds the label `key`, beyond those in the profile."""
 
     def names_partitions(self, key: str, value: str = "") -> bool:
         """Whether only a host with partitions has this label."""

@@ -1,4 +1,4 @@
-"""What a profile may say and yet cannot work, whatever the host."""
+"""Finds profile settings that are valid YAML and yet cannot work on any host."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _NO_MINOR = "nothing gives a card's minor number. Say where sysfs has it, under 
 
 
 def _templates(profile: Profile) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    """Each with its key, and the placeholders that need no attribute."""
+    """Yields each template's key, its text, and the placeholders that it may use besides attributes."""
     variables: dict[str, dict[str, str]] = {}
     if resource := profile.resource:
         variables |= {"resource.env": resource.env, "resource.partialEnv": resource.partial_env}

@@ -23,18 +23,18 @@ from probes.vendors.reader import VendorReader
 
 
 class Note(Struct, frozen=True):
-    """What is to be said of a vendor's profile or package, whatever the host."""
+    """A remark on a vendor's profile or package that does not depend on the host."""
 
     kind: Literal["unusable", "mistake", "replaced"]
     vendor: str
-    text: str  # without a user's file, which has another name in a snapshot
+    text: str  # omits the name of a user's file, which differs in a snapshot
     located: str  # with the file and the line
 
 
 class Catalog(Struct, frozen=True):
     profiles: tuple[Profile, ...]  # RDMA comes first
     notes: tuple[Note, ...] = ()
-    contested: tuple[tuple[str, str], ...] = ()  # vendors that match the same cards; the first had them first
+    contested: tuple[tuple[str, str], ...] = ()  # pairs that match the same cards; the first has precedence
 
 
 def reader_for(vendor: str | Profile) -> VendorReader:
@@ -58,7 +58,7 @@ def load_profiles(user_files: Iterable[Path] = ()) -> tuple[Profile, ...]:
 
 
 def load_catalog(user_files: Iterable[Path] = ()) -> Catalog:
-    """Raises DocumentError only for a user's file that is no profile."""
+    """Loads all profiles. Raises DocumentError only for a user's file that is not a valid profile."""
     loader = _Loader()
     for name, folder in packages().folders.items():
         loader.add_package(name, folder)
@@ -68,7 +68,7 @@ def load_catalog(user_files: Iterable[Path] = ()) -> Catalog:
 
 
 def folder_profiles() -> dict[str, Profile]:
-    """What the user's files are merged over."""
+    """The shipped and installed profiles, over which the user's files are merged."""
     loader = _Loader()
     for name, folder in packages().folders.items():
         loader.add_package(name, folder)
@@ -94,7 +94,7 @@ class _Loader:
         self._shipped = {name: _read_shipped(folder) for name, folder in shipped().items()}
         self.profiles = dict(self._shipped)
         self._documents: dict[str, list[Document]] = {}  # by vendor, all but the shipped ones
-        self._own: list[str] = []  # the vendors that only the user's files make
+        self._own: list[str] = []  # the vendors that only the user's files define
         self._unusable = list(packages().unusable)
         self._notes: list[Note] = []
 
@@ -138,7 +138,7 @@ class _Loader:
             base = None
         profile = document.decode(Profile, base)
         if base is None:
-            # Stored in a snapshot, this keeps it apart from a vendor of that name in a later release too.
+            # Snapshots store this flag, so that a later release's vendor of this name is not merged in.
             profile = replace(profile, standalone=True)
             self._own += [profile.name] * (profile.name not in self._own)
             self._documents[profile.name] = []
@@ -219,7 +219,7 @@ class _Loader:
         yield from mistakes_of(profile, has_reader=has_reader, reads_minor=reads_minor)
 
     def _error(self, name: str, key: str, cause: str) -> DocumentError:
-        """In the last file that has the key, or else the most of it."""
+        """An error located in the last file that has the key, or else the longest prefix of it."""
         return max(reversed(self._documents[name]), key=lambda each: len(each.nearest(key))).error_near(
             key, cause
         )
@@ -231,6 +231,6 @@ def _clashes(profile: Profile, other: Profile) -> Iterator[tuple[str, str]]:
 
 
 def _lists_all_programs(overlay: Document, base: Profile) -> bool:
-    """Where a shipped profile has only optional programs, an overlay's list replaces those."""
+    """Whether the overlay's `programs` replace those of a shipped profile that has only optional ones."""
     has_both = overlay.has_value("container", "optionalPrograms")
     return overlay.has_value("container", "programs") and not (has_both or base.container.programs)

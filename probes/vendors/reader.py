@@ -36,7 +36,8 @@ class Description(Struct, frozen=True):
     attributes: Mapping[str, str] = {}  # docs/profiles.md lists the names that mean something to the agent
     partitions: tuple[Partition, ...] = ()  # none for a card that is whole
     pending: str | None = None  # why it is not usable yet
-    virtual: str | None = None  # says that other programs share it out, so that no pod may have it whole
+    # A message, if other programs share the card out so that no pod may have it whole.
+    virtual: str | None = None
 
 
 class NodeOwner(Struct, frozen=True):
@@ -51,12 +52,12 @@ class DriverInfo(Struct, frozen=True):
     node_owner: NodeOwner | None = NodeOwner()  # None: the administrator manages the device nodes
     # Of built-in peer memory. True: it has registered; False: this build has none; None: as the profile says.
     peer_client: bool | None = None
-    imex_channels: int | None = None  # how many it has
+    imex_channels: int | None = None  # how many IMEX channels the driver has
 
 
 class VendorReader:
     def identity(self, host: HostRoot, address: PciAddress) -> Identity:
-        """Asked until it is final, and again when a driver binds."""
+        """The card's identity. Called until the answer is `final`, and again when a driver binds."""
         return Identity()
 
     def survey(self, host: HostRoot) -> Any:
@@ -64,7 +65,7 @@ class VendorReader:
         return None
 
     def describe(self, function: HostRoot, address: PciAddress, survey: Any) -> Description:
-        """Asked in each scan of an accelerator that has a driver. `function` is in its sysfs directory."""
+        """Called in each scan for a bound accelerator. `function` is at the card's sysfs directory."""
         return Description()
 
     def driver(self, host: HostRoot, kernel: Kernel, cards: list[Identity]) -> DriverInfo:

@@ -29,7 +29,7 @@ def _try_module(kind: str, module: str) -> None:
 
 
 def _try_exporter(vendor: str, module: str) -> None:
-    """With a card of which nothing is known yet."""
+    """Runs the exporter's functions on a card of which nothing is known yet."""
     exporter = exporter_in(vendor, module)
     exporter.labels(Exported(PciAddress(0, 1, 0, 0), 0, {}, "node", ("", "", "")))
     if exporter.fault_values:
@@ -48,14 +48,14 @@ def _attempts(vendor: str) -> Iterator[Callable[[], object]]:
 
 def main(vendor: str) -> None:
     with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)  # whatever the package prints is no answer
+        os.dup2(2, 1)  # keeps the package's output out of the answers
         for attempt in _attempts(vendor):
             try:
                 attempt()
             except PackageError as error:
                 print(error, file=answers)
         print("done", file=answers)
-    os._exit(0)  # it may have started a thread
+    os._exit(0)  # the package may have started a thread
 
 
 if __name__ == "__main__":

@@ -14,14 +14,14 @@ from probes.readings import Readings
 from probes.root import HostRoot, text_of
 from probes.unknown import Unsupported
 
-# Name -> file, and what it is divided by. The driver keeps these itself, so they answer for a dead card too.
+# Name -> file and divisor. The driver answers these from memory, so they work for a dead card too.
 _KEPT = {"memory_total": ("mem_info_vram_total", 1), "memory_used": ("mem_info_vram_used", 1)}
 _FROM_THE_CARD = {
     "utilization": ("gpu_busy_percent", 100),
     "memory_utilization": ("mem_busy_percent", 100),
     "pcie_replays": ("pcie_replay_count", 1),
 }
-# A sensor's number differs from model to model, and its label does not.
+# By label, since a sensor's number differs from model to model.
 _LABELLED = {
     "edge": ("edge_temperature", 1000),
     "junction": ("junction_temperature", 1000),
@@ -78,7 +78,7 @@ def _add_number(entry: HostRoot, readings: Readings, name: str, path: str, divis
 
 
 def _add_sensors(entry: HostRoot, readings: Readings) -> None:
-    """A card whose sensors all fail is unchecked. A virtual function may have none, which is no failure."""
+    """Adds the sensors. If all fail, the card is unchecked; having none, as a VF may, is no failure."""
     sensors = [(name, path, divisor) for name, (path, divisor) in _FROM_THE_CARD.items()]
     for hwmon in entry.glob("hwmon/hwmon*")[:1]:
         labels = [f"{hwmon}/{name}" for name in entry.names(hwmon, "temp*_label", "freq*_label") or ()]
@@ -100,7 +100,7 @@ def _add_sensors(entry: HostRoot, readings: Readings) -> None:
 
 
 def parse_ras_counts(text: str) -> dict[str, int] | None:
-    """None for any other text, such as "Query currently inaccessible" during a reset."""
+    """The error counts by kind. None for other text, such as "Query currently inaccessible" in a reset."""
     counts = {kind: int(count) for kind, count in _RAS_COUNT.findall(text)}
     return counts if "ue" in counts and "ce" in counts else None
 

@@ -32,7 +32,7 @@ def _labels(card: Exported) -> dict[str, str | None]:
         "gpu_id": str(card.position),
         "card_model": traits.get("partNumber") or traits.get("product"),
         "serial_number": traits.get("serial"),
-        "gpu_partition_id": "0" if compute else "NA",  # the first partition speaks for the card
+        "gpu_partition_id": "0" if compute else "NA",  # a card is exported as its first partition
         "gpu_compute_partition_type": compute or "none",
         "gpu_memory_partition_type": memory or "none",
         "hostname": card.node,

@@ -20,19 +20,22 @@ _ALWAYS_NOTIFIES = (7, 1)  # DMABUF_MOVE_NOTIFY is no option any more
 
 
 def is_amds_build(host: HostRoot, kernel: Kernel) -> bool:
-    """The kernel's own amdgpu has neither a version nor AMD's compatibility module."""
+    """Whether amdgpu is AMD's build. The in-tree one has neither a version nor the amdkcl module."""
     return "amdkcl" in (kernel.modules or ()) or host.exists("/sys/module/amdgpu/version")
 
 
 def peer_client(host: HostRoot, kernel: Kernel) -> bool | None:
-    """AMD's build tries to register whenever a job starts, so an idle host may show no client yet."""
+    """True if amdkfd is a registered peer-memory client, and False for the in-tree driver, which has none.
+
+    None for AMD's build, which tries to register whenever a job starts, so an idle host may show no client.
+    """
     if any(map(host.exists, _CLIENTS)):
         return True
     return None if is_amds_build(host, kernel) else False
 
 
 def has_dmabuf(host: HostRoot, kernel: Kernel) -> bool:
-    """ROCm exports nothing without both options. Where no configuration can be read, nothing is promised."""
+    """Whether ROCm can export DMA-BUFs, which takes two kernel options. False if no config is readable."""
     if kernel.version < (_RDMA_IMPORTS if is_amds_build(host, kernel) else _MAINLINE_EXPORTS):
         return False
     for path in _CONFIGS:

@@ -1,5 +1,5 @@
 events:
-  # After the address a driver may put its name again, an event's number, and the die.
+  # After the address the driver may print its name again, an event number, and the die.
   - code: amdgpu
     pattern: 'amdgpu (?P<address>[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]): (?:amdgpu: +)?(?:\{[0-9]+\} ?)?(?:socket: [0-9]+,? (?:die: [0-9]+,? )?)?'
     kinds:

@@ -34,7 +34,7 @@ class KfdNode(Struct, frozen=True):
 
     @property
     def address(self) -> PciAddress:
-        """Only of a card's first node."""
+        """The PCI address. Valid only for a card's first node."""
         return PciAddress(self.domain or 0, self.location >> 8, self.location >> 3 & 31, self.location & 7)
 
     def is_in_slot(self, address: PciAddress) -> bool:
@@ -45,7 +45,7 @@ class KfdNode(Struct, frozen=True):
 class KfdTopology(Struct, frozen=True):
     nodes: tuple[KfdNode, ...] = ()  # without the CPUs, by render minor
     unreadable: Mapping[int, str] = {}  # a node's number -> why
-    # Render minor -> the platform device that has it. One that no node names is spare.
+    # Render minor -> the platform device that has it. A device that no KFD node refers to is unused.
     platform_devices: Mapping[int, str] = {}
 
     def peers(self, first: KfdNode) -> list[PciAddress]:
@@ -81,7 +81,7 @@ def parse_node(number: int, text: str | None) -> KfdNode | None:
 
 
 def render_minors(directory: HostRoot, pattern: str) -> dict[int, str]:
-    """Of the devices that match `pattern`, each with its path."""
+    """Render minor -> device path, for the devices that match `pattern`."""
     paths = (PurePath(path) for path in directory.glob(f"{pattern}/drm/renderD*"))
     return {
         int(found[1]): str(path.parents[1]) for path in paths if (found := _RENDER_NODE.fullmatch(path.name))
@@ -93,7 +93,7 @@ def _properties(directory: HostRoot, names: list[str]) -> list[bytes | Unknown]:
     if not directory.recording:
         try:
             return directory.contents(paths)
-        except NoAnswerError as error:  # a file that blocks costs only its own card
+        except NoAnswerError as error:  # a file that blocks should affect only its own card
             stuck = PurePath(error.path).parent.name
             if stuck not in names:
                 raise

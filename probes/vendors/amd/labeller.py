@@ -11,7 +11,7 @@ from probes.root import HostRoot
 from probes.vendors import PROFILE
 from probes.vendors.amd.kfd import KfdNode
 
-# The labeller opens the card to ask for its family. The instruction set tells the same.
+# The labeller opens the card to ask for its family. The gfx target gives the same answer.
 _FAMILIES = {
     "VI": (80003,),
     "AI": (90000, 90006, 90008, 90010, 90400, 90401, 90402, 90500),

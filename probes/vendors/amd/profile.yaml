@@ -6,13 +6,13 @@ pci:
   match:
     # From the MI300 on, every Instinct has this class.
     - {role: accelerator, classes: ["1200"]}
-    # A CPU's own graphics can be of class 0380 too, so here only the ids tell.
+    # A CPU's integrated graphics can be of class 0380 too, so match these by device id.
     - role: accelerator
       classes: ["0380", "0302"]  # a Radeon Pro VII has the MI50's id, and class 0300
       devices: ["66a0", "66a1", "738?", "7390", "740?", "7410", "74a?", "74b?", "75a?", "75b?"]
     - {role: accelerator, classes: ["03"], optIn: true}
 
-# As libdrm names them, where it does. A card with an EEPROM names itself.
+# libdrm's names, where it has one. A card with an EEPROM reports its own name.
 models:
   "66a1": AMD Instinct MI60 / MI50
   "738c": AMD Instinct MI100
@@ -44,13 +44,13 @@ driver:
     - names: [amdgpu]
   binds: [amdgpu]
   logTags: [kfd, amdkcl]
-  # AMD's guide has the first written by hand, and the third by a MachineConfig.
+  # AMD's guide has the administrator write the first file, and a MachineConfig the third.
   expectedBlacklists:
     - {file: /etc/modprobe.d/blacklist-amdgpu.conf, installer: &operator AMD's GPU Operator}
     - {file: /etc/modprobe.d/blacklist-amdgpu-by-operator.conf, installer: *operator}
     - {file: /etc/modprobe.d/amdgpu-blacklist.conf, installer: *operator}
   pauses:
-    # It stays on a Node whose driver the operator manages. Its default namespaces end in amd-gpu.
+    # This label stays while the operator manages the driver. Its default namespaces end in amd-gpu.
     - {installer: *operator, label: kmm.node.kubernetes.io/version-module.*amd-gpu*, untilLoaded: true}
     # The cards are about to go to virtual machines.
     - {installer: *operator, label: gpu.operator.amd.com/*.driver, values: ["?f-passthrough"]}

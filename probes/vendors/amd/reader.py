@@ -1,4 +1,4 @@
-"""amdgpu's sysfs: a card's partitions, its hive and what it can do of GPUDirect."""
+"""amdgpu's sysfs: a card's partitions, its XGMI hive and its GPUDirect support."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _MOST_PARTITIONS = 8
 class Reader(VendorReader):
     def identity(self, host: HostRoot, address: PciAddress) -> Identity:
         function = host.at(f"/sys/bus/pci/devices/{address}")
-        # The `driver` link is there for the seconds that a probe takes, and the DRM nodes come last.
+        # The `driver` link exists throughout a probe, which takes seconds. The DRM nodes mark its end.
         probed = bool(kfd.render_minors(function, "."))
         product, firmware = function.texts(["product_name", "vbios_version"])
         return Identity(product=product or None, firmware=firmware or None, final=probed)

@@ -11,7 +11,7 @@ from probes.readings import Readings
 NO_SUCH_CHIP = -8008
 OUT = object()  # among a call's arguments: the memory that it fills
 _BUFFER_BYTES = 4096  # far more than any of these structures, in case a release has grown one
-_UNSUPPORTED = -8255, 0xFFFE  # the ECC call passes on the second, from the library below
+_UNSUPPORTED = -8255, 0xFFFE  # the ECC call passes on 0xFFFE from an underlying library
 _NOT_IN_A_CONTAINER = -8013
 _STATUSES = {
     -8001: "invalid argument",
@@ -39,16 +39,17 @@ class At(NamedTuple):
 
 class Call(NamedTuple):
     function: str
-    layout: str  # picks fields from what it fills
+    layout: str  # a `struct` format for the memory that the call fills
     arguments: tuple[object, ...] = (OUT,)  # after those that name the chip
 
 
 class Dcmi:
-    """From the Ascend 950 on, the calls start with `dcmiv2_`, and name a chip by one number and not two."""
+    """The library. From the Ascend 950 on, calls start with `dcmiv2_` and take one chip id, not two."""
 
     def __init__(self, path: str) -> None:
         self._library = ctypes.CDLL(path)
-        self.unsupported: set[tuple[tuple[int, ...], Call]] = set()  # the library logs every such call
+        # Not called again, because the library logs each such call.
+        self.unsupported: set[tuple[tuple[int, ...], Call]] = set()
         status = self.call("dcmi_init")
         self.prefix = "dcmi_" if not status else "dcmiv2_"
         if status and self.call("dcmiv2_init"):
@@ -60,7 +61,7 @@ class Dcmi:
 
 
 class Caller:
-    """Asks about one chip, or with an empty `handle` about none, and notes failures in `readings`."""
+    """Makes calls for one chip, or global ones if `handle` is empty, and notes failures in `readings`."""
 
     def __init__(self, dcmi: Dcmi, readings: Readings, handle: tuple[int, ...] = ()) -> None:
         self.dcmi = dcmi

@@ -39,8 +39,8 @@ _DIE = (
 
 
 def read_chip(chip: Caller, number: int) -> None:
-    """`number` is that of its device node."""
-    # The check is first, so that its failures are the ones that a verdict names.
+    """Fills in the chip's readings. `number` is the N of /dev/davinciN."""
+    # The health check runs first, so that its failures are the ones reported.
     _check(chip, f"davinci{number}")
     for read in (_read_sensors, _read_memory, _read_traits):
         read(chip)
@@ -48,7 +48,7 @@ def read_chip(chip: Caller, number: int) -> None:
 
 def _check(chip: Caller, node: str) -> None:
     readings = chip.readings
-    # As npu-smi takes them.
+    # The card and chip ids are those that npu-smi takes.
     name = "{} (card {}, chip {})".format(node, *chip.handle) if len(chip.handle) > 1 else node
     health = chip.ask(*_HEALTH, required=True)
     if chip.status == NO_SUCH_CHIP or health == (_ABSENT,):
@@ -83,7 +83,7 @@ def _read_sensors(chip: Caller) -> None:
 
 
 def _read_memory(chip: Caller) -> None:
-    """A chip that has HBM may have DDR too, which models do not run in."""
+    """Reads HBM, or else DDR. A chip with HBM may have DDR too, but models do not run in it."""
     values, traits = chip.readings.values, chip.readings.traits
     if (hbm := chip.ask(*_HBM_INFO)) and hbm[0]:
         kind, (total, clock, used, degrees, busy) = "hbm", hbm

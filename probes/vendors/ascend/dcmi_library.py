@@ -26,7 +26,7 @@ _LINK = Call("dcmi_get_topo_info_by_device_id", "i")
 _DIRECT = 3, 6  # HCCS, and the link between the two dies of a 910C
 _310P, _DUO = (0xD500, 0xD501), 0x0110  # device ids, and the subsystem id of a function with two chips
 _PATIENCE = 0.5  # seconds to wait for a call about a chip that may be another function's
-# How the chips of a function give one reading. The others are added up.
+# How the readings of a function's chips are combined. Those not listed are summed.
 _FOLDS: dict[str, Callable[[Sequence[float]], float]] = {
     **dict.fromkeys(("temperature", "memory_temperature"), max),
     **dict.fromkeys(("utilization", "memory_utilization", "clock", "memory_clock"), fmean),
@@ -37,9 +37,9 @@ Handle = tuple[int, ...]
 
 class Chip(NamedTuple):
     number: int  # the N of /dev/davinciN
-    logic_id: int  # counts the chips that this process sees
+    logic_id: int  # its index among the chips that this process sees
     handle: Handle
-    address: str  # from an old release, without the domain
+    address: str  # lacks the PCI domain with an old release
     device_id: int
     subsystem_id: int
 
@@ -50,7 +50,7 @@ class Chip(NamedTuple):
 class Library:
     def __init__(self, path: str) -> None:
         self._dcmi = Dcmi(path)
-        self._known: dict[Hashable, Any] = {}  # kept, as a chip that fails stops telling its address
+        self._known: dict[Hashable, Any] = {}  # cached, because a failing chip stops reporting its address
         self._asking: dict[Hashable, threading.Thread] = {}
 
     def read(self, address: str) -> Readings:
@@ -80,7 +80,7 @@ class Library:
         }
         if len(on_card) > len(chips):
             readings.traits["board"] = str(first.handle[0])
-        elif first.device_id in _310P:  # only the card's controller measures it
+        elif first.device_id in _310P:  # only the card's controller measures a 310P's power
             power = Caller(self._dcmi, readings, first.handle[:1]).ask(_CARD_POWER)
             readings.values |= {"power": power[0] / 10} if power and power[0] > 0 else {}
         if not search.failures and first.address == address:
@@ -92,7 +92,7 @@ class Library:
         return caller.readings
 
     def _handles(self, dcmi: Caller) -> list[Handle]:
-        """From what the library listed when it started. Card ids are slot numbers, and have gaps."""
+        """The handles of the chips that the library listed at start. Card ids are slot numbers, with gaps."""
         count, *ids = dcmi.ask(*_LIST, required=True) or (0,)
         ids = ids[: max(count, 0)]
         if self._dcmi.prefix == "dcmiv2_":
@@ -101,13 +101,13 @@ class Library:
         return [(card, chip) for card, (chips,) in counts.items() for chip in range(min(chips, _MOST))]
 
     def _add_peers(self, readings: Readings, chip: Chip, everyone: Sequence[Chip]) -> None:
-        """A list with a link missing would mislead allocation, so it is left out."""
+        """Adds the `peers` trait, but only if complete, since a missing link would mislead allocation."""
         others = [each for each in everyone if each.address != chip.address]
         if (peers := self._once(chip, partial(_peers, chip=chip, others=others), Readings())) is not None:
             readings.traits |= {"peers": " ".join(peers)} if peers else {}
 
     def _once(self, key: Hashable, ask: Callable[[Caller], Any], readings: Readings) -> Any:
-        """For an answer that does not change. It is asked in a thread: a chip that hangs stops no other."""
+        """Asks once and caches the answer. Asks in a thread, so that a hung chip holds up no other."""
         if key in self._known:
             return self._known[key]
         own = Readings()
@@ -149,7 +149,7 @@ def _peers(dcmi: Caller, chip: Chip, others: Sequence[Chip]) -> list[str] | None
 
 
 def _together(chips: Sequence[Readings]) -> Readings:
-    """A reading that one chip lacks is left out, since a part of a sum would pass for all of it."""
+    """Combines the chips' readings. One that any chip lacks is left out, as a partial sum would mislead."""
     whole = Readings(traits=chips[0].traits)
     for name in chips[0].values:
         if all(name in chip.values for chip in chips):
@@ -159,7 +159,7 @@ def _together(chips: Sequence[Readings]) -> Readings:
             whole.faults[code] = f"{whole.faults[code]}; {said}" if code in whole.faults else said
         for call, answer in chip.failures.items():
             whole.note_failure(call, answer, health=not chip.checked)
-    # A pod gets one chip, so this is what any of them has.
+    # A pod gets one chip, so report the smallest chip's memory.
     if sizes := [int(chip.traits["memory"]) for chip in chips if "memory" in chip.traits]:
         whole.traits["memory"] = str(min(sizes))
     return whole

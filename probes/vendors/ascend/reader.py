@@ -18,7 +18,7 @@ _SERIES = {"0xd1": "Ascend310", "0xd5": "Ascend310P", "0xd80[1-5]": "Ascend910",
 
 
 class Reader(VendorReader):
-    # By host root and function: the table's stamp, and what it listed. A reader lasts for one scan only.
+    # Host root and function -> the table's stamp and chips. Class-level, as a reader lasts one scan.
     _listed: ClassVar[dict[tuple[str, PciAddress], tuple[str | None, list[int]]]] = {}
 
     def describe(self, function: HostRoot, address: PciAddress, survey: object) -> Description:
@@ -30,7 +30,7 @@ class Reader(VendorReader):
         return Description({name: value for name, value in attributes.items() if value})
 
     def driver(self, host: HostRoot, kernel: Kernel, cards: list[Identity]) -> DriverInfo:
-        """The modules carry no version, so this is the installed package's."""
+        """The installed package's version, since the modules carry none."""
         home = host.fields("/etc/ascend_install.info", "=").get("Driver_Install_Path_Param")
         fields = host.fields(f"{home or '/usr/local/Ascend'}/driver/version.info", "=")
         return DriverInfo(fields.get("Version") or fields.get("package_version"))
@@ -46,14 +46,14 @@ class Reader(VendorReader):
             return listed
         if number is None:
             return []
-        # The driver numbers the chips of a function in a row.
+        # The driver numbers a function's chips consecutively.
         first = number - (selected or 0)
         return (
             list(range(first, first + count)) if count and count <= _MOST_CHIPS and first >= 0 else [number]
         )
 
     def _from_table(self, function: HostRoot, address: PciAddress, count: int | None) -> list[int]:
-        """The driver logs every read of the table, so a whole answer is kept until it binds again."""
+        """The function's chips in the driver's table. Each read is logged, so it is cached until a rebind."""
         key, stamp = (function.directory, address), function.stamp(_TABLE)
         lasts = stamp is not None and function.live and not function.recording
         if lasts and (known := self._listed.get(key)) and known[0] == stamp:
@@ -71,5 +71,5 @@ class Reader(VendorReader):
 
 
 def chips_in(table: str, addresses: set[str]) -> list[int]:
-    """A row is `c1:00.0 ---> 0`."""
+    """The chip numbers that the table gives for these addresses. A row is `c1:00.0 ---> 0`."""
     return sorted({int(number) for place, number in _ROW.findall(table) if place.lower() in addresses})

@@ -71,7 +71,7 @@ nodes:
     - {path: "/dev/infiniband/{name}", sysfs: infiniband_mad/umad*, required: false}
     - {path: "/dev/infiniband/{name}", sysfs: infiniband_mad/issm*, required: false}
 
-# Broadcom has no plugin. This is the name in the shared RDMA plugin's own example.
+# Broadcom has no device plugin. This name is from the RDMA shared device plugin's example.
 resource:
   name: rdma/rdma_shared_device_a
   pooled: true

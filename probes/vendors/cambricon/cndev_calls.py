@@ -30,13 +30,13 @@ _STATUSES = {
 
 class Call(NamedTuple):
     function: str
-    layout: str  # picks fields from the structure that it fills
+    layout: str  # a `struct` format for the structure that the call fills
     versioned: bool = True  # that structure starts with the API version
     grew: bool = False  # older releases lack the last fields, which then read as large negative numbers
 
 
 class Mlu:
-    """Without a handle, for the calls that concern no card."""
+    """Makes calls for one card, or global ones without a handle, and notes failures in `readings`."""
 
     def __init__(self, library: ctypes.CDLL, readings: Readings, handle: int | None = None) -> None:
         self._library = library

@@ -8,7 +8,7 @@ import threading
 from probes.readings import MIB, NOT_LISTED, Readings
 from probes.vendors.cambricon.cndev_calls import DEVICE_FAULTY, Call, Mlu, describe
 
-# Where there are two, the second is that of libcndev 3.13 and older.
+# In a pair of calls, the second is for libcndev 3.13 and older.
 _COUNT = Call("cndevGetDeviceCount", "4xI")
 _PLACE = Call("cndevGetPCIeInfoV2", "12x4I", versioned=False), Call("cndevGetPCIeInfo", "16x4I")
 _POWER = Call("cndevGetDevicePowerInfo", "2i", versioned=False), Call("cndevGetPowerInfo", "4x2i")
@@ -24,7 +24,7 @@ _FIRMWARE = Call("cndevGetVersionInfo", "4x3I")
 _HEALTH = Call("cndevGetCardHealthState", "4xi4xi", grew=True)  # health; since 2024 the driver's state
 _COMPUTE_MODE = Call("cndevGetComputeMode", "4xi")
 _THROTTLE = Call("cndevGetPerformanceThrottleReason", "20x2i")  # power brake, thermal
-# A page awaits retirement; a repair awaits a reload of the driver; a repair has failed.
+# The flags: a page awaits retirement; a repair awaits a driver reload; a repair has failed.
 _REPAIR = Call("cndevGetRepairStatus", "4x3?"), Call("cndevGetRetiredPagesStatus", "4xI")
 _REPAIR_FAULTS = (
     ("page-retirement-pending", "libcndev says that a memory page is waiting to be retired"),
@@ -48,7 +48,7 @@ class Library:
         self._library = ctypes.CDLL(path)
         if status := self._library.cndevInit(0):
             raise OSError(f"cndevInit returned {status}")
-        # Index and handle by address. They are kept, as a card that fails stops telling its address.
+        # Index and handle by address. Cached, because a failing card stops reporting its address.
         self._cards: dict[str, tuple[int, int]] = {}
         self._locating: dict[int, threading.Lock] = {}  # by index; held for ever if that card hangs
 
@@ -60,13 +60,13 @@ class Library:
             return search
         index, handle = self._cards[address]
         card = Mlu(self._library, Readings(traits={"index": str(index)}), handle)
-        # The check is first, so that its failures are the ones that a verdict names.
+        # The health check runs first, so that its failures are the ones reported.
         for read in (_check, _read_links, _read_values, _read_traits):
             read(card)
         return card.readings
 
     def _locate(self, address: str, search: Readings) -> None:
-        """Asks the cards for their addresses, the likeliest first, so that no other's trouble is met."""
+        """Finds the card at `address`. Asks the likeliest first, to avoid others that hang or fail."""
         count = Mlu(self._library, search).ask(_COUNT, required=True)
         cards = {
             index: self._open(index, search) for index in range(min(count[0], _MOST_CARDS) if count else 0)
@@ -92,11 +92,11 @@ class Library:
         if count and not unplaced:
             search.faults[NOT_LISTED] = "the driver has taken it, and libcndev does not list it"
         elif unplaced and all(card and _failed_check(card) for card in unplaced):
-            # It is one of them or is not listed, and either is a fault.
+            # The card is either one of the failing ones or not listed, and both are faults.
             search.faults["check-failed"] = "libcndev cannot locate it, and every such card fails its check"
 
     def _guess(self, address: str) -> int | None:
-        """A handle. The form in which this call takes an address is undocumented, so it proves nothing."""
+        """The likely handle. Only a hint, since this call's address format is undocumented."""
         handle, find = ctypes.c_int32(), getattr(self._library, "cndevGetDeviceHandleByPciBusId", None)
         return handle.value if find and not find(address.encode(), ctypes.byref(handle)) else None
 
@@ -133,7 +133,7 @@ def _check(card: Mlu) -> None:
 
 
 def _read_links(card: Mlu) -> None:
-    """A count or a list with a link missing would pass for a link that is down, so it is left out."""
+    """Adds MLULink counts and peers, but only if complete, since a missing link would look down."""
     readings, failures = card.readings, card.readings.errors
     ports = range(min(card.link_count(), _MOST_LINKS))
     states = {port: state[0] for port in ports if (state := card.ask(*_LINK, port=port, health=True))}

@@ -13,7 +13,7 @@ _DMA_BUF_FD = 1
 
 
 class Api(Accelerator):
-    # Out of the host's memory, the card's, or a process's share of it; out of contexts; mixed generations.
+    # Out of host memory, card memory or the process's quota; out of contexts; mixed card generations.
     NO_VERDICT = 100010, 100100, 100101, 100202, 100013
     UNSUPPORTED = (100050,)
 

@@ -31,7 +31,7 @@ models:
 driver:
   modules:
     - names: [cambricon_drv]
-  # It makes /dev/cambricon_gdr, and the vendor's boot script does not load it.
+  # This module creates /dev/cambricon_gdr, and the vendor's boot script does not load it.
   optionalModules: [cambricon_gdrdrv]
   logTags: [mlu_peer_mem]
   # The PCI driver's name carries a suffix for the chip family, and is not the module's.

@@ -18,7 +18,7 @@ class AccelDevice(NamedTuple):
 
 
 def find_accel_device(function: HostRoot) -> AccelDevice | None:
-    """None until the driver has started the card, which takes up to a minute after it binds.
+    """The card's accel device. None until the driver has started it, up to a minute after binding.
 
     The accel device is a child of the PCI function, which has the files. But on old kernels, Habana's
     driver makes a virtual device, whose file `pci_addr` is the only tie to the function.
@@ -34,7 +34,7 @@ def find_accel_device(function: HostRoot) -> AccelDevice | None:
 
 
 def normal_status(text: str) -> str:
-    """The driver's documentation has lower case, and the file starts with a capital."""
+    """Normalises a status to lower case, as in the driver's documentation. The file has a capital."""
     return " ".join(text.lower().split())
 
 

@@ -20,7 +20,7 @@ _MOST_MILLIWATTS = 5_000_000
 
 def add_readings(entry: HostRoot, readings: Readings) -> None:
     device = find_accel_device(entry)
-    if device is None:  # it is waiting, and not on offer
+    if device is None:  # the card is still starting, and is not offered yet
         return
     (content,) = device.files.contents(["status"])
     if not isinstance(content, bytes):
@@ -30,11 +30,11 @@ def add_readings(entry: HostRoot, readings: Readings) -> None:
     text = text_of(content) or ""
     status = normal_status(text)
     if status == _OPERATIONAL:
-        # With `index`, readings without a fault end a call for a reset.
+        # Readings need `index` to count as all clear, which ends a pending reset fault.
         readings.traits.setdefault("index", str(device.minor))
         _add_sensors(entry, device.files, readings)
     elif status in _BUSY or status in _FAULTS:
-        # The driver refuses HLML's calls meanwhile, and the status says why.
+        # The driver refuses HLML's calls in these states, so drop those failures in favour of the status.
         readings.failures.clear()
         readings.faults.pop(NOT_LISTED, None)
         readings.checked, readings.errors = True, 0
@@ -45,7 +45,7 @@ def add_readings(entry: HostRoot, readings: Readings) -> None:
 
 
 def _add_sensors(function: HostRoot, files: HostRoot, readings: Readings) -> None:
-    """Each is a message to the card's firmware, so none is read that HLML has given."""
+    """Adds only the readings that HLML has not given, since each read is a message to the firmware."""
     values = readings.values
 
     def numbers(name: str, directory: HostRoot, pattern: str) -> list[int]:

@@ -27,7 +27,7 @@ _SOC_CLOCK = 0
 _UNCORRECTED, _SINCE_LOAD = 1, 0
 _ROW_CAUSES = {"rows_correctable": 0, "rows_uncorrectable": 1}
 _THROTTLED_BY_HEAT = 2
-# Reading -> the call, its arguments before the result, and the reading for a result of 1.
+# Reading -> the call, its arguments before the result, and the scale factor.
 _NUMBERS: dict[str, tuple[str, tuple[int, ...], float]] = {
     "temperature": ("temperature", (_ON_CHIP,), 1),
     "board_temperature": ("temperature", (_ON_BOARD,), 1),
@@ -79,7 +79,7 @@ class Library:
         return readings
 
     def _start_again(self, address: str) -> bool:
-        """The driver starts its cards in the background, so one may have come since HLML listed them."""
+        """Reinitialises HLML, to find a card that the driver has since started. False if HLML is in use."""
         with self._lock:
             if self._reading != {address}:  # another call still uses its handle
                 return False

@@ -1,4 +1,4 @@
-"""Cards through the HIP runtime, which Hygon's shares with AMD's. Any profile can name it."""
+"""Tests cards through the HIP runtime, which Hygon shares with AMD. Any profile can name it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ HIP_ERROR_OUT_OF_MEMORY = 2
 HIP_ERROR_NOT_SUPPORTED = 801
 HIP_MEMCPY_HOST_TO_DEVICE, HIP_MEMCPY_DEVICE_TO_HOST = 1, 2
 
-# The driver exports its memory to another device only under a kernel that has both.
+# The driver exports its memory to another device only if the kernel has both of these.
 _KERNEL_SYMBOLS = rb" dma_buf_(move_notify|invalidate_mappings)", rb" pci_p2pdma"
 
 
@@ -56,7 +56,7 @@ class Api(Accelerator):
         self.call("hipDeviceSynchronize")
 
     def export(self, memory: int, size: int) -> tuple[int, int]:
-        """A lookup in the runtime also searches the HSA library that it has loaded."""
+        """Exports through HSA. A symbol lookup in the HIP runtime also searches the HSA library it loaded."""
         with open("/proc/kallsyms", "rb") as file:
             symbols = file.read()
         if not all(re.search(name, symbols) for name in _KERNEL_SYMBOLS):

@@ -10,7 +10,7 @@ from probes.readings import Readings
 from probes.root import HostRoot
 from probes.unknown import Unreadable
 
-# Name -> file, and what it is divided by.
+# Name -> file and divisor.
 _HWMON = {
     "utilization": ("gpu_busy_percent", 100),
     "memory_utilization": ("mem_busy_percent", 100),
@@ -29,7 +29,7 @@ _NO_SUCH_SENSOR = os.strerror(errno.EOPNOTSUPP)
 
 
 def add_readings(entry: HostRoot, readings: Readings) -> None:
-    """The driver has no health check, so a card counts as checked unless all of its sensors fail."""
+    """Adds the sensors. The driver has no health check, so a card counts as checked unless all fail."""
     paths = {name: found[0] for name, (pattern, _) in _HWMON.items() if (found := entry.glob(pattern))}
     failing = {}
     for name, path in paths.items():

@@ -9,13 +9,13 @@ from probes.pci import PciAddress
 from probes.root import HostRoot
 from probes.vendors.reader import Description, DriverInfo, Identity, VendorReader
 
-# Those of `hy-smi virtual` or HAMi's plugin, and MIG instances. Each file names its card under this key.
+# File glob -> the key that names its card. For `hy-smi virtual` or HAMi's plugin, and for MIG instances.
 _RECORDS = {"/etc/vdev/vdev*.conf": "PciBusId", "/etc/dmi_mig_config/ci/*.conf": "pci"}
 
 
 class Reader(VendorReader):
     def survey(self, host: HostRoot) -> dict[str, PciAddress | None]:
-        """Each virtual device's card, by its file."""
+        """By virtual device's file, the address of its card."""
         return {
             path: PciAddress.parse(host.fields(path, ":", needed=True).get(key, ""))
             for pattern, key in _RECORDS.items()

@@ -1,4 +1,4 @@
-# What a counters file of MOFFETT's DCSM exporter may ask for. A `unit` is the exporter's, in our base units.
+# The fields that a DCSM exporter counters file may name. `unit` is the exporter's unit in our base units.
 prefixes: [DCSM_FI_]
 
 fields:

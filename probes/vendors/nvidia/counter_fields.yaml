@@ -1,4 +1,4 @@
-# What a counters file of dcgm-exporter may ask for. A `unit` is the exporter's, in our base units.
+# The fields that a dcgm-exporter counters file may name. `unit` is the exporter's unit in our base units.
 # With `fault`, the value is the number of a fault of that name, and labels describe it.
 prefixes: [DCGM_FI_, DCGM_EXP_]
 

@@ -24,7 +24,8 @@ class Api(Accelerator):
         return self.words(status, "cuGetErrorName", "cuGetErrorString")
 
     def start(self, uuids: Mapping[str, str | None]) -> None:
-        if all(uuids.values()):  # so that a broken GPU, or one in MIG mode, does not decide for these
+        # Hides the other GPUs, so that a broken one or one in MIG mode cannot fail the test.
+        if all(uuids.values()):
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(filter(None, uuids.values()))
         self._cards: dict[str, tuple[c_int, c_void_p]] = {}
         self.call("cuInit", 0)

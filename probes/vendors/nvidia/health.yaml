@@ -5,12 +5,12 @@ events:
     pattern: 'nvidia-nvswitch[0-9]+: SXid \(PCI:(?P<address>[0-9a-fA-F:.]+)\): (?P<number>[0-9]{5})(?![0-9])'
   - code: init-failed
     pattern: 'NVRM: GPU (?P<address>[0-9a-fA-F:.]+): RmInitAdapter failed'
-  # With no Xid. At a probe it is one record of three lines.
+  # Logged without an Xid. During a probe it is one record of three lines.
   - code: fell-off-bus
     pattern: 'NVRM: (?:The NVIDIA )?GPU (?:at )?(?P<address>[0-9a-fA-F:.]+[0-9])(?:: GPU has| has|\\x0a.*) fallen off the bus'
 
 remedies:
-  # The hold closes our own NVML, which would make the reset fail.
+  # `accelnode hold` closes the agent's NVML, which would otherwise make the reset fail.
   reset: &reset >-
     Stop whatever uses the GPU, and run `accelnode hold nvidia && nvidia-smi --gpu-reset -i {address}
     && accelnode clear-fault {address}; accelnode release nvidia`. Or reboot.

@@ -71,19 +71,19 @@ def as_whole_cards(labels: Mapping[str, str], own: Mapping[str, str]) -> Mapping
 
 
 def _any_card(cards: Sequence[LabelledCard], trait: str) -> str | None:
-    """It is false only when every card has said so."""
+    """Gives "true" if any card has the trait true, "false" only if all have it false, and otherwise None."""
     answers = {card.traits.get(trait) for card in cards}
     return "true" if "true" in answers else "false" if answers == {"false"} else None
 
 
 def _agreed(cards: Sequence[LabelledCard], trait: str) -> str | None:
-    """A card that has none has no say."""
+    """The trait's value, if all cards that have one agree."""
     values = {value for card in cards if (value := card.traits.get(trait))}
     return values.pop() if len(values) == 1 else None
 
 
 def _whole_gpus(host: LabelledHost) -> Labels:
-    """On a host with MIG, `gpu.*` describe the model that can still be had whole, and count all of it."""
+    """The `gpu.*` values on a host with MIG. They describe the model still offered whole, counting all."""
     whole = [card for card in host.cards if card.shapes is None]
     models = {card.product for card in whole or host.cards}
     product = models.pop() if len(models) == 1 else None if None in models else "mixed"
@@ -96,7 +96,7 @@ def _whole_gpus(host: LabelledHost) -> Labels:
 
 
 def _single(host: LabelledHost) -> Labels:
-    """Every card must have MIG devices, all of one profile."""
+    """The `single` strategy's values. Invalid unless every card has MIG devices, all of one profile."""
     first = next(card for card in host.cards if card.shapes is not None)
     counts = Counter(shape for card in host.cards for shape in card.shapes or ())
     if len(counts) == 1 and all(card.shapes for card in host.cards):
@@ -107,7 +107,8 @@ def _single(host: LabelledHost) -> Labels:
         **dict.fromkeys(("count", "replicas", "memory"), "0"),
         "sharing-strategy": "",
     }
-    return invalid if host.settled else dict.fromkeys(invalid)  # not read yet is not invalid
+    # Omit the labels while the partitions are still being read.
+    return invalid if host.settled else dict.fromkeys(invalid)
 
 
 def _mixed(host: LabelledHost) -> Labels:
@@ -135,7 +136,7 @@ def _resource(host: LabelledHost, model: str | None, ending: str, count: int, re
 
 
 def _product(model: str | None, ending: str) -> str | None:
-    """Where a label has no room for both, the model gives way."""
+    """The model plus `ending`. The model is truncated if the label would be too long."""
     return model and model[: MAX_LENGTH - len(ending)].rstrip("-_.") + ending
 
 

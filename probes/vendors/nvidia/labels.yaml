@@ -10,5 +10,5 @@ gpuFeatureDiscovery:
     - nvidia.com/vgpu.present
     - nvidia.com/vgpu.host-driver-
   traces: [nvidia.com/gfd.timestamp, nvidia.com/gpu.deploy.gpu-feature-discovery]
-  # The GPU Operator's; and the request for a MIG layout, with its answer.
+  # Written by others: the GPU Operator's labels, and the request for a MIG layout with its state.
   exceptKeys: [nvidia.com/gpu.deploy., nvidia.com/mig.config]

@@ -17,7 +17,7 @@ STATE_LABEL = "nvidia.com/mig.config.state"
 MANAGER = "NVIDIA's MIG Manager"
 MANAGER_LABEL = "nvidia.com/gpu.deploy.mig-manager"  # the GPU Operator runs it where this is true
 MANAGER_PROGRAM = "nvidia-mig-manager"  # its process in a pod, and its unit on a host
-# They keep a GPU from changing its mode. The persistence daemon and Fabric Manager do not.
+# Services that keep a GPU from changing its MIG mode. The persistence daemon and Fabric Manager do not.
 SERVICES = (
     "nvsm",
     "nvsm-mqtt",
@@ -86,7 +86,7 @@ class _File(Struct, frozen=True, rename="kebab"):
 
 
 def read(document: Document) -> dict[str, tuple[Entry, ...]]:
-    """Raises DocumentError."""
+    """Parses a mig-parted file into its layouts, by name. Raises DocumentError."""
     layouts = document.decode(_File).mig_configs
     for name in (name for name, entries in layouts.items() if not entries):
         raise document.error(f"mig-configs.{name}", "it has no entry")
@@ -100,7 +100,7 @@ def names(file: dict[str, tuple[Entry, ...]], cards: Sequence[SurveyedCard]) -> 
 def resolve(
     name: str, file: dict[str, tuple[Entry, ...]], cards: Sequence[SurveyedCard]
 ) -> dict[str, Layout]:
-    """By address, for the cards that it selects. Of two entries the later counts. Raises LayoutError."""
+    """Each selected card's layout, by address. Of two entries the later wins. Raises LayoutError."""
     if name in file:
         wanted = {card.address: e.layout for e in file[name] for card in cards if e.selects(card)}
         if not wanted:

@@ -20,7 +20,7 @@ _ROOM = 64  # for a list of instances or placements; a GPU has at most eight of 
 
 class Driver:
     def __init__(self, path: str) -> None:
-        self._library = ctypes.CDLL(path)  # pynvml asks for it by name, and gets this one
+        self._library = ctypes.CDLL(path)  # preloaded, so that pynvml gets this copy when it loads by name
         nvml.nvmlInit()
 
     def survey(self, address: str) -> Answer:
@@ -32,7 +32,7 @@ class Driver:
     def advance(self, address: str, wanted: Layout) -> Answer:
         """Changes the mode if that differs, and otherwise the instances.
 
-        A new mode may reset the GPU, which voids this process's view of it. So another does the rest.
+        A mode change may reset the GPU and invalidate this process's handles, so a new worker does the rest.
         """
         doing = "reading it"
         try:
@@ -67,12 +67,13 @@ class Driver:
 
 
 class _Gpu:
-    """Raises NVMLError."""
+    """One GPU's MIG operations, all of which may raise NVMLError."""
 
     def __init__(self, address: str) -> None:
         self.address = address
         self.handle = nvml.nvmlDeviceGetHandleByPciBusId(address)
-        self._ids: dict[InstanceProfile, int] = {}  # which later calls take, and not NVML's constants
+        # The profile ids that later calls take, which differ from NVML's constants.
+        self._ids: dict[InstanceProfile, int] = {}
         self._enabled = False
 
     def survey(self) -> Survey:
@@ -115,7 +116,7 @@ class _Gpu:
         place = ctypes.byref(nvml.c_nvmlGpuInstancePlacement_t(start, profile.size))
         instance = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(self.handle, self._ids[profile], place)
         for slices in computes:
-            # A 1g.20gb has two of one slice, and only one of them has all its multiprocessors.
+            # A 1g.20gb has two one-slice compute profiles, and only one has all its multiprocessors.
             alike = [info for info in _compute_profiles(instance) if info.sliceCount == slices]
             if not alike:
                 raise LayoutError(f"it has no profile {device_name(profile.name, slices)}")
@@ -139,7 +140,7 @@ def _compute_profiles(instance: Any) -> list[Any]:
 
 
 def _computes(instance: Any) -> Iterator[tuple[int, Any]]:
-    """Each compute instance, after its slices."""
+    """Yields the slice count and handle of each compute instance."""
     for info in _compute_profiles(instance):
         found = _listed(
             nvml.nvmlGpuInstanceGetComputeInstances, instance, info.id, kind=nvml.c_nvmlComputeInstance_t
@@ -148,7 +149,7 @@ def _computes(instance: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _numbered(ask: Callable[..., Any], handle: Any) -> Iterator[tuple[int, Any]]:
-    """Profiles are numbered with gaps, and a driver calls a number that it does not know invalid."""
+    """Yields each profile's number and info. Numbers have gaps, which a driver may report as invalid."""
     for number in range(_ROOM):
         try:
             if (info := _if_supported(ask, handle, number, 1)) is not None:

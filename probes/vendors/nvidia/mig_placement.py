@@ -1,4 +1,4 @@
-"""Whether a layout fits a GPU, and where each instance goes. Pure."""
+"""Whether a layout fits a GPU, and where each instance goes. Does no I/O."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ class Instance(NamedTuple):
 
 
 def known_profiles(total_bytes: int, *, is_a30: bool) -> dict[int, InstanceProfile]:
-    """Up to driver 535, NVML lists none while MIG is off. Such a driver has only cards of these two kinds."""
+    """Built-in profiles, since up to driver 535 NVML lists none while MIG is off.
+
+    Those drivers support only the two geometries above.
+    """
     geometry = _FOUR_SLICES if is_a30 else _SEVEN_SLICES
     whole = max(size for _, _, size, _ in geometry.values())
     return {
@@ -51,7 +54,7 @@ def known_profiles(total_bytes: int, *, is_a30: bool) -> dict[int, InstanceProfi
 
 
 def arrange(layout: Layout, card: Survey) -> list[Instance]:
-    """Always the same for the same layout, so that its devices have the same UUIDs. Raises LayoutError."""
+    """Places the layout's instances, deterministically so that UUIDs stay the same. Raises LayoutError."""
     if layout.enabled and card.layout is None:
         raise LayoutError("it has no MIG")
     instances = _packed(layout, {profile.name: profile for profile in card.profiles})
@@ -68,7 +71,7 @@ def arrange(layout: Layout, card: Survey) -> list[Instance]:
 
 
 def _packed(layout: Layout, profiles: dict[str, InstanceProfile]) -> list[Instance]:
-    """Devices such as 1c.3g.40gb share a GPU instance. Largest first, each into the first with room."""
+    """Packs devices such as 1c.3g.40gb into GPU instances: largest first, each into the first with room."""
     instances: list[Instance] = []
     for name, count in sorted(layout.devices.items(), key=lambda pair: (-int(pair[0][0]), pair[0])):
         profile, slices = profiles.get(re.sub(r"^.c\.", "", name)), int(name[0])

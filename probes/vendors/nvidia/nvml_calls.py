@@ -48,7 +48,7 @@ class Gpu:
         return value
 
     def fill(self, name: str, out: Any, **options: bool) -> Any:
-        """For a call that not every release of pynvml knows. It fills `out`, which is returned."""
+        """Calls a function that not every release of pynvml knows. It fills `out`, which is returned."""
 
         def read() -> Any:
             function = getattr(self._library, name, None)

@@ -14,7 +14,7 @@ _BEFORE_THE_PROFILE = re.compile(r".*MIG (\d+c\.)?")  # "NVIDIA H100 80GB HBM3 M
 
 
 def read_instances(gpu: Gpu) -> bool:
-    """Whether it is in MIG mode. A slot that fails costs only its own instance."""
+    """Adds the MIG instances, and returns whether MIG is on. A failing slot loses only its own instance."""
     if gpu.readings.traits.get("partitions") == WHOLE:
         return False
     modes = gpu.ask(nvml.nvmlDeviceGetMigMode)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from probes.lazy_imports import defer, defer_callable
 from probes.readings import NOT_LISTED, Readings
 
-# pynvml imports it and never calls it. It would bring subprocess, shutil and tempfile into the worker.
+# pynvml imports find_library and never calls it. It would load subprocess, shutil and tempfile.
 with defer_callable(defer("ctypes.util"), "find_library"):
     import pynvml as nvml
 
@@ -23,7 +23,7 @@ with defer_callable(defer("ctypes.util"), "find_library"):
 
 class Library:
     def __init__(self, path: str) -> None:
-        self._library = ctypes.CDLL(path)  # pynvml asks for it by name, and gets this one
+        self._library = ctypes.CDLL(path)  # preloaded, so that pynvml gets this copy when it loads by name
         nvml.nvmlInit()
         self._rates: dict[str, Rates] = defaultdict(Rates)  # by address
 
@@ -39,7 +39,7 @@ class Library:
             else:
                 gpu.note_failure("nvmlDeviceGetHandleByPciBusId", error, health=True)
         else:
-            check(gpu)  # first, so that its failures are the ones that a verdict names
+            check(gpu)  # first, so that its failures are the ones reported
             for read in (_read_links, read_partitions, read_values, read_traits):
                 read(gpu)
             self._rates[address].read(gpu, mig_mode=read_instances(gpu))
@@ -48,7 +48,7 @@ class Library:
 
 
 def _read_links(gpu: Gpu) -> None:
-    """A count or a list with a link missing would pass for a link that is down, so it is left out."""
+    """Adds NVLink counts and peers, but only if complete, since a missing link would look down."""
     readings = gpu.readings
     # Past its last link a GPU answers "not supported" or "invalid argument".
     states = {

@@ -33,7 +33,7 @@ _NEVER_ANSWERED = (
 
 
 def read_partitions(gpu: Gpu) -> None:
-    """A partial answer is left out, so that the ids already published stay."""
+    """Adds the MIG traits. An incomplete list is left out, so that the ids already published stay."""
     modes = gpu.ask(nvml.nvmlDeviceGetMigMode)
     if "nvmlDeviceGetMigMode" not in gpu.readings.failures:
         gpu.readings.traits["migCapable"] = "true" if modes else "false"
@@ -52,7 +52,7 @@ def _partitions(card: object, slots: int) -> dict[str, str]:
             attributes = nvml.nvmlDeviceGetAttributes(mig)
             shape = _shape(card, instance, attributes, profile_id)
         except nvml.NVMLError as error:
-            if error.value not in _NEVER_ANSWERED:  # a passing failure must not rename a resource
+            if error.value not in _NEVER_ANSWERED:  # a transient failure must not rename a resource
                 raise
             shape = call(nvml.nvmlDeviceGetName, mig).rpartition("MIG ")[2]  # "NVIDIA A30 MIG 1g.6gb"
         name = f"gi{instance}/ci{nvml.nvmlDeviceGetComputeInstanceId(mig)}"

@@ -18,7 +18,7 @@ from probes.vendors.nvidia.nvml_calls import Gpu
 
 _SHORTEST_SECONDS = 0.11  # the GPU refreshes its counters every 100 ms
 
-# GPM's id of a metric -> the reading, and GPM's unit in ours.
+# GPM metric id -> the reading's name and scale factor.
 _Metrics = Mapping[int, tuple[str, float]]
 _OF_AN_INSTANCE: _Metrics = {
     1: ("compute_activity", 0.01),  # GRAPHICS_UTIL
@@ -32,7 +32,7 @@ _ALL_LINKS = 0xFFFFFFFF
 
 
 class Rates:
-    """Of one GPU, for as long as the library is open."""
+    """One GPU's previous samples, kept for as long as the library is open."""
 
     def __init__(self) -> None:
         self._links = _LinkTraffic()
@@ -43,7 +43,7 @@ class Rates:
         readings.values |= self._links.read(gpu)
         support = gpu.ask(nvml.nvmlGpmQueryDeviceSupport)
         parts: list[Instance | None] = [*readings.instances] if mig_mode else [None]
-        # An id is given out again in another layout, and the counters behind it then start afresh.
+        # Instance ids are reused by a new layout, with fresh counters, so the key has more than the id.
         wanted = {part and (part.number, part.shape, *part.ids): part for part in parts}
         if not (support and support.isSupportedDevice):
             wanted = {}
@@ -56,7 +56,7 @@ class Rates:
 
 @dataclass
 class _Difference:
-    """Between two reads that are far enough apart. One that comes too soon gets the last answer again."""
+    """Rates between two samples. A read that comes too soon after the last gets the same answer."""
 
     sampled_at: float | None = field(default=None, init=False)  # None: there is nothing to compare with
     values: dict[str, float] = field(default_factory=dict, init=False)
@@ -99,7 +99,7 @@ class _LinkTraffic(_Difference):
 
 @dataclass
 class _Profile(_Difference):
-    """Two of GPM's buffers, which take turns."""
+    """GPM metrics, from two sample buffers that are used alternately."""
 
     instance: int | None  # None: the whole GPU
     older: Any = None

@@ -1,4 +1,4 @@
-"""What NVML says that a GPU is."""
+"""A GPU's fixed traits from NVML, such as its name, UUID and architecture."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def read_values(gpu: Gpu) -> None:
 
 
 def memory_of(gpu: Gpu, handle: object) -> dict[str, float]:
-    """Of the GPU, or of one of its MIG devices."""
+    """The memory readings of `handle`, which is the GPU or one of its MIG devices."""
     ask = partial(gpu.attempt, "nvmlDeviceGetMemoryInfo", nvml.nvmlDeviceGetMemoryInfo, handle)
     memory = ask(nvml.nvmlMemory_v2) or ask()
     parts = "total", "used", "free", "reserved"
@@ -49,7 +49,7 @@ def memory_of(gpu: Gpu, handle: object) -> dict[str, float]:
 
 
 def _is_licensed(gpu: Gpu) -> int | None:
-    """As DCGM has it: a GPU that takes no licence has none, and another product's licence says nothing."""
+    """The vGPU licence status as DCGM gives it: 0 if the GPU takes no licence, None for another product's."""
     if (answer := gpu.ask(nvml.nvmlDeviceGetGridLicensableFeatures)) is None:
         return None
     if not answer.isGridLicenseSupported:

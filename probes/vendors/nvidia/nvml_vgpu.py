@@ -14,7 +14,7 @@ _GUEST = 2  # NVML_GPU_VIRTUALIZATION_MODE_VGPU
 _CONFIG_BYTES = 256
 _STATUS, _HAS_CAPABILITIES, _FIRST_CAPABILITY = 0x06, 0x10, 0x34
 _VENDOR_SPECIFIC = 0x09
-_HOST_DRIVER = 0  # the record with its version and its branch, of ten bytes each
+_HOST_DRIVER = 0  # the record with the host driver's version and branch, of ten bytes each
 
 
 def read_vgpu(gpu: Gpu) -> None:
@@ -35,7 +35,7 @@ def read_vgpu(gpu: Gpu) -> None:
 
 
 def host_driver(config: bytes) -> tuple[str, str]:
-    """Its version and branch, or two empty strings. Only root is given enough of the configuration space."""
+    """The hypervisor driver's version and branch, or empty strings. Only root can read enough of `config`."""
     for capability in _vendor_capabilities(config):
         records = capability[5:] if capability[3:5] == b"VF" else b""
         while len(records) >= 22 and records[0] != _HOST_DRIVER and records[1]:

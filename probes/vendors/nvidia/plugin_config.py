@@ -52,13 +52,13 @@ class _File(Section, frozen=True):
 
 class _Document(Document):
     def _unknown_key(self, place: str, word: str, known: Collection[str], given: Collection[str]) -> None:
-        """The other flags say how that plugin finds the driver and delivers it, which we do our own way."""
+        """Ignores unknown `flags`, which only say how that plugin finds and delivers the driver."""
         if not place.startswith("flags."):
             super()._unknown_key(place, word, known, given)
 
 
 def read(source: str, data: bytes) -> Sharing:
-    """Raises DocumentError."""
+    """Parses one of the plugin's configuration files. Raises DocumentError."""
     document = _Document(source, data)
     file = document.decode(_File)
     if file.sharing.mps:

@@ -70,7 +70,7 @@ peermem:
     - {name: nv_peer_mem, belowDriver: 465}
   clients: [nv_mem, nv_mem_nc]
 
-# Ids are for a card that the driver has not named yet.
+# The device ids cover cards that the driver has not named yet.
 gpudirect:
   limits:
     - effect: none
@@ -160,7 +160,7 @@ container:
   # Debian and Ubuntu link it to Mesa's GLX, which Xvfb's clients need.
   imageLinks: [libGLX_indirect.so.0]
   required: [libcuda.so.1, libnvidia-ml.so.1]
-  # It comes before the loader's cache, in which an image may have an older libcuda.
+  # This directory comes before the loader's cache, in which an image may have an older libcuda.
   libraryPath: [/usr/local/nvidia/lib64]
   # Triton looks here, in the loader's cache and in LD_LIBRARY_PATH, but not where the loader does by default.
   libraryEnv: {TRITON_LIBCUDA_PATH: libcuda.so.1}
@@ -193,7 +193,7 @@ container:
       - nvidia/nvoptix.bin
       - X11/xorg.conf.d/10-nvidia.conf
       - X11/xorg.conf.d/nvidia-drm-outputclass.conf
-  # The X server's modules, where those two files expect them.
+  # The X server's modules, where the two xorg.conf.d files above expect them.
   inPlace:
     - usr/lib/xorg/modules/drivers/nvidia_drv.so
     - usr/lib/xorg/modules/extensions/libglxserver_nvidia.so*
@@ -223,14 +223,14 @@ container:
 telemetry:
   source: nvml
   library: libnvidia-ml.so.1
-  # Debian's, which its alternatives link to.
+  # Debian's directories, to which its alternatives link.
   directories: &debian [/usr/lib/x86_64-linux-gnu/nvidia/current, /usr/lib/aarch64-linux-gnu/nvidia/current]
 
 check:
   api: cuda
   libraries: [libcuda.so.1]
   directories: *debian
-  # By name too, because in the GPU Operator's pods they are no services.
+  # Also by process name, because in the GPU Operator's pods they are not systemd services.
   daemons:
     - nvidia-persistenced
     - nv-fabricmanager

@@ -42,7 +42,7 @@ class Reader(VendorReader):
         return DriverInfo(version[0] if version else None, dmabuf, owner, imex_channels=channels)
 
     def partitions(self, host: HostRoot, card: Identity) -> dict[str, tuple[int, ...]]:
-        """A MIG device is a compute instance inside a GPU instance, and needs the capability of both."""
+        """Each MIG device's two capability minors: those of its GPU instance and of its compute instance."""
         mig = host.at(f"/proc/driver/nvidia/capabilities/gpu{card.minor}/mig")
         partitions: dict[str, tuple[int, ...]] = {}
         for path in mig.glob("gi*/ci*"):
