@@ -1,4 +1,4 @@
-"""Lines to and from a worker process that holds a library, and what that library prints."""
+"""A line-based channel to a worker process that loads a vendor's library, and that library's stderr."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Channel:
         await asyncio.get_running_loop().sock_sendall(self._socket, f"{line}\n".encode())
 
     async def line(self) -> bytes:
-        """Or as much of one as came before the worker ended."""
+        """Returns the next line, or the part of it that arrived before the worker ended."""
         while b"\n" not in self._unread and len(self._unread) < _ANSWER_BYTES:
             if not (piece := await asyncio.get_running_loop().sock_recv(self._socket, 64 << 10)):
                 break
@@ -44,7 +44,7 @@ class Channel:
         return line
 
     def printed(self) -> list[str]:
-        """The last lines of its stderr since the last call, made safe."""
+        """Returns the last lines of the worker's stderr since the previous call, shortened and sanitised."""
         lines = (self._stderr.read(_OUTPUT_BYTES) or b"").splitlines()[-OUTPUT_LINES:]
         cut = (line[:_LINE_BYTES].strip() for line in lines)
         return [safe_name(line.decode(errors="surrogateescape")) for line in cut if line]
@@ -60,7 +60,7 @@ class Channel:
 
 
 def start_worker(module: str, *arguments: str, env: Mapping[str, str] | None = None) -> tuple[Child, Channel]:
-    """It dies with this process."""
+    """Starts `python -m module` as a child that dies with this process."""
     channel = Channel()
     try:
         child = Child(
@@ -80,5 +80,5 @@ def start_worker(module: str, *arguments: str, env: Mapping[str, str] | None = N
 
 
 def describe_end(status: int) -> str:
-    """Of a worker that was not asked to end."""
+    """Describes the exit status or the signal of a worker that ended unexpectedly."""
     return str(signal.strsignal(-status)) if status < 0 else f"exit status {status}"

@@ -1,7 +1,7 @@
-"""A child process that holds nothing of the agent's, and that nobody has to wait for.
+"""A child process that inherits none of the agent's locks or sockets, and that need not be waited for.
 
-Not asyncio's: those belong to one event loop, and one that cannot be killed outlives its loop with a
-traceback, or keeps `asyncio.run` from returning.
+asyncio's subprocesses are not used. They belong to one event loop, and an unkillable one either outlives its
+loop with a traceback or keeps `asyncio.run` from returning.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class Child:
             pipe = os.pipe() if dies_with_us else ()
             for end in pipe:
                 stack.callback(os.close, end)
-            # By exec, with no preexec_fn: Python between fork and exec can deadlock on gRPC's threads.
+            # No preexec_fn: running Python between fork and exec can deadlock on gRPC's threads.
             self._process = subprocess.Popen(
                 command,
                 stdin=stdin,
@@ -62,7 +62,7 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """Negative for a signal, and None while it runs."""
+        """The exit status: negative for a signal, and None while the process runs."""
         return self._ended.result() if self._ended.done() else None
 
     async def wait(self, seconds: float) -> int | None:
@@ -71,7 +71,7 @@ class Child:
             try:
                 await asyncio.wait([ended], timeout=seconds)
             finally:
-                ended.cancel()  # or a late end would call into a loop that has closed
+                ended.cancel()  # or a late exit would call into an event loop that has closed
         return self.status
 
     def kill(self) -> None:
@@ -81,7 +81,10 @@ class Child:
                 os.killpg(self.pid, signal.SIGKILL)
 
     async def stop(self) -> int | None:
-        """One that is stuck inside a driver cannot be killed, so it is waited for briefly, and only once."""
+        """Kills the process, and returns its status, or None if it is stuck in a driver.
+
+        A stuck process cannot be killed, so the wait is brief, and later calls do not wait again.
+        """
         self.kill()
         try:
             return await self.wait(self._killed_at + _DYING_SECONDS - time.monotonic())
@@ -94,9 +97,10 @@ class Child:
 
 
 def _kill_when_writer_closes(reader: int, group: int) -> None:
-    """Signal-driven I/O with SIGKILL for a signal, on a pipe that only we could write to.
+    """Has the kernel send SIGKILL to `group` when the pipe's write end, which only we hold, closes.
 
-    Unlike PR_SET_PDEATHSIG it follows our process, not one thread of it, and needs no help from the child.
+    This is signal-driven I/O with SIGKILL as the signal. Unlike PR_SET_PDEATHSIG it follows our process, not
+    one thread of it, and needs no help from the child.
     """
     fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
     with suppress(ProcessLookupError):

@@ -19,11 +19,11 @@ _PATH = "/usr/sbin:/sbin:/usr/bin:/bin:/usr/local/sbin:/usr/local/bin:/run/curre
 _ENVIRONMENT = {
     "PATH": _PATH,
     "LC_ALL": "C",  # errors are parsed
-    "SYSTEMD_IGNORE_CHROOT": "1",  # from a pod we come by chroot, where systemctl may do nothing and succeed
+    "SYSTEMD_IGNORE_CHROOT": "1",  # a pod uses chroot, in which systemctl may do nothing and exit 0
 }
 _OUTPUT_BYTES = 64 << 10
 
-# Commands whose process could not be killed. Running one again would only add another.
+# Commands whose process could not be killed. Running one again would only add another stuck process.
 _stuck: dict[tuple[str, ...], Child] = {}
 
 
@@ -45,9 +45,9 @@ async def run(
     dies_with_us: bool = False,
     keep_end: bool = False,
 ) -> Completed:
-    """Give `dies_with_us` for a program that only reads. Any other is left to finish if we are killed.
+    """Runs a command. Of a long output it keeps the start, or with `keep_end` the end.
 
-    Of a long output the start is kept, or with `keep_end` its end.
+    Pass `dies_with_us` for a program that only reads. Any other is left to finish if the agent is killed.
     """
     if not root.live:
         raise PermissionError(f"{root.directory} is a snapshot, in which nothing is executed")
@@ -57,7 +57,7 @@ async def run(
         _stuck[tuple(command)] = earlier
         return Completed(None, f"process {earlier.pid} is still stuck", timed_out=True)
     try:
-        # A pipe would stay open for as long as a daemon that the program starts.
+        # Output goes to a file, because a daemon that the program starts would keep a pipe open.
         with _scratch_file() as output:
             child = Child(
                 command,

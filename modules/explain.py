@@ -1,4 +1,4 @@
-"""Why a module did not load, from modprobe's error and the kernel's lines of that attempt."""
+"""Explains why a module did not load, from modprobe's error and the kernel log of that attempt."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _NOT_REGISTERED = re.compile(r"(?i)(error while|cannot|failed to|unable to) regi
 _RULE_FAILED = re.compile(r"(?i)error running install command")
 _EVIDENCE_LINES = 12
 
-# Doctor gives these remedies too, where it sees the cause before any attempt.
+# `accelnode doctor` gives these remedies too, when it finds the cause before any load is attempted.
 SIGN_IT = "Sign the module with a key enrolled through mokutil, or turn off Secure Boot and lockdown."
 REBUILD_WITH_PEER_API = "Rebuild the accelerator's driver now that the RDMA stack has the API."
 
@@ -79,7 +79,7 @@ def never_permitted(module: str, distribution: str | None) -> Verdict | None:
 
 
 def peer_api_missing(module: str, nic_vendors: Sequence[str] = ()) -> Verdict:
-    """A maker's RDMA stack is advised only for its own NICs."""
+    """Returns the verdict for a missing peer-memory API. Advises a vendor's RDMA stack only for its NICs."""
     remedy = _INSTALL_STACK
     if nic_vendors and files_named("rdma_stack.yaml").keys().isdisjoint(nic_vendors):
         remedy = (
@@ -94,7 +94,7 @@ def peer_api_missing(module: str, nic_vendors: Sequence[str] = ()) -> Verdict:
 
 
 def _own_lines(attempt: Attempt) -> list[str]:
-    """Other vendors' modules load at the same time, and the rest of the kernel keeps logging."""
+    """Picks the kernel log lines about this load from those of parallel loads and the rest of the kernel."""
     load = attempt.load
     words = load.module, *load.other_names, *load.needs, *load.log_tags
     names = re.compile(rf"\b({'|'.join(map(re.escape, words))})\b")
@@ -103,7 +103,7 @@ def _own_lines(attempt: Attempt) -> list[str]:
 
 
 def _first_error(output: str) -> str:
-    """What the command of an `install` rule said, if there was one."""
+    """Returns modprobe's output up to its report of a failed `install` rule, whose errno is made up."""
     return "\n".join(takewhile(lambda line: not _RULE_FAILED.search(line), output.splitlines()))
 
 
@@ -197,7 +197,7 @@ def _diagnose_peermem(load: Load, logged: str, *, log_read: bool) -> Verdict:
             f"the RDMA core refused to register {load.module}",
             "Unload the other peer-memory module that holds its name, and disable that module's service.",
         )
-    # A stub's init returns EINVAL and logs nothing.
+    # A module built without the API is a stub, whose init returns EINVAL and logs nothing.
     doubt = "" if log_read else "probably "
     return failed(
         "built-without-peer-api",

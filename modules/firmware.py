@@ -24,7 +24,7 @@ async def check_firmware(host: HostRoot, vendor: VendorFacts) -> dict[str, Firmw
         completed = await run(host, [check.program, *arguments], _DEADLINE, dies_with_us=True)
         if completed.timed_out:
             break  # the next call would hang as well; the other cards keep their last answer
-        # 126 and 127 are chroot's words for a program that cannot be executed.
+        # chroot exits with 126 or 127 if the program cannot be executed.
         started = completed.status not in (None, 126, 127)
         running = bool(re.search(check.ready, completed.output)) if started else None
         answers[str(device.address)] = Firmware(device.function.binding, running)

@@ -22,8 +22,8 @@ LAST_RETRY = 300.0
 class Failure(Section, frozen=True):
     verdict: Verdict
     count: int
-    retry_at: float | None  # None: hopeless
-    circumstances: str  # empty in a snapshot, whose files have other stamps than the host's
+    retry_at: float | None  # None: no retry until the circumstances change
+    circumstances: str  # as in `Load`; empty in a snapshot, whose file stamps differ from the host's
 
 
 class ModuleHistory(Section, frozen=True, omit_defaults=True):
@@ -35,7 +35,7 @@ class ModuleHistory(Section, frozen=True, omit_defaults=True):
     failure: Failure | None = None
 
     def shifted(self, seconds: float) -> ModuleHistory:
-        """`loaded_at` stays, since it is compared with the host's own /proc/uptime."""
+        """Shifts the times, except `loaded_at`, which is compared with the host's own /proc/uptime."""
         failure = self.failure
         if failure and failure.retry_at is not None:
             failure = replace(failure, retry_at=failure.retry_at + seconds)
@@ -53,12 +53,13 @@ History = Mapping[str, ModuleHistory]
 def note_modules(
     history: History, facts: HostFacts, excused: Container[str], now: float, *, on_rdma_core: bool = False
 ) -> History:
-    """Notices what came and went. Removals from `excused` vendors are an installer's and do not count.
+    """Updates the history with the modules that have appeared or disappeared.
 
-    Nor do those of any vendor's RDMA modules, while someone is at work `on_rdma_core`.
+    Removals of an `excused` vendor's modules are an installer's, and do not count towards REMOVAL_LIMIT. Nor
+    do those of any vendor's RDMA modules with `on_rdma_core`, when someone is working on the RDMA core.
     """
     noted = dict(history)
-    # A module that two vendors share is judged by the later, so an excuse counts only if both have it.
+    # Excused vendors go first, so that the removal of a shared module is excused only if both vendors are.
     for vendor in sorted(facts.vendors, key=lambda each: each.name not in excused):
         for module in vendor.all_modules:
             past = history.get(module.name, ModuleHistory())
@@ -92,5 +93,5 @@ def note_attempt(history: History, attempt: Attempt, now: float) -> History:
 
 
 def forgive(history: History, modules: Container[str]) -> History:
-    """A person asked for these modules, which outweighs every reason to hold back."""
+    """Forgets the failures and removals of `modules`, because a person has asked to load them."""
     return {name: past for name, past in history.items() if name not in modules}

@@ -28,8 +28,8 @@ class Load(Struct, frozen=True):
     peermem: bool = False
     peer_api: bool | None = None
     dmabuf: bool = False
-    circumstances: str = ""  # changes when a hopeless failure deserves another try
-    other_names: tuple[str, ...] = ()  # by which the kernel may know it
+    circumstances: str = ""  # a digest of the load's inputs; a HOPELESS failure is retried when it changes
+    other_names: tuple[str, ...] = ()  # other names that the module may have in the kernel
     after_upgrade: bool = False  # the loaded driver is older than the files, and may lack their symbols
     distribution: str | None = None
 
@@ -68,6 +68,6 @@ async def _new_lines(log: KernelLog) -> tuple[str, ...]:
     lines = []
     for record in log.new_records():
         lines.append(record.text)
-        if len(lines) % BLOCK_RECORDS == 0:  # after a flood the kernel's whole buffer is new
+        if len(lines) % BLOCK_RECORDS == 0:  # yield: after a flood, the whole ring buffer is unread
             await asyncio.sleep(0)
     return tuple(lines)

@@ -24,7 +24,7 @@ def repair_node(host: HostRoot, node: DeviceNode, owner: NodeOwner) -> None:
 
 
 def _make_node(path: Path, number: Number, owner: NodeOwner) -> None:
-    # Under another name first, so that nobody opens it before it has its owner and mode.
+    # Create the node under a temporary name, so that nobody opens it before it has its owner and mode.
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     path.parent.mkdir(exist_ok=True)
     draft.unlink(missing_ok=True)

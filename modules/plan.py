@@ -1,4 +1,4 @@
-"""Which modules each vendor needs, in order, and what stands in the way. Pure."""
+"""Plans which modules each vendor needs, in order, and what prevents each load. Does no I/O."""
 
 from __future__ import annotations
 
@@ -28,11 +28,12 @@ class Step(Struct, frozen=True):
     part: Part
     module: str | None  # None where a modalias resolves to nothing
     verdict: Verdict
-    load: Load | None = None  # set when it is due, once the steps before it have succeeded
-    after: str | None = None  # the first of those steps that has yet to be loaded
+    load: Load | None = None  # set if the module is to be loaded, as soon as the earlier steps succeed
+    after: str | None = None  # the first module of those earlier steps that has yet to be loaded
     wake_at: float | None = None
     failure: Failure | None = None  # of the last attempt, if nothing has changed since
-    blocked_by: str | None = None  # in a driver container's way; to be unloaded if this step is waiting
+    # A driver that holds a driver container's cards. The agent unloads it if this step is waiting.
+    blocked_by: str | None = None
 
     @property
     def state(self) -> str:
@@ -52,7 +53,7 @@ def unusable_rule(module: ModuleFacts) -> Verdict | None:
 def plan(
     facts: HostFacts, policy: Policy, history: History, now: float, topology: Topology | None = None
 ) -> list[Step]:
-    """Every module in load order. A step that is due is planned as if it will succeed."""
+    """Returns a step for every module, in load order. Later steps assume that the due loads will succeed."""
     planner = _Planner(facts, policy, history, now, topology or work_out(facts, {}))
     drivers = {vendor.name: list(planner.driver(vendor)) for vendor in facts.vendors}
     steps: list[Step] = []
@@ -102,13 +103,16 @@ class _Planner(Struct, frozen=True):
         return self._due(vendor, "driver", module, earlier, chain)
 
     def _rests_on_another(self, vendor: VendorFacts, module: ModuleFacts) -> Verdict | None:
-        """NIC vendors share the RDMA core. Loading or using it would get in the way of work on either."""
+        """Returns a wait if `module` needs the RDMA core while the agent keeps off another NIC's driver.
+
+        NIC vendors share the core, so loading or using it would interfere with work on the other driver.
+        """
         wanted = {*module.names, *(module.file.needs if module.file else ())}
         for other in (each for each in self.facts.rdma_vendors if each is not vendor):
             if left_alone(other, self.policy) or not (verdict := keeps_off(other, self.policy)):
                 continue
             shared = wanted & other.rdma_core
-            if verdict.state == "skipped":  # an opt-out: whoever loads that driver is to choose the core
+            if verdict.state == "skipped":  # opted out: wait only for that driver's owner to load the core
                 shared -= {*(self.facts.kernel.modules or ())}
             if shared:
                 message = f"{other.name} uses {min(shared)} too: {verdict.message}"
@@ -116,7 +120,10 @@ class _Planner(Struct, frozen=True):
         return None
 
     def _blocked(self, vendor: VendorFacts, module: ModuleFacts | None) -> Step | None:
-        """A driver image does not unload the driver that holds its cards, such as nouveau."""
+        """Returns a step if another driver, such as nouveau, holds cards that a driver container needs.
+
+        A driver image does not unload such a driver itself.
+        """
         pending = vendor.name in self.policy.containerised and (vendor.root is None or vendor.root.unready)
         holders = [card.function.driver or "" for card in vendor.cards] if pending else []
         holder = next((each for each in holders if matches(each, vendor.profile.driver.conflicts)), None)
@@ -130,7 +137,10 @@ class _Planner(Struct, frozen=True):
         return replace(step, verdict=replace(verdict, state="waiting", message=message))
 
     def _may_unload(self, driver: str, vendor: VendorFacts) -> bool:
-        """Whoever configures a driver image asks for it to go, but not from a card that they excluded."""
+        """Whether the agent may unload the conflicting `driver`, which has to be idle.
+
+        Configuring a driver image counts as asking for that, unless `driver` also serves an excluded card.
+        """
         module = (self.facts.kernel.modules or {}).get(driver)
         idle = module is not None and module.live and module.references == 0
         wanted = any(device.excluded and device.function.driver == driver for device in vendor.devices)
@@ -162,7 +172,7 @@ class _Planner(Struct, frozen=True):
 
     def _peermem_step(self, vendor: VendorFacts, drivers: Mapping[str, list[Step]]) -> Step:
         module = _choose(_peer_candidates(vendor)) or vendor.peer_modules[0]
-        # One NIC vendor's trouble does not cost the other's NICs their peer memory.
+        # Wait only for NIC drivers that can load, so that one vendor's failure does not block the others.
         every = [each for each in self.facts.rdma_vendors if uses_peer_api(each)] or self.facts.rdma_vendors
         rdma = [each for each in every if each.loaded or _is_coming(drivers[each.name])] or every
         beneath = [*(step for other in rdma for step in drivers[other.name]), *drivers[vendor.name]]
@@ -182,7 +192,7 @@ class _Planner(Struct, frozen=True):
         return self._due(vendor, "peermem", module, earlier, chain)
 
     def _keeps_peermem_off(self, beneath: VendorFacts) -> Verdict | None:
-        # A driver that others load is as good as ours, but modprobe would load a missing one as a dependency.
+        # An opted-out driver is no obstacle once loaded. Until then, modprobe would load it as a dependency.
         return self._is_worked_on(beneath) if beneath.loaded else keeps_off(beneath, self.policy)
 
     def _is_worked_on(self, vendor: VendorFacts) -> Verdict | None:
@@ -228,7 +238,7 @@ class _Planner(Struct, frozen=True):
     def _due(
         self, vendor: VendorFacts, part: Part, module: ModuleFacts, earlier: list[Step], chain: Sequence[str]
     ) -> Step:
-        """Nothing before `module` is in the way; the module's own files and past may be."""
+        """Plans a module that no earlier step blocks. Its own files or history may still prevent the load."""
         name = module.name
         step = Step(vendor.name, part, name, waiting("loading", f"{name} is about to be loaded"))
         if obstacle := self._obstacle(vendor, part, module):
@@ -243,7 +253,7 @@ class _Planner(Struct, frozen=True):
         load = self._load(vendor, part, module)
         failure = self.history.get(name, ModuleHistory()).failure
         if failure and failure.circumstances in ("", load.circumstances):
-            # It stays failed through a retry, so that outputs do not flicker.
+            # The verdict stays failed during a retry, so that labels and metrics do not flap.
             step = replace(step, verdict=failure.verdict, failure=failure)
             if failure.retry_at is None or self.now < failure.retry_at:
                 return replace(step, wake_at=failure.retry_at)
@@ -270,7 +280,7 @@ class _Planner(Struct, frozen=True):
 
     def _forbidden(self, vendor: VendorFacts, module: ModuleFacts) -> Verdict | None:
         name, rules = module.name, self.facts.modprobe
-        # Debian's nvidia_uvm depends on the file nvidia_current, which the step before it answers for.
+        # Debian's nvidia_uvm depends on nvidia_current, the file of nvidia, which an earlier step checks.
         renamed = (other for each in vendor.modules for other in each.other_names)
         present = {*(self.facts.kernel.modules or ()), *renamed} - {name}
         for needed in (name, *(module.file.needs if module.file else ())):
@@ -336,7 +346,7 @@ class _Planner(Struct, frozen=True):
 
 
 def _loader(vendor: VendorFacts) -> str | None:
-    """Who loads a driver that the module tree lacks."""
+    """Returns the name of the program that loads this driver when the module tree lacks it."""
     return vendor.profile.driver.loaded_by or (vendor.root.root.installer if vendor.root else None)
 
 
@@ -345,7 +355,7 @@ def _left_to(loader: str, message: str) -> Verdict:
 
 
 def _choose(candidates: Sequence[ModuleFacts]) -> ModuleFacts | None:
-    """The one in the kernel, else the first installed, else the first. Never two."""
+    """Picks one of several alternative modules: the one in the kernel, the first installed, or the first."""
     return min(candidates, key=lambda m: (not (m.loaded or m.changing), not m.installed), default=None)
 
 
@@ -359,7 +369,7 @@ def _peer_candidates(vendor: VendorFacts) -> list[ModuleFacts]:
         (m, peer) for m, peer in pairs if m.loaded or not peer.below_driver or major < peer.below_driver
     ]
     if not any(module.installed for module, _ in fitting):
-        fitting.sort(key=lambda pair: not pair[1].below_driver)  # name the one that this driver would have
+        fitting.sort(key=lambda pair: not pair[1].below_driver)  # report the module that suits this driver
     return [module for module, _ in fitting]
 
 

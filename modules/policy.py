@@ -1,4 +1,4 @@
-"""What people and installers have asked of a vendor's driver, and when that keeps the agent off it. Pure."""
+"""What people and installers have asked for a vendor's driver, and when the agent must not touch it."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ class Policy(Struct, frozen=True):
     parameters: Mapping[str, tuple[str, ...]] = {}
     node_labels: Mapping[str, str] = {}
     settle_seconds: float = 0.0
-    opt_outs: Mapping[tuple[str, Operand], str] = {}  # -> the label that says so
+    opt_outs: Mapping[tuple[str, Operand], str] = {}  # (vendor, operand) -> the label that opts out
     holds: Mapping[str, str] = {}  # vendor -> why
-    containerised: frozenset[str] = frozenset()  # vendors whose driver a container is to bring
+    containerised: frozenset[str] = frozenset()  # vendors whose driver comes from a driver container
 
 
 def paused(vendor: VendorFacts, policy: Policy) -> Verdict | None:
-    """An installer has said, by a file or a Node label, that it is replacing the driver."""
+    """Returns a wait if an installer has said, by a file or a Node label, that it is replacing the driver."""
     labels = pausing_labels(vendor.profile.driver, policy.node_labels, loaded=vendor.loaded)
     for sentence in (vendor.paused, *labels.values()):
         if sentence:
@@ -64,13 +64,17 @@ def held(vendor: VendorFacts, policy: Policy) -> Verdict | None:
 
 
 def keeps_off(vendor: VendorFacts, policy: Policy) -> Verdict | None:
-    """Someone else is at work on the driver: its removal is no news, and loading it would interfere."""
+    """Returns a verdict if an installer, a hold or an opt-out puts someone else in charge of the driver.
+
+    The agent then does not load the driver, and does not count its removal.
+    """
     return (
         installer_at_work(vendor, policy) or held(vendor, policy) or opted_out(vendor.name, "driver", policy)
     )
 
 
 def left_alone(vendor: VendorFacts, policy: Policy) -> Verdict | None:
+    """Returns why the agent does not manage this vendor at all, or None if it does."""
     if vendor.name in policy.disabled:
         return skipped("disabled", f"vendors.{vendor.name}.enabled is false")
     if verdict := opted_out(vendor.name, "all", policy):

@@ -1,8 +1,8 @@
-"""Every reason that a verdict can have. Each is released, and docs/troubleshooting.md explains it."""
+"""Every reason that a verdict can have. They are public API, and docs/troubleshooting.md explains each."""
 
 from typing import Literal, cast
 
-# By the worst state that each occurs in.
+# Grouped by the worst state that each reason occurs in.
 # fmt: off
 Reason = Literal[
     # failed
@@ -39,5 +39,5 @@ Reason = Literal[
 
 
 def as_reason(code: str) -> Reason:
-    """For a code that no branch depends on: a finding's, a condition's, or one that names a driver."""
+    """Casts a code that nothing branches on: a finding's, a condition's, or one that names a driver."""
     return cast(Reason, code)

@@ -22,7 +22,7 @@ _host: HostRoot | None = None
 
 
 def allow_moves(host: HostRoot) -> None:
-    """From now on, for this whole process. Where the host's root is our own, systemd needs no help."""
+    """Enables `move_out` for this whole process, if it runs in a container. A systemd service needs none."""
     global _host
     _host = host if host.live and host.directory != "/" else None
     kernel_files.on_stuck = move_out

@@ -11,7 +11,7 @@ _DEADLINE = 30.0
 
 
 def runs_systemd(host: HostRoot) -> bool:
-    """The test of sd_booted(3)."""
+    """Whether the host was booted with systemd, tested as sd_booted(3) does."""
     return host.live and host.exists("/run/systemd/system")
 
 
@@ -20,7 +20,7 @@ async def systemctl(host: HostRoot, *arguments: str, deadline: float = _DEADLINE
 
 
 async def unit_state(host: HostRoot, unit: str) -> dict[str, str]:
-    """Raises OSError. A unit that does not exist has the LoadState `not-found`."""
+    """Returns a unit's state and exit status; LoadState is `not-found` for a missing unit. Raises OSError."""
     done = await systemctl(host, "show", "--property=LoadState,SubState,ExecMainCode,ExecMainStatus", unit)
     state = parse_fields(done.output, "=")
     if "LoadState" not in state:
@@ -29,7 +29,7 @@ async def unit_state(host: HostRoot, unit: str) -> dict[str, str]:
 
 
 async def start_transient(host: HostRoot, unit: str, options: Sequence[str], program: Sequence[str]) -> None:
-    """The unit stays after its command has ended, until it is stopped. Raises OSError."""
+    """Runs `program` as a transient unit, which remains after exit until it is stopped. Raises OSError."""
     arguments = (each.replace("$", "$$") for each in program)  # systemd would expand variables
     starter = "systemd-run", "--quiet", f"--unit={unit}", "--remain-after-exit", *options, "--"
     if (done := await command.run(host, [*starter, *arguments], _DEADLINE)).status != 0:

@@ -12,7 +12,10 @@ from probes.root import HostRoot
 
 
 def removal_order(vendor: VendorFacts, kernel: Kernel, vendors: Iterable[VendorFacts] = ()) -> list[str]:
-    """The driver's loaded modules and all that use them, users first. Not what other `vendors` rest on."""
+    """Returns the driver's loaded modules and the modules that use them, users first.
+
+    Modules that the other `vendors` need are left out.
+    """
     loaded, kept = kernel.modules or {}, in_use_by_others(vendor, kernel, vendors)
     pending = [name for module in vendor.all_modules for name in module.names]
     if vendor.profile.provides_rdma:  # OFED replaces the RDMA core too
@@ -26,10 +29,10 @@ def removal_order(vendor: VendorFacts, kernel: Kernel, vendors: Iterable[VendorF
 
 
 def in_use_by_others(vendor: VendorFacts, kernel: Kernel, vendors: Iterable[VendorFacts]) -> set[str]:
-    """What stays through a reload of a NIC vendor: the other drivers that are up, with all that they need."""
+    """Returns the modules that a NIC vendor's reload must keep: other working drivers and all they need."""
     loaded = kernel.modules or {}
     others = [each for each in vendors if vendor.profile.provides_rdma and each.name != vendor.name]
-    # Of one that is not up, such as with a blacklisted module, only the shared modules are loaded.
+    # Skip a vendor with no RDMA device, as when its module is blacklisted: it has only shared modules loaded.
     working = (each for each in others if any(card.rdma_devices for card in each.cards))
     own = (module for each in working for module in (*each.modules, *each.optional_modules))
     kept = {name for module in own for name in module.names if name in loaded}

@@ -1,4 +1,4 @@
-"""A loaded module is not a usable card: check each one's driver, nodes and firmware. Pure."""
+"""Checks each card's driver binding, nodes and firmware from the facts: a loaded module is not enough."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ FABRIC_DEADLINE = 300.0
 
 
 class Firmware(Section, frozen=True):
-    """The vendor tool's last word on one card."""
+    """The last answer of the vendor's tool about one card's firmware."""
 
     binding: int | None  # None in a snapshot
     running: bool | None  # None: the tool cannot be run
 
 
 def verify_device(vendor: VendorFacts, device: Device, firmware: Mapping[str, Firmware] | None) -> Verdict:
-    """`firmware` is None where the vendor's tool cannot be run."""
+    """Returns whether the device is usable, and why not. `firmware` is None if no vendor tool can be run."""
     if device.reserved:
         return skipped("passthrough", f"{device.address} is reserved for a virtual machine")
     if device.excluded:
@@ -144,7 +144,10 @@ def _firmware(vendor: VendorFacts, device: Device, firmware: Mapping[str, Firmwa
 
 
 def verify_library(vendor: VendorFacts) -> Verdict | None:
-    """Running jobs keep the library that they have mapped, but no new one could start."""
+    """Fails if the library's version differs from the loaded driver's.
+
+    Running jobs keep the library that they have mapped, but no new job could start.
+    """
     loaded, library = vendor.driver.version, vendor.library_version
     if not loaded or not library or loaded == library:
         return None
@@ -163,7 +166,11 @@ def how_to_reload(vendor: VendorFacts) -> str:
 def verify_fabric(
     vendor: VendorFacts, kernel: Kernel, history: History, pending: Sequence[str]
 ) -> Verdict | None:
-    """`pending` cards have not joined. None without switches, where the service refuses to start."""
+    """Checks that the fabric service runs and that no card is `pending`, which means yet to join.
+
+    Returns None if there is nothing to check, as on a host without switches, where the service refuses to
+    start.
+    """
     service = vendor.profile.driver.fabric
     if service is None or not vendor.cards:
         return None
@@ -191,6 +198,7 @@ def verify_fabric(
 
 
 def _in_time(late: Verdict, vendor: VendorFacts, kernel: Kernel, history: History) -> Verdict:
+    """Returns `late`, softened to a wait for FABRIC_DEADLINE seconds after boot or the driver's load."""
     loads = (history[m.name].loaded_at or 0.0 for m in vendor.modules if m.name in history)
     if kernel.uptime is not None and kernel.uptime < max(loads, default=0.0) + FABRIC_DEADLINE:
         return waiting("fabric-starting", f"{late.message} yet", late.remedy)

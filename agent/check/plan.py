@@ -1,4 +1,4 @@
-"""What to test, through which library, and what to leave alone and why."""
+"""Plans which cards and RDMA ports to test, through which library, and which to skip and why."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ class PortPlan(Struct, frozen=True):
     library: str
     device: str
     number: int
-    kind: tuple[object, ...]  # its peers have the same
+    kind: tuple[object, ...]  # rates are compared among ports of the same kind
     cpus: tuple[int, ...] = ()
-    address: str | None = None  # of its NIC
+    address: str | None = None  # the NIC's PCI address
 
 
 class PathPlan(Struct, frozen=True):
@@ -41,7 +41,7 @@ class PathPlan(Struct, frozen=True):
     port: PortPlan
     routes: tuple[str, ...]
     kind: tuple[object, ...]
-    promised: str | None = None  # the route that the labels promise through this port
+    promised: str | None = None  # the GPUDirect route that the node's labels advertise for this port
 
 
 class CardPlan(Struct, frozen=True):
@@ -53,23 +53,23 @@ class CardPlan(Struct, frozen=True):
     uuid: str | None = None
     cpus: tuple[int, ...] = ()
     path: PathPlan | None = None
-    nearness: Mapping[str, int] = {}  # to the vendor's other cards
+    nearness: Mapping[str, int] = {}  # by address, the affinity score to each other card of the vendor
     expected: ExpectedCards | None = None
 
 
 class Plan(Struct, frozen=True):
-    root: str  # of the host
+    root: str  # the host root's directory
     cards: tuple[CardPlan, ...]
     untried: tuple[Check, ...] = ()
 
     @property
     def ports(self) -> dict[str, PortPlan]:
-        """Those that are to carry data, by RDMA device."""
+        """The ports that a GPUDirect transfer test will use, by RDMA device."""
         return {c.path.port.device: c.path.port for c in self.cards if c.path and c.path.routes}
 
     @property
     def addresses(self) -> set[str]:
-        """Of every card that is to be opened, NICs too."""
+        """The PCI addresses of the accelerators and NICs that the tests will open."""
         nics = (port.address for port in self.ports.values() if port.address)
         return {*(card.address for card in self.cards), *nics}
 
@@ -89,12 +89,12 @@ class Planner(Struct):
     state: NodeState
     config: Config
     expect: Expect
-    reasons: Mapping[str, str]  # by address, why a card is not to be opened
-    rdma_device: str | None = None  # for every accelerator, instead of its own
+    reasons: Mapping[str, str]  # by address, why a card must not be opened
+    rdma_device: str | None = None  # test every accelerator with this device, not with its paired NIC
     _untried: list[Check] = []
 
     def plan(self, chosen: Collection[str]) -> Plan:
-        """For the accelerators at these addresses."""
+        """Plans the tests of the accelerators at the `chosen` PCI addresses."""
         self._untried = []
         places = [each for each in self.state.diagnosis.topology.accelerators if _address(each) in chosen]
         cards = [

@@ -1,4 +1,4 @@
-"""Judges rates against `expect`, and against those of each card's equals on the node. Pure."""
+"""Judges measured rates against `expect`, and against the node's other cards of the same kind."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from agent.decide.acceptance import results
 from agent.decide.acceptance.inventory import FLOORS
 from agent.persistence.memory import Check
 
-SHARE_OF_PEERS = 0.7  # a link of half the lanes, or of one generation less, gives half
+SHARE_OF_PEERS = 0.7  # catches a PCIe link of half the lanes or one generation less, which halves the rate
 _REMEDY = "Look for a narrow or slow PCIe link in `accelnode topo`, for throttling, and for other load."
 _PEER_REMEDY = "Look for links between the cards that are down, and for ACS, in `accelnode doctor`."
 
@@ -20,7 +20,7 @@ _PEER_REMEDY = "Look for links between the cards that are down, and for ACS, in 
 class Measurement(Struct):
     name: str
     subject: str
-    kind: tuple[object, ...]  # its peers have the same
+    kind: tuple[object, ...]  # measurements of the same name and kind are compared with each other
     rates: dict[str, float]  # bytes a second, by direction
     expected: ExpectedCards | None = None
     about: str = ""
@@ -51,7 +51,7 @@ def judge(own: Measurement, every: Sequence[Measurement]) -> Check:
 
 
 def _floors(own: Measurement, every: Sequence[Measurement]) -> Iterator[tuple[str, float, str]]:
-    """Each with its direction, and where it comes from."""
+    """Yields each minimum that `own` must reach, as (direction, rate, where the minimum comes from)."""
     key, scale = FLOORS.get(own.name, ("", 1.0))
     stated = getattr(own.expected, key, None)
     peers = [each for each in every if each is not own and (each.name, each.kind) == (own.name, own.kind)]
@@ -64,7 +64,7 @@ def _floors(own: Measurement, every: Sequence[Measurement]) -> Iterator[tuple[st
 
 
 def _show(measurement: Measurement, rate: float) -> str:
-    """As each is usually given: a copy in bytes, and a network in bits."""
+    """Formats a rate in its customary unit: GB/s for a copy, and Gb/s for RDMA."""
     is_copy = measurement.name in (results.COPY_RATE, results.PEER_RATE)
     value = rate / 1e9 * (1 if is_copy else 8)
     return f"{value:.{1 if value >= 10 else 2}f} {'GB/s' if is_copy else 'Gb/s'}"

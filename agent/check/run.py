@@ -1,4 +1,7 @@
-"""Runs a plan. Data is compared on all cards at once; rates are taken one at a time, as cards share links."""
+"""Runs the tests of a plan.
+
+Data integrity is tested on all cards at once. Rates are measured one at a time, because cards share links.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from agent.decide.acceptance import results
 from agent.persistence.memory import Check
 from probes.exercise import CARD_BYTES, RDMA_BYTES
 
-_TRIES = 3  # of a rate that is too low, in case other work disturbed it
+_TRIES = 3  # a low rate is measured again, in case other load disturbed it
 _AGAIN = "Then run `accelnode check` again."
 _RESET = f"Read dmesg. Reset the card or reboot, and replace it if that does not help. {_AGAIN}"
 _ACS = "ACS or an IOMMU that translates is the usual cause"
@@ -50,11 +53,11 @@ _TESTS = {
 
 
 class _Rate(NamedTuple):
-    """One that is to be measured."""
+    """A rate that has yet to be measured, and the worker request that measures it."""
 
     worker: Worker
     request: tuple[object, ...]
-    test: str  # that has passed
+    test: str  # the integrity test that passed first; its remedy applies if the measurement fails
     measurement: Measurement
 
 
@@ -86,7 +89,7 @@ class Run:
 
     @asynccontextmanager
     async def _stage(self) -> AsyncIterator[None]:
-        """Its workers end together, since a driver takes seconds over each context."""
+        """Closes a stage's workers in parallel at its end, as a driver takes seconds to free each context."""
         try:
             yield
         finally:
@@ -98,7 +101,10 @@ class Run:
         return worker
 
     def _note(self, name: str, subject: str, answer: Answer, test: str = "", about: str = "") -> bool:
-        """`test` is the one whose expectation and remedy apply, if that is not `name`."""
+        """Records `answer` as a check, and returns whether it passed.
+
+        The expectation and the remedy are those of `test`, which defaults to `name`.
+        """
         expected, remedy = _TESTS[test or name]
         if answer.passed:
             check = Check(name, subject, "pass", expected, expected, about)
@@ -115,7 +121,7 @@ class Run:
         self._progress(f"{check.subject}: {check.name}: {check.result}")
 
     async def _control(self, port: PortPlan) -> _Rate | None:
-        """Between host buffers, so that a dead port is not blamed on GPUDirect."""
+        """Tests the port with host memory only, so that a dead port is not blamed on GPUDirect."""
         worker = self._start(None)
         answer = await worker.ask(("settle", self._plan.root, port.cpus), _open(port), ("control",))
         if not self._note(results.CONTROL, port.device, answer, about=f"port {port.number}, to itself"):
@@ -124,18 +130,21 @@ class Run:
         return _Rate(worker, ("control_rates",), results.CONTROL, measurement)
 
     async def _card(self, card: CardPlan, live: set[str]) -> tuple[Worker, Answer] | None:
-        """If its memory is sound: its worker, and whether that has the port open."""
+        """Tests a card's context and memory. Returns None if either test does not pass.
+
+        Otherwise returns the card's worker, and the result of opening the RDMA port in that worker.
+        """
         path, worker, settle = card.path, self._start(card.api), ("settle", self._plan.root, card.cpus)
         answer, port = await worker.ask(settle), Answer("skipped", "the control has not passed on its port")
         if answer.passed and path and path.port.device in live:
             if not (port := await worker.ask(_open(path.port))).passed:
                 port = Answer("unknown", f"its port could not be opened again: {port.message}")
-            if worker.has_failed:  # which is not the card's doing
+            if worker.has_failed:  # the port hung or crashed the worker, so give the card a new one
                 answer = await (worker := self._start(card.api)).ask(settle)
         if answer.passed:
             answer = await worker.ask(_load([card]), ("open_card", card.address))
         else:
-            answer = replace(answer, result="unknown")  # it has not got as far as the card
+            answer = replace(answer, result="unknown")  # the worker failed before it opened the card
         if self._note(results.CONTEXT, card.address, answer, about=card.library.path) and self._note(
             results.MEMORY, card.address, await worker.ask(("memory",))
         ):
@@ -150,7 +159,7 @@ class Run:
         for route in path.routes:
             name = results.TRANSFERS[route]
             answer = await worker.ask(("transfer", route)) if port.passed else port
-            # A route that nobody claims may be unsupported. One that the labels promise may not.
+            # An unsupported route is only skipped, unless the node's labels advertise it.
             if (
                 answer.result == "skipped"
                 and port.passed
@@ -164,18 +173,18 @@ class Run:
         return found
 
     async def _peers(self, cards: Sequence[CardPlan]) -> list[_Rate]:
-        """In a ring, so that each card sends once and receives once."""
+        """Tests copies between cards in a ring, so that each card sends once and receives once."""
         if len(cards) < 2:
             return []
         worker, found = self._start(cards[0].api), list[_Rate]()
         contexts = (("open_card", card.address) for card in cards)
         opened = await worker.ask(("settle", self._plan.root, ()), _load(cards), *contexts)
-        # Each has just had a context alone, so a failure to have them together names no card.
+        # Each card has just opened alone, so a failure to open them together cannot be blamed on one card.
         obstacle = None if opened.passed else Answer("unknown", opened.message)
         for card, peer in zip(cards, (*cards[1:], cards[0]), strict=True):
             ends, about = (card.address, peer.address), f"to {peer.address}"
             answer = obstacle or await worker.ask(("peer", *ends))
-            if answer.result == "fail":  # a library keeps such an error, and gives it for every later call
+            if answer.result == "fail":  # the error is sticky: the library returns it for every later call
                 obstacle, found = Answer("unknown", "an earlier copy between cards has failed"), []
             if self._note(results.PEER_COPY, card.address, answer, about=about):
                 kind = (*card.kind, *peer.kind, card.nearness.get(peer.address))

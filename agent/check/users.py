@@ -1,4 +1,4 @@
-"""The processes that are using a card, and so keep it from being tested."""
+"""Finds the processes that are using a card, which keeps it from being tested."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from probes.root import HostRoot
 
 
 def cards_in_use(host: HostRoot, facts: HostFacts, run_dir: Path) -> dict[str, str]:
-    """By address, who uses it. The vendor's own daemons, the agent and this command do not count."""
+    """Names a user of each busy card, by address. Ignores vendor daemons, the agent and this command."""
     cards = [(vendor, card) for vendor in facts.vendors for card in vendor.cards]
     users = find_users_by_node(host, [node for _, card in cards for node in card.nodes])
     ours = {os.getpid()}
@@ -28,7 +28,10 @@ def cards_in_use(host: HostRoot, facts: HostFacts, run_dir: Path) -> dict[str, s
 
 
 def _running_agent(host: HostRoot, pid: int) -> int:
-    """The lock's file outlives an agent, whose number another process may have now."""
+    """Returns `pid` if it has the agent's lock file open, and otherwise our own PID.
+
+    The lock file outlives the agent, so the PID in it may belong to another process by now.
+    """
     links = (host.link(f"/proc/{pid}/fd/{name}") or "" for name in host.names(f"/proc/{pid}/fd") or ())
     return pid if any(link.endswith(f"/{LOCK}") for link in links) else os.getpid()
 

@@ -1,4 +1,4 @@
-"""The command's side of a worker that tests one card, one port, or the ways between a vendor's cards."""
+"""Talks to a worker process that tests one card, one port, or the copies between a vendor's cards."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from modules.channel import describe_end, start_worker
 from probes.text import safe_name
 
 _DYING_SECONDS = 1.0
-_ENDING_SECONDS = 5.0  # for the driver to take a context down
+_ENDING_SECONDS = 5.0  # time for the driver to destroy a context
 
 
 class Answer(Struct, frozen=True):
@@ -29,18 +29,24 @@ class Answer(Struct, frozen=True):
 
 
 class Worker:
-    """After a hang or a crash it tests nothing more. It dies with the command, even after `kill -9`."""
+    """A worker process, which dies with the command even after `kill -9`.
+
+    After a hang or a crash, every later request is answered as skipped.
+    """
 
     def __init__(self, api: str | None, deadline: float) -> None:
         self.has_failed = False
         self._owes_answer = False
         self._deadline = deadline
-        # A shell in a Slurm job has these, and they would hide cards.
+        # A Slurm job sets CUDA_VISIBLE_DEVICES and the like, which would hide cards.
         env = {key: value for key, value in os.environ.items() if "VISIBLE_DEVICES" not in key}
         self._child, self._channel = start_worker("probes.exercise.worker", *filter(None, [api]), env=env)
 
     async def ask(self, *requests: tuple[object, ...]) -> Answer:
-        """Each is a method of `Bench` and its arguments. The first that does not pass gives the answer."""
+        """Sends the requests in order, and returns the first answer that does not pass, or else the last.
+
+        A request is the name of a `Bench` method, followed by its arguments.
+        """
         answer = Answer("skipped", "an earlier test has hung or crashed")
         for request in () if self.has_failed else requests:
             if not (answer := await self._ask(request)).passed:

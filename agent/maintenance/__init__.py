@@ -1,1 +1,1 @@
-"""What a person asks for and the loop never does by itself: reloading a driver, and leaving."""
+"""Work that happens only on request: driver reloads and installs, MIG layout changes, and cleanup."""

@@ -1,4 +1,4 @@
-"""What a reload would do, and what stands in its way. Nothing here changes anything."""
+"""Works out what a driver reload would do and what prevents it, without changing anything."""
 
 from __future__ import annotations
 
@@ -39,16 +39,16 @@ class Plan(Section, frozen=True):
     loaded_version: str | None = None
     new_version: str | None = None
     pods: tuple[str, ...] = ()
-    services: tuple[str, ...] = ()  # of these, the ones that run
+    services: tuple[str, ...] = ()  # those of them that are running get stopped and restarted
     modules: tuple[str, ...] = ()
-    install: tuple[str, ...] = ()  # the command, which makes the new version unknown
+    install: tuple[str, ...] = ()  # the install command; with one, the new version is not known in advance
 
 
 class Users(Struct, frozen=True):
     """Who is using a vendor's devices now."""
 
     pods: Sequence[Pod]
-    strangers: Sequence[Process]  # that neither an eviction nor stopping a service would end
+    strangers: Sequence[Process]  # processes that neither an eviction nor stopping a service would end
 
 
 class Subject(Struct, frozen=True):
@@ -66,7 +66,7 @@ class Subject(Struct, frozen=True):
         return self.vendor.name in self.state.policy.containerised
 
     def install(self, options: ReloadOptions, token: str = "") -> Install | None:
-        """A driver container brings its own files."""
+        """Returns the reload's install command, if any. A driver container brings its own files instead."""
         command = self.config.vendor(self.vendor.name).install_command
         if not (command and options.install) or self.containerised:
             return None
@@ -74,22 +74,22 @@ class Subject(Struct, frozen=True):
         return Install(self.host, command, seconds, self.vendor.name, token)
 
     def users(self) -> Users:
-        """Blocks. Raises ApiError."""
+        """Finds the pods and processes that use the devices. Does blocking I/O, and raises ApiError."""
         pods = list_pods(self.api, self.node) if self.api else []
         return sort_users(self, pods, find_users(self.host, self.vendor.nodes))
 
     def assess(self, options: ReloadOptions) -> Plan:
-        """Blocks."""
+        """Returns the plan of a reload, with every objection to it. Does blocking I/O."""
         vendor = self.vendor
         files = {
             module.name: read_module_file(self.host.nested(module.file.root), module.file.path)
             for module in (*vendor.modules, *vendor.peer_modules)
             if module.file and not self.containerised
         }
-        objections, install = list(_standing(self)), self.install(options)
-        # A driver that works must be able to come back if the install fails. Any other can only gain by it.
+        objections, install = list(_policy_objections(self)), self.install(options)
+        # A loaded driver must be able to load again if the install fails. An unloaded one risks nothing.
         if not install or vendor.loaded:
-            objections += _unloadable(self, files)
+            objections += _load_objections(self, files)
         objections += _shared_core(self, installs=bool(install))
         if install and self.host.live and not install.is_there:
             objections.append(f"this host has no {install.command[0]}, which installCommand names")
@@ -116,12 +116,16 @@ class Subject(Struct, frozen=True):
     def _essential_interfaces(self) -> dict[str, str]:
         if self.api is None:
             return essential_interfaces(self.host, None, ())
-        # In a pod the server's address is a Service's, whose route says nothing of the real one.
+        # In a pod the API server's address is a Service IP, whose route does not show the real interface.
+        # So the interfaces with the Node's own addresses count too.
         return essential_interfaces(self.host, self.api.server(), Node.fetch(self.api, self.node).addresses)
 
 
 def sort_users(subject: Subject, pods: Sequence[Pod], processes: Sequence[Process]) -> Users:
-    """A pod uses the devices if it was given one, or if it has one open, as a privileged pod can."""
+    """Picks out the pods that use the devices, and the processes that a reload cannot end.
+
+    A pod uses the devices if it was allocated one, or if it has one open, as a privileged pod can.
+    """
     vendor, resource = subject.vendor, resource_of(subject.vendor.profile, subject.config)
     names = (*subject.verdicts.resources, *(resource.aliases if resource else ()))
     if vendor.profile.provides_rdma:
@@ -153,7 +157,7 @@ def sort_users(subject: Subject, pods: Sequence[Pod], processes: Sequence[Proces
 
 
 def countermanded(subject: Subject) -> str | None:
-    """What a person has asked that would keep the driver from being loaded again."""
+    """Returns why the agent may not load the driver again, such as a hold or an opt-out, or None."""
     vendor, policy = subject.vendor, subject.state.policy
     if verdict := left_alone(vendor, policy) or opted_out(vendor.name, "driver", policy):
         return verdict.message
@@ -163,7 +167,7 @@ def countermanded(subject: Subject) -> str | None:
     return None
 
 
-def _standing(subject: Subject) -> Iterator[str]:
+def _policy_objections(subject: Subject) -> Iterator[str]:
     if reason := countermanded(subject):
         yield reason
     if why := subject.vendor.profile.driver.never_reload:
@@ -173,7 +177,10 @@ def _standing(subject: Subject) -> Iterator[str]:
 
 
 def _shared_core(subject: Subject, *, installs: bool) -> Iterator[str]:
-    """New NIC modules do not load on an old RDMA core, and another vendor's driver keeps that in."""
+    """Objects if the RDMA core would have to be replaced while another vendor's driver is using it.
+
+    New NIC modules do not load against an old RDMA core.
+    """
     vendor, facts = subject.vendor, subject.state.facts
     shared = vendor.rdma_core & in_use_by_others(vendor, facts.kernel, facts.vendors)
     outdated = [module.name for module in vendor.modules if module.name in shared and module.outdated]
@@ -190,8 +197,8 @@ def _shared_core(subject: Subject, *, installs: bool) -> Iterator[str]:
         )
 
 
-def _unloadable(subject: Subject, files: Mapping[str, OnDisk]) -> Iterator[str]:
-    """What would be unloaded and could not be loaded again. A driver container brings its own modules."""
+def _load_objections(subject: Subject, files: Mapping[str, OnDisk]) -> Iterator[str]:
+    """Yields why a module could not be loaded again after the unload. A driver container brings its own."""
     vendor, facts = subject.vendor, subject.state.facts
     release, present = facts.kernel.release, facts.kernel.modules or {}
     for link in () if subject.containerised else (*vendor.chain, vendor.peer_modules):
@@ -219,6 +226,7 @@ def _unloadable(subject: Subject, files: Mapping[str, OnDisk]) -> Iterator[str]:
 
 
 def cut_off(vendor: VendorFacts, carrying: Mapping[str, str]) -> list[str]:
+    """Returns an objection for each essential interface, in `carrying`, that the unload would take down."""
     return [
         f"{name} ({device.address}) carries {carrying[name]}; upgrade this driver by a reboot"
         for device in vendor.devices
@@ -230,7 +238,10 @@ def cut_off(vendor: VendorFacts, carrying: Mapping[str, str]) -> list[str]:
 def irremovable(
     subject: Subject, users: Users, options: ReloadOptions, cards: Container[str] | None = None
 ) -> Iterator[str]:
-    """With `cards`, only those are taken away, and no wait flag rises."""
+    """Yields an objection for each pod or process that cannot be moved off the devices.
+
+    `cards` limits this to some cards, for a change of MIG layout, which raises no wait flag.
+    """
     devices = [
         each for each in subject.verdicts.devices if cards is None or str(each.device.address) in cards
     ]
@@ -242,7 +253,7 @@ def irremovable(
     flags = wait_flags(subject.state.facts, subject.vendor, subject.config) if cards is None else ()
     for pod in (pod for pod in users.pods if not pod.terminating):
         if pod.controller == "DaemonSet" and any(pod.node_selector.get(key) == "false" for key in flags):
-            continue  # its controller deletes it when the flag goes up
+            continue  # the DaemonSet controller deletes this pod when the wait flag turns true
         if pod.pinned:
             kind = "static pod" if pod.controller == "Node" else "DaemonSet's pod"
             yield f"the {kind} {pod} uses a device, and eviction would not keep it away"
@@ -251,6 +262,7 @@ def irremovable(
 
 
 def would_lose(pod: Pod, options: ReloadOptions) -> str | None:
+    """Returns what an eviction would lose, as `kubectl drain` judges it, unless `options` allow that."""
     if pod.controller is None and not options.force:
         return f"no controller would recreate the pod {pod}; --force evicts it anyway"
     if pod.has_empty_dir and not options.delete_empty_dir_data:

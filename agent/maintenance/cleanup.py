@@ -32,7 +32,7 @@ def _own_labels(node: Node, _: Config) -> writes.Write | None:
 
 def _annotations(node: Node, _: Config) -> writes.Write | None:
     keys = [*node.annotated_by(writes.NOTES_MANAGER), *node.annotated_by(writes.HAMI_MANAGER)]
-    # With no record that it was acted on, a token would start a reload after the next installation.
+    # Cleanup deletes the record of handled reload tokens, so a reinstalled agent would act on one again.
     keys += [key for key in node.annotations if key.startswith(RELOAD)]
     body = {"metadata": {"annotations": dict.fromkeys(keys)}}
     return writes.merge(node, writes.NOTES_MANAGER, body) if keys else None
@@ -45,7 +45,7 @@ def _condition(node: Node, _: Config) -> writes.Write | None:
 
 
 def _taints(node: Node, config: Config) -> writes.Write | None:
-    """Nothing would ever lift the startup taint again."""
+    """Removes the startup taint, which nothing else would lift once the agent is gone."""
     kept = [taint for taint in node.taints if taint["key"] != config.cluster.startup_taint]
     return writes.taints(node, kept) if len(kept) < len(node.taints) else None
 
@@ -61,7 +61,7 @@ _REMOVALS: dict[str, Removal] = {
 
 
 def clean_cluster(api: Api, name: str, config: Config, *, dry_run: bool) -> Iterator[str]:
-    """Yields what it has removed. Raises ApiError."""
+    """Removes what the agent put in the cluster, and yields a description of each. Raises ApiError."""
     for what, removal in _REMOVALS.items():
         if _remove(api, name, config, removal, dry_run=dry_run):
             yield what
@@ -70,7 +70,7 @@ def clean_cluster(api: Api, name: str, config: Config, *, dry_run: bool) -> Iter
         try:
             yield from (f"the {what} {each}" for each in delete(dry_run=dry_run))
         except ApiError as error:
-            if error.status not in (403, 404):  # a role without that feature, or a cluster
+            if error.status not in (403, 404):  # RBAC does not grant this API, or the cluster lacks it
                 raise
 
 
@@ -90,7 +90,7 @@ def _remove(api: Api, name: str, config: Config, removal: Removal, *, dry_run: b
 
 
 async def clean_units(settings: Settings, *, dry_run: bool) -> list[str]:
-    """Before `clean_host`, since the hook makes its files when it stops."""
+    """Stops the shutdown hook's unit. Call this before `clean_host`: the unit creates files as it stops."""
     hook = settings.run_dir and shutdown_hook.ShutdownHook.of(settings.host, settings.run_dir)
     if not (hook and await hook.is_there()):
         return []
@@ -100,7 +100,7 @@ async def clean_units(settings: Settings, *, dry_run: bool) -> list[str]:
 
 
 def clean_host(settings: Settings, *, dry_run: bool) -> Iterator[Path]:
-    """By name, never a whole tree: any of these directories may be one that others use too."""
+    """Deletes and yields the agent's files. Never removes a whole tree, as others may share a directory."""
     kubelet = settings.kubelet and settings.kubelet.following(settings.host)
     feature_file = settings.config.labels.feature_file
     places = [

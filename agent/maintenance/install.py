@@ -1,7 +1,7 @@
-"""Runs root's command that installs a driver, on the host and with a deadline.
+"""Runs the configured `installCommand` on the host, with a deadline.
 
-Under systemd it is a unit of its own. A package manager must not be cut off because the agent restarts,
-nor run in the namespaces of the agent's pod or under the limits of its service.
+Under systemd the command runs as a transient unit. A package manager must not be cut off because the agent
+restarts, nor run in the namespaces of the agent's pod or under the limits of its service.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from probes.utf8 import cut_to_bytes
 
 KILL_AFTER = 30  # seconds between SIGTERM at the deadline and SIGKILL
 _TIMED_OUT = 124  # the status of timeout(1)
-_EXITED = "1"  # CLD_EXITED; otherwise the status is a signal
+_EXITED = "1"  # CLD_EXITED in ExecMainCode; with any other code, ExecMainStatus is a signal
 _LINE_BYTES = 300
 
 
@@ -32,7 +32,7 @@ class Install(Struct, frozen=True):
     command: Sequence[str]
     seconds: float
     vendor: str
-    token: str  # of the reload
+    token: str  # the reload's token, which gives each reload a unit name of its own
 
     @property
     def is_there(self) -> bool:
@@ -40,7 +40,7 @@ class Install(Struct, frozen=True):
         return self.host.exists(program) if "/" in program else bool(find_program(self.host, program))
 
     async def advance(self) -> str | None:
-        """None once it has succeeded, and until then what it waits for. Raises InstallError."""
+        """Starts or polls the install. Returns None on success, or else its progress. Raises InstallError."""
         command = "timeout", f"--kill-after={KILL_AFTER}", f"{self.seconds:.0f}", *self.command
         if not runs_systemd(self.host):
             done = await run(self.host, command, self.seconds + 2 * KILL_AFTER, keep_end=True)
@@ -62,7 +62,7 @@ class Install(Struct, frozen=True):
     def _judge(self, status: int | None, output: str, more: str = "") -> str | None:
         if status == 0:
             return None
-        from agent.snapshot.free_text import without_secrets  # its expressions would slow every start
+        from agent.snapshot.free_text import without_secrets  # compiling its regexes would slow startup
 
         if status is None:
             how = "could not be started"
@@ -70,6 +70,6 @@ class Install(Struct, frozen=True):
             how = f"did not finish within {self.seconds:g} s"
         else:
             how = f"exited with {status}" if status > 0 else f"was ended by {signal.strsignal(-status)}"
-        # The line goes onto the Node, and a package's URL may hold a password.
+        # This line is published on the Node, and a package's URL may hold a password.
         last = cut_to_bytes(without_secrets(output.rpartition("\n")[2][: 8 * _LINE_BYTES]), _LINE_BYTES)
         raise InstallError(f"{self.command[0]} {how}{f' ({last})' if last else ''}{more}")

@@ -1,4 +1,8 @@
-"""Walks the journal of a reload from step to step, and back out when one fails."""
+"""Runs a driver reload step by step from its journal, and rolls back when a step fails.
+
+The first step, stored as "turn", waits for a Lease and assesses the reload. `takes_turn` means that the
+reload needs a Lease.
+"""
 
 from __future__ import annotations
 
@@ -32,8 +36,8 @@ from modules.unload import removal_order
 log = logging.getLogger(__name__)
 
 _POLL = 2.0
-_POLLS_PER_LEASE = 5  # thousands of nodes may be waiting for their turn
-_UNLOAD_PATIENCE = 20.0  # for the kernel to let go of processes that have just ended
+_POLLS_PER_LEASE = 5  # polls per Lease duration; few, as thousands of nodes may be waiting for a Lease
+_UNLOAD_PATIENCE = 20.0  # seconds for processes that have just ended to release the module
 
 
 class _WithdrawnError(StepError):
@@ -50,7 +54,7 @@ class Agent(Protocol):
     def hands_off(self, vendor: str) -> bool: ...
 
     async def commit(self, change: Callable[[Memory], Memory]) -> bool:
-        """Returns once a node state has been decided from it, and says whether it is on disk."""
+        """Applies `change`, waits for a node state decided from it, and returns whether it reached disk."""
 
 
 def subject_of(agent: Agent, vendor: str) -> Subject | None:
@@ -67,7 +71,7 @@ def leases_of(agent: Agent) -> ReloadLeases | None:
 
 
 def cancel(memory: Memory) -> Memory:
-    """Once the driver is out, going on is the way back."""
+    """Cancels the reload, unless unloading has begun: from then on, finishing is the only way back."""
     reload = memory.reload
     if reload is None or reload.failure or not reload.between("turn", "stop"):
         return memory
@@ -81,6 +85,7 @@ def dismiss(vendor: str, memory: Memory) -> Memory:
 
 
 def _way_back(reload: Reload) -> ReloadStep:
+    """Returns the step at which to continue after the current one has failed or been cancelled."""
     if reload.between("turn", "evict"):
         return "load" if reload.has_taken_away else "uncordon"
     return "load" if reload.between("stop", "install") else _after(reload.step)
@@ -113,7 +118,7 @@ class Reloader:
                 await self._walk(reload)
 
     async def renew_lease(self) -> None:
-        """On a task of its own, since one step may take longer than a Lease lasts."""
+        """Keeps renewing the Lease. Runs as its own task, since one step may outlast a Lease."""
         agent = self._agent
         while True:
             await agent.cycles.until(lambda: agent.memory.reload and agent.memory.reload.step != "turn")
@@ -127,13 +132,13 @@ class Reloader:
         return leases_of(self._agent)
 
     async def _walk(self, reload: Reload) -> None:
-        """One step, until it is done, has failed, or the journal has been changed from outside."""
+        """Retries one step until it is done or has failed, or something else has changed the journal."""
         options, began, tries = reload.options, time.monotonic(), 0
         install_seconds = self._agent.settings.config.maintenance.install_timeout_seconds
         own_patience = {"unload": _UNLOAD_PATIENCE, "install": install_seconds + 2 * KILL_AFTER}
         patience = own_patience.get(reload.step, options.timeout_seconds)
         if reload.installs and reload.between("withdraw", "install") and self._has_rebooted(reload):
-            # The old driver may be in use again.
+            # The host rebooted before the install succeeded, so the old driver may be in use: start over.
             return await self._rewrite(
                 reload, replace(reload, step="withdraw", boot_id=self._agent.memory.boot.id)
             )
@@ -168,7 +173,7 @@ class Reloader:
         return reload.boot_id != self._agent.memory.boot.id
 
     async def _pause(self, seconds: float, reload: Reload) -> None:
-        """The steps that wait for the loop go on as soon as it has turned."""
+        """Waits between attempts. A step that depends on the loop resumes at the next node state."""
         agent, state, journal = self._agent, self._agent.state, self._agent.memory.reload
         eager = reload.step in ("withdraw", "load", "verify")
         await agent.cycles.until(
@@ -182,7 +187,7 @@ class Reloader:
         if reload.step == "turn":
             return await self._take_lease(reload, subject)
         if reload.between("withdraw", "unload") and self._has_rebooted(reload):
-            return None  # a reboot has done the work
+            return None  # the reboot has already unloaded the old driver
         if reload.between("withdraw", "evict") and (reason := countermanded(subject)):
             raise StepError(reason)
         node = agent.cluster.node if agent.cluster else None
@@ -213,7 +218,7 @@ class Reloader:
                 draining=reload.options.drain and not reload.options.evict,
                 installs=bool(subject and subject.install(reload.options)),
             )
-        if ahead.step == "stop" and subject:  # what is to be put back is written down before it is taken away
+        if ahead.step == "stop" and subject:  # record the services and modules to restore before removing any
             services = await Steps(subject, reload, None, True).running_services()
             modules = removal_order(subject.vendor, subject.state.facts.kernel, subject.state.facts.vendors)
             ahead = replace(
@@ -225,7 +230,7 @@ class Reloader:
         await self._rewrite(reload, ahead)
 
     async def _fail(self, reload: Reload, message: str, *, driverless: bool) -> None:
-        if reload.step == "turn" and reload.has_taken_away:  # a retry, of one that is still stranded
+        if reload.step == "turn" and reload.has_taken_away:  # a retry while the driver is still down
             return await self._rewrite(reload, replace(reload, step="load", failure=message, stranded=True))
         if reload.step == "turn":
             return await self._close(reload, "refused", message)
@@ -243,7 +248,7 @@ class Reloader:
             memory = replace(memory, reload=after)
             return self._ready_to_load(memory, after) if after.step == "load" != before.step else memory
 
-        # No step that takes something away begins before the journal says so.
+        # A disruptive step must not begin unless the journal on disk records it.
         if not await self._agent.commit(change) and after.between("withdraw", "install"):
             await self._agent.commit(partial(_abandon, after))
             return
@@ -254,7 +259,7 @@ class Reloader:
     def _ready_to_load(self, memory: Memory, reload: Reload) -> Memory:
         subject = subject_of(self._agent, reload.vendor)
         names = {*reload.modules, *(module.name for module in (subject.vendor.modules if subject else ()))}
-        # With no image on record, the configured one is: the next driver pod is made from it.
+        # Forget the recorded driver image, so that the next driver pod is made from the configured one.
         images = {name: image for name, image in memory.driver_images.items() if name != reload.vendor}
         return replace(memory, driver_images=images).with_boot(modules=forgive(memory.boot.modules, names))
 
@@ -272,7 +277,10 @@ class Reloader:
     async def _close(
         self, reload: Reload, result: Literal["done", "refused", "failed"] | None, message: str
     ) -> None:
-        """One that was called off before it began leaves no outcome."""
+        """Ends the reload, and releases its Lease or marks it as failed.
+
+        `result` is None for a request that was withdrawn before it began, which records no outcome.
+        """
         if leases := self._leases:
             try:
                 if result == "failed":
@@ -291,7 +299,7 @@ class Reloader:
         return None
 
     def _has_orphan(self) -> bool:
-        """A cordon of ours without a journal, as after the state file was lost."""
+        """Whether the Node has the agent's cordon without a journal, as after losing the state file."""
         agent = self._agent
         node = agent.cluster.node if agent.cluster else None
         is_marked = node and cordon.MARK in node.annotations and not agent.memory.boot.relayout
@@ -300,7 +308,7 @@ class Reloader:
     async def _undo_orphan(self) -> None:
         cluster = self._agent.cluster
         if cluster and cluster.node and (write := cordon.uncordon(cluster.node)):
-            with suppress(ApiError):  # such as a conflict, when the watch has yet to bring our own uncordon
+            with suppress(ApiError):  # such as a conflict, if the watch lags behind our own uncordon
                 await in_thread(partial(write.send, cluster.api))
                 log.warning("undid a cordon that an earlier reload or change of layout had left")
         await asyncio.sleep(_POLL)

@@ -1,8 +1,8 @@
-"""A transient unit that holds up the host's shutdown until the agent has raised the wait flags.
+"""A transient unit that delays the host's shutdown until the agent has raised the wait flags.
 
 A pod gets its SIGTERM only after the network has stopped, because systemd does not stop containers. So the
-unit is ordered after all that a write to the API server needs. When it stops, it creates a file that the
-agent looks for, and then waits for a lock that the agent holds.
+unit is ordered after everything that a write to the API server needs, which makes it stop before them. When
+it stops, it creates a file that the agent watches for, and then waits for a lock that the agent holds.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ NOTICE = "shutdown"
 LOCK = "shutdown.lock"
 PATIENCE = 15
 
-# k3s and RKE2 carry their nodes' traffic to the API server themselves.
+# k3s and RKE2 are listed because they proxy their nodes' traffic to the API server.
 _NEEDED = (
     "network.target network-online.target accelnode.service containerd.service crio.service docker.service "
     "kubelet.service k3s.service k3s-agent.service rke2-server.service rke2-agent.service"
@@ -35,7 +35,7 @@ class ShutdownHook:
 
     @classmethod
     def of(cls, host: HostRoot, run_dir: Path) -> ShutdownHook | None:
-        """None without systemd, and for a run directory that the host cannot see or a unit cannot name."""
+        """Returns None without systemd, or if `run_dir` is hidden from the host or unsafe in a unit file."""
         directory = host.path_on_host(run_dir)
         if not (runs_systemd(host) and re.fullmatch(r"(?a)[-\w./]+", directory) and host.exists(directory)):
             return None
@@ -46,16 +46,16 @@ class ShutdownHook:
         )
 
     async def is_there(self) -> bool:
-        """Raises OSError."""
+        """Whether the unit exists. Raises OSError."""
         return (await unit_state(self._host, self.unit))["LoadState"] != "not-found"
 
     async def start(self) -> None:
-        """Raises OSError."""
+        """Creates the unit, without waiting for it to become active. Raises OSError."""
         touch, flock, true = programs = [find_program(self._host, n) for n in ("touch", "flock", "true")]
         if not all(programs):
             raise OSError("the host lacks touch, flock or true")
         options = (
-            "--no-block",  # it starts only after those units, which may take minutes at a boot
+            "--no-block",  # the unit waits for those in After=, which may take minutes at boot
             "--description=Raise accelnode's wait flags at shutdown",
             f"--property=After={_NEEDED}",
             f"--property=ExecStop=-{touch} {self._directory}/{NOTICE}",

@@ -1,6 +1,6 @@
-"""The steps of a reload. Each can be repeated, so that a killed agent goes on where its journal says.
+"""The steps of a reload. Each is idempotent, so that a killed agent can resume from its journal.
 
-A step returns None when it is done, and otherwise what it is waiting for, to be called again.
+A step returns None when it is done. Otherwise it returns what it is waiting for, and is called again.
 """
 
 from __future__ import annotations
@@ -30,11 +30,11 @@ from probes.processes import find_users
 from probes.root import HostRoot
 
 _SYSTEMCTL_DEADLINE = 120.0
-_NO_SUCH_UNIT = 5  # an install may have removed it
+_NO_SUCH_UNIT = 5  # systemctl's exit status; an install may have removed the service
 
 
 class StepError(Exception):
-    """Waiting would not help. With `driverless`, the node cannot go back into service as it is."""
+    """A failure that waiting will not fix. With `driverless`, the node cannot return to service as it is."""
 
     def __init__(self, message: str, *, driverless: bool = False) -> None:
         super().__init__(message)
@@ -45,7 +45,7 @@ class Steps(Struct, frozen=True):
     subject: Subject
     reload: Reload
     node: Node | None
-    hands_off: bool  # our library is closed, and no modprobe of ours runs
+    hands_off: bool  # the agent has closed the vendor's library, and is running no modprobe or card test
 
     def named(self, step: ReloadStep) -> Callable[[], Awaitable[str | None]]:
         steps: Mapping[ReloadStep, Callable[[], Awaitable[str | None]]] = {
@@ -68,7 +68,7 @@ class Steps(Struct, frozen=True):
         return await running_services(self.subject.host, self.subject.vendor.profile.driver.services)
 
     async def _withdraw(self) -> str | None:
-        """The loop does it, on seeing the journal."""
+        """Waits for the loop, which sees the journal, to raise the wait flags and close the library."""
         flag = f"accelnode.io/{self.reload.vendor}.wait"
         if self.subject.api and (self.node is None or self.node.labels.get(flag) != "true"):
             return "raising the wait flags"
@@ -107,7 +107,7 @@ class Steps(Struct, frozen=True):
             raise StepError(str(error)) from None
 
     async def _load(self) -> str | None:
-        """The loop loads the driver's own modules. Those that merely used it are put back here."""
+        """Waits for the loop to load the driver, then restores the other modules that were using it."""
         subject, vendor = self.subject, self.subject.vendor
         for step in (
             step for step in subject.state.steps if step.vendor == vendor.name and step.part == "driver"
@@ -134,19 +134,19 @@ class Steps(Struct, frozen=True):
             if not verdict.done:
                 return verdict.message
         for step in (s for s in state.steps if s.part == "peermem" and s.module in self.reload.modules):
-            if step.verdict.state == "failed":  # it costs GPUDirect only, but no other node should follow
+            if step.verdict.state == "failed":  # only GPUDirect is lost, but the rollout must stop here
                 raise StepError(f"{step.verdict.message}. {step.verdict.remedy}")
             if not step.verdict.done and step.verdict.reason != "held":
                 return step.verdict.message
         health, was_down = components.get("health"), any(t.code == "rdma-port-down" for t in state.troubles)
         if health and health.reason == "rdma-port-down" and not was_down:
             return health.message
-        # Only the vendor's library can tell that the new driver has lost the cards.
+        # Wait for a first sample: only the vendor's library can tell whether the new driver sees the cards.
         if (readings := components.get("metrics")) and readings.reason == "starting":
             return readings.message
         # Unloading removes the MIG instances.
         if (layout := components.get("mig")) and awaits_layout(self.subject.verdicts):
-            if layout.state == "failed":  # no other node should follow
+            if layout.state == "failed":  # the rollout must stop here
                 raise StepError(layout.message)
             return layout.message
         plugin = components.get("device-plugin")
@@ -155,7 +155,7 @@ class Steps(Struct, frozen=True):
 
 async def write_node(subject: Subject, plan: Callable[[Node], Write | None]) -> None:
     if api := subject.api:
-        # Afresh: the watch may not have brought our own last write.
+        # Fetch the Node, because the watch may not have delivered our own last write yet.
         node = await in_thread(partial(Node.fetch, api, subject.node))
         if write := plan(node):
             await in_thread(partial(write.send, api))
@@ -164,7 +164,10 @@ async def write_node(subject: Subject, plan: Callable[[Node], Write | None]) -> 
 def evict_pods(
     subject: Subject, using: Sequence[Pod], options: ReloadOptions, *, draining: bool
 ) -> str | None:
-    """Blocks. Returns None once `using` is empty, and otherwise what it is waiting for."""
+    """Evicts pods as `options` allow. Returns what it is waiting for, or None once they have all ended.
+
+    Does blocking I/O.
+    """
     doomed = using if options.evict else ()
     if draining and subject.api:
         doomed = [*using, *list_pods(subject.api, subject.node, options.pod_selector)]

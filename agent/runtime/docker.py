@@ -1,4 +1,4 @@
-"""Ask Docker what it does. cri-dockerd does not pass that on, and a host may have no cri-dockerd."""
+"""Asks Docker for its CDI and runtime settings. cri-dockerd does not report them, and may be absent."""
 
 from __future__ import annotations
 

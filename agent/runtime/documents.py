@@ -21,7 +21,7 @@ from probes.text_files import MAX_BYTES, check_size, read_bounded
 Syntax = Literal["toml", "json"]
 
 _BOM = "\ufeff"
-# The runtime would refuse these too, so they are named and not forgiven.
+# Common syntax slips. The runtime rejects them too, so the error names them and they are not tolerated.
 _SLIPS = {
     "\xa0": "a no-break space",
     r"\r(?!\n)": "a CR without an LF",
@@ -31,7 +31,7 @@ _SLIPS = {
 
 
 class ConfigFile(Struct, frozen=True, dict=True):
-    path: str  # as the host names it
+    path: str  # relative to the host's root
     syntax: Syntax
     data: bytes | None  # None: there is no such file
 
@@ -70,7 +70,7 @@ class ConfigFile(Struct, frozen=True, dict=True):
         return tree
 
     def table(self, *keys: str) -> Tree:
-        """Empty if it is absent."""
+        """Returns the table at `keys`, or an empty one if it is absent."""
         found = self.tree
         for depth, key in enumerate(keys, 1):
             found = {} if found.get(key) is None else found[key]
@@ -82,10 +82,13 @@ class ConfigFile(Struct, frozen=True, dict=True):
         return self.table(*keys[:-1]).get(keys[-1])
 
     def put(self, keys: Keys, value: Any) -> ConfigFile:
-        """None removes the key. The result is read back, and must differ in that key alone."""
+        """Returns the file with one key set, or removed if `value` is None.
+
+        The result is parsed again, and must differ in that key alone.
+        """
         if self.get(keys) == value:
             return self
-        if self.syntax == "toml" and _count(self.tree) > MAX_VALUES:  # tomlkit takes about 4 KiB for each
+        if self.syntax == "toml" and _count(self.tree) > MAX_VALUES:  # tomlkit needs about 4 KiB a value
             raise DocumentError(f"{self.path}: more than the limit of {MAX_VALUES} values; edit it by hand")
         expected = with_key(self.tree, keys, value)
         text = self.text.removeprefix(_BOM)
@@ -133,7 +136,10 @@ def _count(value: Any) -> int:
 
 
 def _same(tree: Tree, expected: Tree, keys: Keys) -> bool:
-    """A table without a header of its own goes with its last key."""
+    """Compares two trees, ignoring empty tables above `keys`.
+
+    A TOML table without a header of its own disappears with its last key.
+    """
 
     def pruned(table: Any, keys: Keys) -> Any:
         if not keys or not isinstance(table, dict) or keys[0] not in table:

@@ -1,4 +1,4 @@
-"""What we changed, written down before we change it, so that any later process can finish or undo it."""
+"""Records each edit of a runtime's file before it is made, so that a later process can finish or undo it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Change(Section, frozen=True):
     runtime: str
     path: str
     syntax: Syntax
-    before: str | None  # digests; None: there was no file
+    before: str | None  # a digest of the content, like `after`; None: there was no file
     after: str | None
     edits: tuple[Edit, ...]
     main_file: str | None = None
@@ -42,15 +42,15 @@ class PendingRestart(Section, frozen=True):
     runtime: str
     wanted: Wanted
     fingerprint: str
-    change: Change | None  # what to take back if it fails
-    restarts: int = 0  # begun, for the change or, once there is a failure, for the way back
+    change: Change | None  # what to undo if the restart fails
+    restarts: int = 0  # how many have begun; counts from 0 again for the rollback, once `failure` is set
     failure: str | None = None
 
 
 class Record(Section, frozen=True):
     format_version: int
     changes: tuple[Change, ...] = ()
-    trial: PendingRestart | None = None
+    trial: PendingRestart | None = None  # the pending restart; `trial` is its key in journal.json
     failures: dict[str, Verdict] = {}  # by fingerprint
 
 
@@ -66,7 +66,7 @@ class Journal:
         self.record = Record(FORMAT_VERSION)
 
     def peek(self) -> Journal:
-        """For commands that change nothing."""
+        """Reads the journal without locking it, and ignores a missing or damaged file."""
         with suppress(FileNotFoundError, ValueError):
             self._read()
         return self
@@ -122,7 +122,10 @@ class Journal:
         self.save(changes=tuple(each for each in self.record.changes if each not in changes))
 
     def reversal(self, host: HostRoot, changes: Sequence[Change]) -> tuple[Plan, list[str]]:
-        """For changes to one file, oldest first. Also names the keys that stay, as others rely on them."""
+        """Plans the undoing of `changes`, which are all to one file and oldest first.
+
+        Also returns the keys that have to stay, because someone else has changed them or relies on them.
+        """
         current = file = ConfigFile.read(host, changes[0].path, changes[0].syntax)
         kept: list[str] = []
         for change in reversed(changes):
@@ -165,12 +168,12 @@ def _reverted(file: ConfigFile, edit: Edit) -> ConfigFile:
 
 
 def write(host: HostRoot, plan: Plan) -> None:
-    """Atomically, through symlinks, and with the file's owner, mode and security label."""
+    """Writes the planned file atomically, through symlinks, keeping its owner, mode and security label."""
     if not host.live:
         raise PermissionError(f"{host.directory} is a snapshot, in which nothing is written")
     before, data = plan.before, plan.after.data
     path = host.locate(before.path)
-    if data is None or data == before.data:  # CRI-O would go on reading a draft, whatever its name
+    if data is None or data == before.data:  # CRI-O would read a leftover temporary file, whatever its name
         with suppress(OSError):
             remove_abandoned_draft(path)
     if data == before.data:

@@ -1,4 +1,4 @@
-"""Which keys of which file make each runtime do what is wanted."""
+"""Plans which keys of which file to edit, to give containerd, CRI-O or Docker the wanted settings."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _CRI_TABLES = {  # by the file's version
 _SHIM = "io.containerd.runc.v2"
 _MAX_IMPORTS = 100
 _MAX_PATTERNS = 1000
-# A part of the socket's or the file's path; who generates that file; and where it takes changes instead.
+# Parts of the socket's or the file's path -> (who generates that file, where to make changes instead).
 _GENERATED = {
     ("/k3s/", "/rke2/"): (
         "k3s or rke2",
@@ -49,17 +49,17 @@ _GENERATED = {
 class Edit(Section, frozen=True):
     keys: Keys
     new: Any
-    old: Any = None  # None: it was absent
-    new_tables: int = 0  # how many of the tables above it were absent
-    chosen_by: Keys | None = None  # a handler must stay while this key names it
-    scaffold: bool = False  # what others put beside it may rest on it
+    old: Any = None  # None: the key was absent
+    new_tables: int = 0  # how many of the key's parent tables were absent
+    chosen_by: Keys | None = None  # the default runtime's key; an undo keeps a handler that it names
+    scaffold: bool = False  # a supporting key; an undo keeps it while its table has other keys
 
 
 class Plan(Struct, frozen=True):
     before: ConfigFile
     after: ConfigFile
     edits: tuple[Edit, ...] = ()
-    main_file: str | None = None  # containerd's, which may import the one that is edited
+    main_file: str | None = None  # containerd's main file, which may import the edited one
 
     def set(self, keys: Keys, value: Any, *, chosen_by: Keys | None = None, scaffold: bool = False) -> Plan:
         if (old := self.after.get(keys)) == value:
@@ -154,7 +154,10 @@ def _stated_version(file: ConfigFile) -> int | None:
 
 
 def _version(main: ConfigFile, merges: bool) -> int:
-    """A file that does not say is of version 1, unless nothing in it depends on that."""
+    """Returns the configuration version to write in.
+
+    A file without `version` is version 1, unless nothing in it depends on the version.
+    """
     stated = _stated_version(main)
     if (stated or 1) == 1 and (long := [name for name in main.table("plugins") if "." in name]):
         raise DocumentError(f"{main.path}: the table {long[0]} needs `version = 2` or later at the top")
@@ -166,7 +169,10 @@ def _version(main: ConfigFile, merges: bool) -> int:
 
 
 def _with_imports(host: HostRoot, main: ConfigFile) -> list[ConfigFile]:
-    """In containerd's order. From 2.2 it prints a default for `imports`, but follows only written ones."""
+    """Returns `main` and the files that it imports, in the order in which containerd reads them.
+
+    From 2.2 containerd prints a default for `imports`, but follows only those written in a file.
+    """
     files, patterns = [main], set()
     for file in files:
         for written in _strings(file, "imports"):
@@ -226,7 +232,7 @@ def _docker(host: HostRoot, file: ConfigFile, wanted: Wanted, running: tuple[int
 
 
 def _works(host: HostRoot, program: object) -> bool:
-    """A handler that someone else has set up keeps its program."""
+    """Whether a handler's program is an executable on the host. If so, the plan leaves it in place."""
     if not isinstance(program, str) or not program:
         return False
     return is_program(host, program if "/" in program else find_program(host, program) or "/")

@@ -1,6 +1,6 @@
-"""Restart a runtime on a changed file, and go back if it does not come up as wanted.
+"""Restart a runtime after an edit, and roll back if it does not come up with the wanted settings.
 
-Each step is noted before it is taken and can be taken twice, because the restart may end this process.
+Each step is journalled first and can be repeated, because the restart may end this process.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _MAX_FAILURES = 50
 
 
 def fingerprint(plan: Plan, wanted: Wanted, running: Runtime | None) -> str:
-    """Another wish, another file or another release of the runtime deserves another try."""
+    """Identifies an attempt. A failed one is retried only if the settings, file or runtime version change."""
     return str(digest(repr((wanted, plan.after.path, plan.after.data, running and running.version)).encode()))
 
 
@@ -62,7 +62,7 @@ async def check_unit(host: HostRoot, name: str) -> None:
 
 async def begin(host: HostRoot, journal: Journal, name: str, plan: Plan, wanted: Wanted, mark: str) -> None:
     await check_unit(host, name)
-    # An earlier edit that still waits for its restart is on trial too.
+    # This restart also applies an earlier edit that had none, so a failure has to undo that edit.
     waiting = [each for each in journal.record.changes[-1:] if each.after == digest(plan.after.data)]
     pending = PendingRestart(name, wanted, mark, waiting[0] if waiting else None)
     if plan.edits:
@@ -72,7 +72,10 @@ async def begin(host: HostRoot, journal: Journal, name: str, plan: Plan, wanted:
 
 
 async def conclude(host: HostRoot, journal: Journal, ask: Ask) -> Verdict | None:
-    """Takes the journal's trial to its end. None: there is none, or it never touched the file."""
+    """Completes the pending restart, and rolls back if it fails.
+
+    Returns None if no restart is pending, or if its edit never reached the file.
+    """
     if not (pending := journal.record.trial):
         return None
     if pending.failure is None:
@@ -99,9 +102,9 @@ async def conclude(host: HostRoot, journal: Journal, ask: Ask) -> Verdict | None
 
 
 async def restart(host: HostRoot, name: str, ask: Ask) -> Runtime | str:
-    """The runtime as it came back, or why it did not."""
+    """Restarts the runtime's unit. Returns what the runtime then reports, or why it did not come back."""
     log.info("restarting %s", name)
-    await _systemctl(host, "reset-failed", f"{name}.service")  # or a run of crashes would block the start
+    await _systemctl(host, "reset-failed", f"{name}.service")  # or the start limit may block the restart
     done = await _systemctl(host, "restart", f"{name}.service")
     if done.status != 0:
         return f"{name} did not start ({_complaint(done)})"

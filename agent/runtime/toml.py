@@ -38,7 +38,7 @@ _DEEP_KEY = re.compile(rf"(?:\.[-\w \t]*){{{MAX_DEPTH + 1}}}")
 
 
 def parse_toml(text: str) -> Tree:
-    """Raises RecursionError for what is nested too deep, as tomllib does for arrays."""
+    """Parses TOML. Raises RecursionError for a key that is nested too deeply, as tomllib does for arrays."""
     # tomllib's time and memory grow with the square of the number of parts in a dotted key.
     if _DEEP_KEY.search(_STRING_OR_COMMENT.sub("", text)):
         raise RecursionError("a dotted key has too many parts")
@@ -50,7 +50,7 @@ def dotted(keys: Keys) -> str:
 
 
 def drafts(text: str, keys: Keys, value: Any) -> Iterator[str]:
-    """The smallest diff first. A value of None removes the key."""
+    """Yields candidate texts with the key changed, smallest diff first. A value of None removes the key."""
     ended = text.removesuffix("\n") + "\n" if text else ""
     with suppress(TOMLKitError):
         if value is None:
@@ -65,7 +65,10 @@ def _has(tree: Any, keys: Keys) -> bool:
 
 
 def _additions(text: str, keys: Keys, value: Any) -> Iterator[str]:
-    """Right below a header, or at the end. Assigning through tomlkit may put it into another table."""
+    """Yields drafts that add the key right below a table's header, or at the end of the file.
+
+    A plain assignment through tomlkit may put the key into another table.
+    """
     gap = "\n" if text[:-1].rpartition("\n")[2].strip() else ""
     appended = text + gap + tomlkit.dumps(with_key({}, keys, value))
     if isinstance(value, dict):
@@ -87,7 +90,7 @@ def _additions(text: str, keys: Keys, value: Any) -> Iterator[str]:
 
 
 def _indent(body: Body) -> str:
-    """That of a table's first line."""
+    """Returns the indentation of a table's first line."""
     for _, item in body[:1]:
         if isinstance(item, Table) and item.is_super_table():
             return item.trivia.indent or _indent(item.value.body)
@@ -97,18 +100,21 @@ def _indent(body: Body) -> str:
 
 
 def _removals(text: str, keys: Keys) -> Iterator[str]:
-    """Lines of comment stay. `del` would take all up to the next header with a table."""
+    """Yields a draft without the key, keeping comment lines.
+
+    tomlkit's `del` on a table would also remove the comments up to the next header.
+    """
     document = tomlkit.parse(text)
     for path, body, index in _entries(document):
         if path == keys:
             body[index] = None, tomlkit.ws("".join(_comments(body[index][1])).lstrip("\n"))
     draft = document.as_string()
-    # A table at the end goes with the blank line above it.
+    # If the last table was removed, also remove the blank line above it.
     yield draft[:-1] if draft.endswith("\n\n") and not text.endswith("\n\n") else draft
 
 
 def _comments(item: Item) -> Iterator[str]:
-    """With the blank lines among them."""
+    """Yields the comment lines and blank lines inside `item`."""
     if isinstance(item, (Comment, Whitespace)):
         yield item.as_string()
     elif isinstance(item, Table):
@@ -120,7 +126,7 @@ def _comments(item: Item) -> Iterator[str]:
 
 
 def _entries(container: Container, above: Keys = ()) -> Iterator[tuple[Keys, Body, int]]:
-    """Each key, and where it is. A table that is written in several places comes once for each."""
+    """Yields each key's path, body and index. A table written in several places is yielded for each."""
     for index, (key, item) in enumerate(container.body):
         if key is not None:
             yield (*above, key.key), container.body, index
@@ -129,7 +135,7 @@ def _entries(container: Container, above: Keys = ()) -> Iterator[tuple[Keys, Bod
 
 
 def _in_place(text: str, keys: Keys, value: Any) -> Iterator[str]:
-    """Changes the key itself or, failing that, writes anew a table that holds it."""
+    """Yields drafts that change the key itself or, failing that, rewrite a parent table inline."""
     for depth in range(len(keys), 0, -1):
         with suppress(TOMLKitError, ValueError, KeyError):
             table: Any = (document := tomlkit.parse(text))

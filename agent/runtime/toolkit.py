@@ -1,4 +1,4 @@
-"""The `container-toolkit` component: the daemon's way to have the runtime do what is wanted."""
+"""The `container-toolkit` component, through which the daemon configures the container runtime."""
 
 from __future__ import annotations
 
@@ -29,13 +29,16 @@ log = logging.getLogger(__name__)
 async def ensure(
     host: HostRoot, config: ToolkitConfig, profiles: Sequence[Profile], state_dir: Path, ask: Ask
 ) -> Verdict:
-    """May take minutes. It can be cancelled or killed at any point, and the next call goes on from there."""
+    """Configures the runtime, and restarts it if needed, which may take minutes.
+
+    It can be cancelled or killed at any point, and the next call resumes from there.
+    """
     off = skipped("disabled", "containerToolkit.enabled is false")
     if not host.live:
         return skipped("snapshot", "a snapshot's runtime is left alone") if config.enabled else off
     journal = Journal(state_dir)
     try:
-        # Even once it is turned off: a trial that was cut short may have left the runtime down.
+        # Finish a pending restart even if the toolkit is now disabled: it may have left the runtime down.
         if pending := journal.peek().record.trial:
             with journal.locked():
                 await conclude(host, journal, _asker(host, pending.runtime, ask))
@@ -76,7 +79,7 @@ async def _ensure(
             return configured(running, wanted)
         mark = fingerprint(plan, wanted, running)
         if earlier := journal.record.failures.get(mark):
-            if earlier.reason == "runtime-down":  # it is up again
+            if earlier.reason == "runtime-down":  # the runtime has come back since
                 earlier = replace(earlier, reason="runtime-rolled-back", remedy=retry_remedy(name))
                 journal.save(failures=journal.record.failures | {mark: earlier})
             return earlier
@@ -102,7 +105,7 @@ def _handler(host: HostRoot, config: ToolkitConfig, profiles: Sequence[Profile])
 
 def _asker(host: HostRoot, name: str, ask: Ask) -> Ask:
     async def that_one() -> Runtime | None:
-        """While the kubelet's runtime is down, the search may find another."""
+        """Accepts only the runtime `name`. While that is down, `ask` may find another runtime."""
         found = await ask()
         return found if found and found.name == name else None
 

@@ -1,4 +1,4 @@
-"""What a runtime should do, and whether the running one does."""
+"""The settings that a container runtime should have, and whether the running one has them."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Wanted(Section, frozen=True):
         return " and ".join(parts)
 
     def met_by(self, runtime: Runtime) -> bool | None:
-        """None: nothing that it says is amiss, but it does not say everything."""
+        """Whether `runtime` has these settings. None if none is wrong, but it does not report them all."""
         answers = [runtime.cdi] * self.cdi
         if handler := self.handler:
             answers.append(handler.name in runtime.handlers if runtime.handlers else None)
@@ -53,7 +53,7 @@ def release(runtime: Runtime | None) -> tuple[int, int] | None:
 
 
 def want(running: Runtime | None, handler: Handler | None, *, cdi: bool) -> Wanted:
-    """Beside a vendor's runtime, CDI is turned on only where there is any."""
+    """Returns the settings to aim for. A runtime too old for CDI gets the handler alone, or is refused."""
     if running and (known := release(running)) and known < (since := _CDI_SINCE.get(running.name, (0, 0))):
         if not handler:
             message = f"{running.name} {running.version} has no CDI, which came with {since[0]}.{since[1]}"

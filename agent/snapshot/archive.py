@@ -1,4 +1,4 @@
-"""The archive itself. One that comes from a stranger is unpacked as root, so nothing in it is trusted."""
+"""Packs and unpacks a snapshot's tar archive. Root may unpack a stranger's, so nothing in it is trusted."""
 
 from __future__ import annotations
 
@@ -39,9 +39,9 @@ def pack(entries: Mapping[str, Entry], *, compress: bool) -> bytes:
 
 
 def unpack(source: Path, destination: Path) -> Path:
-    """Returns the host root: `destination`, or the one folder that the archive wraps it in."""
+    """Unpacks `source`, and returns its host root: `destination`, or the single folder that wraps it."""
     try:
-        # First to a plain file, so that the limit covers the headers as well as the contents.
+        # Decompress to a file first, so that the limit covers the tar headers as well as the contents.
         with source.open("rb") as file, TemporaryFile() as plain:
             plain.writelines(decompressed(file, MAX_BYTES))
             plain.seek(0)
@@ -87,7 +87,7 @@ def _extract(archive: tarfile.TarFile, destination: Path) -> None:
                 size += max(copy.tell(), member.size)
             if size > MAX_BYTES:
                 raise OverflowError
-    # Last, so that nothing was written through one. Whatever was put below one is now in its way.
+    # Create symlinks last, so that nothing is written through one. An entry below a link fails this check.
     for name, target in links.items():
         if os.path.lexists(destination / name):
             raise ValueError(f"{str(name)!r} is a link, and the archive also writes to it")

@@ -1,4 +1,4 @@
-"""What a snapshot holds beside the host's files, because reports depend on it too."""
+"""The agent's own data in a snapshot, which reports also need: memory, kubelet facts and samples."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def read_context(host: HostRoot) -> Context:
 
 
 def resume(host: HostRoot, memory: Memory, now: float) -> Memory:
-    """A snapshot's memory for a daemon to go on from, as if the snapshot had been taken just now."""
+    """Adapts a snapshot's memory for a daemon to continue from, as if the snapshot had just been taken."""
     taken = read_uptime(host)
     boot = memory.boot.shifted(0.0 if taken is None else now - taken)
     return replace(memory, reload=None, boot=replace(boot, relayout=None))

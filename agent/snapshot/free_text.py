@@ -1,6 +1,6 @@
-"""Secrets in text that reports show, such as a hold's reason or what modprobe said.
+"""Removes secrets from free text that reports show, such as a hold's reason or modprobe's output.
 
-Such text has no structure to allow parts of, so secrets are found by their shape and by where they came from.
+Free text has no fields to put on an allowlist, so secrets are found by their shape and by their origin.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _SHORTEST_SECRET = 4
 
 _VALUE = r"""(?:"[^"]*"|'[^']*'|\S+)"""
 _SECRET_WORD = "password|passwd|passphrase|secret|token|credentials?"
-# Of each match, the first group stays.
+# In each pattern, group 1 is kept and the rest of the match is redacted.
 _SECRETS = tuple(
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
@@ -34,7 +34,7 @@ _SECRETS = tuple(
         r"""(?:"[^":]*:[^"]*"|'[^':]*:[^']*'|[^\s:]+:\S+)""",
         r"(?<![\w-])()(?-i:eyJ[\w-]{8,}\.[\w.-]+)",  # a JSON web token
         r"(install command ').*?(?=' for module|$)",  # kmod quotes a rule that failed
-        r"(: `).{0,1024}(?=' (?:invalid|too large) for parameter)",  # and the kernel a value that it refused
+        r"(: `).{0,1024}(?=' (?:invalid|too large) for parameter)",  # the kernel quotes a bad value
     )
 )
 # Letters and digits in a longer run than any word has, as in most access keys.
@@ -55,7 +55,7 @@ def without_secrets(text: str) -> str:
 
 
 def map_strings(tree: Any, change: Callable[[tuple[str, ...], str], str], keys: tuple[str, ...] = ()) -> Any:
-    """`change` gets each string of a JSON tree, and the keys that lead to it."""
+    """Returns a JSON tree with each string replaced by `change(keys that lead to it, string)`."""
     if isinstance(tree, dict):
         return {key: map_strings(value, change, (*keys, key)) for key, value in tree.items()}
     if isinstance(tree, list | tuple):
@@ -64,12 +64,12 @@ def map_strings(tree: Any, change: Callable[[tuple[str, ...], str], str], keys: 
 
 
 class Scrubber:
-    """Cleans what a snapshot holds beside the host's files."""
+    """Removes secrets from the agent's own data in a snapshot, snapshot.json."""
 
     def __init__(
         self, withheld: Collection[str], kept: Mapping[str, Entry], redactor: Redactor | None
     ) -> None:
-        """The `withheld` words are taken out of evidence, but for those that the `kept` files have anyway."""
+        """Evidence loses the `withheld` words, except those that appear in the `kept` files anyway."""
         self._withheld = sorted(
             (word for word in withheld if len(word) >= _SHORTEST_SECRET), key=lambda word: (-len(word), word)
         )

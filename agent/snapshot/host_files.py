@@ -1,6 +1,6 @@
-"""Host files that people and other programs write, cut down to what the probes use.
+"""Cuts host files that people and other programs write down to the parts that the probes use.
 
-Any of them may hold a secret, so each function here says what stays, and never what goes.
+Any of them may hold a secret, so each function here works from an allowlist, never a denylist.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from probes.recording import Entry, Link
 from probes.root import MAX_LINKS
 from probes.text import real_name, safe_text
 
-_IOMMU_ARGUMENTS = ("iommu=pt", "iommu.passthrough=1")  # as probes.pcie looks for them
+_IOMMU_ARGUMENTS = ("iommu=pt", "iommu.passthrough=1")  # the ones that probes.pcie checks for
 _NUMBER_FIELD = re.compile(r"(?m)^[ \t]*\w+[ \t]*:[ \t]*[0-9]+[ \t]*$")
 
 Entries = Mapping[str, Entry]
@@ -85,13 +85,17 @@ def _lines(lines: Iterable[str]) -> str:
 
 
 class _Files:
-    """A recording keeps content under the name that symlinks lead to, such as one in /etc/alternatives."""
+    """Looks up recorded files by path.
+
+    A recording stores content under a symlink's target, such as a file in /etc/alternatives, so paths are
+    resolved first.
+    """
 
     def __init__(self, entries: Entries) -> None:
         self._entries = entries
 
     def named(self, pattern: str) -> list[str]:
-        """A leading * covers the driver roots too."""
+        """Returns the entries that match `pattern`. A leading * also matches inside driver roots."""
         return [name for name in self._entries if fnmatchcase(name, pattern)]
 
     def children(self, directory: str) -> list[str]:

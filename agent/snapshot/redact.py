@@ -1,4 +1,4 @@
-"""Replace what identifies a machine, and leave every report's answer as it is."""
+"""Replace what identifies a machine, without changing what any report concludes."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ _KERNEL_POINTER = re.compile(r"0x[0-9a-f]{16}")
 
 
 class Redactor:
-    """Equal values get equal stand-ins, so what belongs together still does."""
+    """Replaces identifiers. Equal values get equal stand-ins, so that cross-references still match."""
 
     def __init__(
         self, host_name: str | None, node_name: str | None = None, common_words: Collection[str] = ()
     ) -> None:
-        """A host may be called ubuntu or a100. A name among the lower-case `common_words` is left alone."""
+        """A host name among the lower-case `common_words`, such as ubuntu or a100, is not redacted."""
         given = [name.lower() for name in (host_name, node_name) if name]
         names = {*given, *(name.partition(".")[0] for name in given)} - {"", *common_words}
         spellings = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
@@ -49,7 +49,7 @@ class Redactor:
     def _text(self, name: str, text: str) -> str:
         text = _SERIAL.sub(lambda found: found[1] + "redacted", self._addresses(text))
         text = _BUILDER.sub("(user@host)", text)
-        if name == "proc/modules":  # it would give away where the kernel is in memory
+        if name == "proc/modules":  # module addresses would reveal the kernel's memory layout
             return _KERNEL_POINTER.sub("0x" + "0" * 16, text)
         if name == "proc/cmdline":
             return kernel_arguments(text)

@@ -41,7 +41,10 @@ class SnapshotWriter:
         above: Iterable[str] = (),
         **attributes: object,
     ) -> str:
-        """`ids` is `vendor:device`; `above` lists the bridges from the root port. Returns its directory."""
+        """Adds a PCI function, and returns its sysfs directory.
+
+        `ids` is `vendor:device`, and `above` lists the bridges from the root port down.
+        """
         chain = [*above, address]
         path = f"/sys/devices/pci{chain[0].rpartition(':')[0]}/{'/'.join(chain)}"
         vendor, device = ids.split(":")

@@ -1,4 +1,4 @@
-"""Turn one recorded look at the host into a snapshot's entries."""
+"""Turn one recorded scan of the host into a snapshot's entries."""
 
 from __future__ import annotations
 
@@ -28,13 +28,13 @@ def snapshot_entries(
     *,
     redact: bool,
 ) -> dict[str, Entry]:
-    """Secrets are always left out. With `redact`, what identifies the machine is replaced too."""
+    """Returns the archive's entries by path. Secrets are always left out; `redact` also hides identifiers."""
     facts, config = scan.state.facts, settings.config.deciding(Config())
-    # Another machine does not know the name of a package that is broken here.
+    # Drop the settings of a vendor package that is broken here: another machine would not know its name.
     known = {profile.name for profile in settings.profiles}
     config = replace(config, vendors={name: each for name, each in config.vendors.items() if name in known})
     entries = reduce_host_files(recording.entries, facts)
-    entries.pop(context.CONTEXT, None)  # of a snapshot that this one is taken from
+    entries.pop(context.CONTEXT, None)  # present if the host root is itself a snapshot
     entries[context.CONFIG] = msgspec.yaml.encode(stored_config(config))
     for index, profile in enumerate(stored_profiles(settings.profiles) if settings.profile_files else ()):
         entries[f"{context.PROFILES}/{index:03}.yaml"] = msgspec.yaml.encode(profile)
@@ -55,7 +55,7 @@ def snapshot_entries(
 
 
 def _common_words(facts: HostFacts) -> set[str]:
-    """Words that messages have on any host of this kind."""
+    """Returns words that occur in messages on any similar host, and so must not be redacted as its name."""
     phrases = ["host localhost node gpu nic driver kernel", facts.platform.distribution]
     for vendor in facts.vendors:
         phrases += [vendor.name, *(module.name for module in vendor.all_modules)]
@@ -64,7 +64,7 @@ def _common_words(facts: HostFacts) -> set[str]:
 
 
 def _portable(memory: Memory, state: NodeState) -> Memory:
-    """Memory is tied to inode numbers and file times, which an archive does not keep."""
+    """Returns `memory` without what depends on inode numbers and file times, which an archive loses."""
     current = {step.module: step.failure for step in state.steps if step.failure}
     modules = {
         name: replace(past, failure=replace(current[name], circumstances="") if name in current else None)

@@ -1,4 +1,4 @@
-"""The settings that a snapshot is taken with, written anew: no comments, and no values meant for programs."""
+"""Serialises the settings for a snapshot, without comments or values that are passed on to programs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from probes.profile import Profile
 from probes.shapes import placeholders
 from probes.vendors.profiles import folder_profiles
 
-# These go to a module, a program or a container. No report depends on them.
+# Values under these keys go to a module, a program or a container. No report needs them: redact them.
 _PASSED_ON = frozenset(
     ("moduleParameters", "env", "partialEnv", "idleEnv", "arguments", "commands", "installCommand")
 )
@@ -39,7 +39,7 @@ def stored_profiles(profiles: Sequence[Profile]) -> Iterator[Any]:
     for profile in profiles:
         tree, base = msgspec.to_builtins(profile), None if profile.standalone else bases.get(profile.name)
         if added := _difference(tree, base):
-            # Without these, the loader would guess from which other keys there are.
+            # State optionalPrograms and standalone, or the loader would infer them from the other keys.
             if "programs" in added.get("container", ()):
                 added["container"]["optionalPrograms"] = tree["container"]["optionalPrograms"]
             said = {"name": profile.name, "standalone": profile.standalone}
@@ -51,7 +51,7 @@ def stored_topology(places: Mapping[PciAddress, StatedPlace]) -> bytes:
 
 
 def _difference(tree: Any, base: Any) -> Any:
-    """A profile's mappings merge with those of its base, and everything else replaces."""
+    """Returns what `tree` changes in `base`. Mappings merge, as in a profile, and other values replace."""
     if not (isinstance(tree, dict) and isinstance(base, dict)):
         return tree
     return {key: _difference(value, base.get(key)) for key, value in tree.items() if value != base.get(key)}
@@ -59,7 +59,7 @@ def _difference(tree: Any, base: Any) -> Any:
 
 def _stored_value(keys: tuple[str, ...], text: str) -> str:
     if not _PASSED_ON.isdisjoint(keys):
-        # A finding may be about a variable's placeholder.
+        # Keep a variable's {placeholders}, because a finding may be about one.
         names = placeholders(text) if keys[0] in ("resource", "container") else ()
         return text if _HARMLESS.fullmatch(text) else REDACTED + "".join(f"{{{name}}}" for name in names)
     return text if keys[-1] in _REGULAR_EXPRESSIONS else without_secrets(text)

@@ -1,4 +1,7 @@
-"""Usage logs. Whoever may create a monitor chooses part of a path that root writes to."""
+"""Writes, rotates and trims usage logs.
+
+Paths are untrusted: anyone who may create a PodUsageMonitor chooses part of a path that root writes to.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +18,8 @@ from agent.configuration.schema import MonitorsConfig
 _NAME = re.compile(r"(?a)\w[-\w.]{0,62}")
 _DEPTH = 4
 _ROTATED = 2
-_FILE_COST = 64 << 10  # on top of its size, so that a quota bounds the number of files too
-# Trimming walks every log, so it frees enough for many more lines.
+_FILE_COST = 64 << 10  # bytes added to each file's size, so that a quota also limits the number of files
+# Trimming has to list every log, so trim to well below the quota to make it rare.
 _TRIM_TO = 0.9
 
 
@@ -27,7 +30,7 @@ class LogError(Exception):
 
 
 def log_name(base: str, namespace: str, logdir: str, pod: str) -> PurePosixPath:
-    """Below `base`, and always inside the namespace's own folder."""
+    """Returns a pod's log path relative to `base`, always inside its namespace's folder. Raises LogError."""
     path = PurePosixPath(logdir.strip())
     if path.is_absolute():
         if not path.is_relative_to(base):
@@ -52,8 +55,8 @@ class UsageLogs:
         self._file_limit = min(int(config.file_mebibytes * (1 << 20)), self._quota // 4)
         self._total_quota = int(config.total_quota_mebibytes * (1 << 20))
         self._free_share = config.min_free_percent / 100
-        self._used: Counter[str] | None = None  # by namespace; an estimate that errs upwards between counts
-        self._total = 0  # of `_used`
+        self._used: Counter[str] | None = None  # bytes by namespace; may be too high until the next recount
+        self._total = 0  # the sum of `_used`
 
     def append(self, name: PurePosixPath, line: bytes) -> None:
         try:
@@ -69,7 +72,7 @@ class UsageLogs:
 
     @contextmanager
     def _folder(self, path: PurePosixPath) -> Iterator[int]:
-        """Follows no symlink: a pod may have been given its namespace's folder to write in."""
+        """Creates and opens a folder without following symlinks, which a pod that mounts it could plant."""
         with ExitStack() as stack:
             folder = os.open(self._base, os.O_DIRECTORY)
             stack.callback(os.close, folder)
@@ -81,7 +84,7 @@ class UsageLogs:
             yield folder
 
     def _write(self, folder: int, name: str, line: bytes) -> bool:
-        """Returns whether it made a new file."""
+        """Appends the line, rotating a full file first. Returns whether a new file was started."""
         with suppress(FileNotFoundError):
             if os.stat(name, dir_fd=folder, follow_symlinks=False).st_size + len(line) > self._file_limit:
                 for age in range(_ROTATED, 0, -1):
@@ -91,7 +94,7 @@ class UsageLogs:
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
         with open(os.open(name, flags, 0o640, dir_fd=folder), "ab", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
-            # A crash can leave half a line. It must not spoil the next one.
+            # A crash can leave half a line. End that line, so that it does not corrupt the new one.
             torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
             file.write(b"\n" * torn + line)
         return size == 0
@@ -134,7 +137,7 @@ class UsageLogs:
     def _files(self) -> Iterator[tuple[int, PurePosixPath, int]]:
         for directory, below, names, folder in os.fwalk(self._base):
             place = PurePosixPath(directory).relative_to(self._base)
-            if len(place.parts) > _DEPTH:  # we write no deeper, whoever else may
+            if len(place.parts) > _DEPTH:  # anything deeper was not written by the agent
                 below.clear()
             for name in (name for name in names if place.parts and ".jsonl" in name):
                 with suppress(FileNotFoundError):
@@ -144,7 +147,7 @@ class UsageLogs:
     def _delete(self, path: PurePosixPath) -> None:
         with self._folder(path.parent) as folder:
             os.unlink(path.name, dir_fd=folder)
-        with suppress(OSError):  # at the first folder that is not empty
+        with suppress(OSError):  # stops at the first folder that is not empty
             for empty in list(path.parents)[:-2]:
                 with self._folder(empty.parent) as folder:
                     os.rmdir(empty.name, dir_fd=folder)

@@ -1,4 +1,4 @@
-"""One line of a usage log. CPU and memory are worked out as `kubectl top` has them."""
+"""Builds the lines of a usage log. CPU and memory are defined as in `kubectl top`."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _INSTANCE_READINGS = {"utilization": "compute_activity", "memoryUsedBytes": "mem
 
 
 class Readings(Struct, frozen=True):
-    """What the lines of one moment share, so that a line's cost does not grow with the number of pods."""
+    """Node-wide readings, shared by all lines so that a line's cost does not grow with the pod count."""
 
     cgroups: Mapping[str, str]  # by the pod's UID
     devices: Mapping[Owner, list[Json]]
@@ -51,18 +51,18 @@ def _picked(names: Mapping[str, str], values: Mapping[str, float]) -> Json:
 
 
 class Recorder:
-    """Of one pod. CPU use is a difference, so the first line of a container has none."""
+    """Builds one pod's log lines. CPU use needs two samples, so a container's first line has none."""
 
     def __init__(self, host: HostRoot) -> None:
         self._host = host
-        self._last: dict[str, tuple[float, float]] = {}  # container id -> when, and its CPU seconds
+        self._last: dict[str, tuple[float, float]] = {}  # container id -> (monotonic time, CPU seconds)
 
     def record(self, pod: Json, phase: str, state: NodeState | None, samples: Mapping[str, Sample]) -> Json:
         return self.line(pod, phase, Readings.take(self._host, state, samples))
 
     def line(self, pod: Json, phase: str, readings: Readings) -> Json:
         metadata, status = pod["metadata"], pod.get("status", {})
-        # A static pod's cgroup goes by the hash of its file, not by the UID of its mirror.
+        # A static pod's cgroup is named after its manifest's hash, not after its mirror pod's UID.
         uid = metadata.get("annotations", {}).get(MIRROR_ANNOTATION, metadata["uid"])
         cgroup = readings.cgroups.get(uid)
         before, self._last, containers = self._last, {}, []

@@ -1,1 +1,1 @@
-"""Gives a vendor's cards the MIG layout that is asked for, and keeps it."""
+"""Applies the requested MIG layout to a vendor's cards, and maintains it."""

@@ -1,4 +1,4 @@
-"""What a layout would change, and what stands in its way. Nothing here changes anything."""
+"""Works out what a MIG layout would change and what prevents it, without changing anything."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from probes.vendors import module_of
 class CardPlan(Section, frozen=True):
     address: str
     now: str
-    wanted: str | None = None  # None: it stays as it is
+    wanted: str | None = None  # None: the card does not change
 
 
 class Plan(Section, frozen=True):
@@ -40,19 +40,19 @@ class Plan(Section, frozen=True):
     cards: tuple[CardPlan, ...] = ()
     pods: tuple[str, ...] = ()
     objections: tuple[str, ...] = ()
-    names: tuple[str, ...] = ()  # of all layouts that there are for these cards
-    under_way: str | None = None  # the layout that they are being given now
+    names: tuple[str, ...] = ()  # the layouts available for these cards
+    under_way: str | None = None  # the layout that is being applied right now
 
 
 class Assessment(Struct, frozen=True):
     plan: Plan
-    wanted: Mapping[str, Layout] = {}  # by address, of the cards that the layout selects
+    wanted: Mapping[str, Layout] = {}  # by address, for each card that the layout selects
     changing: tuple[str, ...] = ()
-    unread: Mapping[str, str] = {}  # why each could not be read
+    unread: Mapping[str, str] = {}  # by address, why a card could not be read
     changes_mode: bool = False
-    disturbs: bool = False  # a card that changes is on offer, or a pod has to move
+    disturbs: bool = False  # a changing card is offered to the kubelet, or a pod has to move
     impossible: bool = False  # the name or the layout itself is wrong
-    manager: str | None = None  # says that the vendor's own program is in charge
+    manager: str | None = None  # a message, if the vendor's own MIG manager is in charge
 
 
 def vendor_module(vendor: str, name: str = "mig_config") -> ModuleType:
@@ -85,7 +85,7 @@ async def assess(subject: Subject, name: str | None, options: ReloadOptions) -> 
 
     addresses = tuple(card.address for card in changing)
     in_service = set(addresses) - withheld(vendor, subject.memory)
-    # After a reboot the pods of the last layout are waiting for their devices to come back.
+    # Restoring the last layout, as after a reboot, evicts nobody: its pods are waiting for those devices.
     held = subject.memory.layouts.get(vendor.name, KeptLayout()).held
     restores = not in_service and all(held.get(address) == wanted[address] for address in addresses)
     users, objections = Users((), ()), list[str]()
@@ -116,7 +116,10 @@ async def assess(subject: Subject, name: str | None, options: ReloadOptions) -> 
 
 
 def users_of(subject: Subject, addresses: Collection[str]) -> Users:
-    """Of these cards. A pod that cannot be traced to a card could be on any. Blocks, and raises ApiError."""
+    """Finds the users of the cards at `addresses`. Does blocking I/O, and raises ApiError.
+
+    A pod that cannot be traced to a card could be on any, so it is included.
+    """
     vendor, devices = subject.vendor, subject.verdicts.devices
     cards = [card for card in vendor.cards if str(card.address) in addresses]
     nodes = [node for card in cards for some in (card.nodes, *card.partitions.values()) for node in some]
@@ -141,12 +144,12 @@ def users_of(subject: Subject, addresses: Collection[str]) -> Users:
 
 
 async def _survey(subject: Subject) -> tuple[list[SurveyedCard], dict[str, str]]:
-    """The cards that answer, and why each of the others does not."""
+    """Reads the cards' layouts. Returns the cards that answered and, by address, why the others did not."""
     vendor, silent = subject.vendor, subject.state.facts.silent_cards
     cards = {str(card.address): card for card in partitionable(vendor)}
     asked = dict.fromkeys(address for address in cards if address not in silent)
     answers = await ask_cards(subject.host, vendor, asked, subject.config.metrics.timeout_seconds)
-    # A card that is excluded or has left the bus keeps its index, so that no other gets its layout.
+    # A card that is excluded or has left the bus keeps its index, so that no other card gets its layout.
     driven = (
         each for each in vendor.devices if each.role in ("accelerator", "display") and not each.reserved
     )
@@ -162,7 +165,7 @@ async def _survey(subject: Subject) -> tuple[list[SurveyedCard], dict[str, str]]
 
 
 def _check_fit(subject: Subject, cards: list[SurveyedCard], wanted: Mapping[str, Layout]) -> None:
-    """Raises LayoutError, which names every card that it does not fit."""
+    """Raises a LayoutError that names every card that cannot take its wanted layout."""
     name, misfits = subject.vendor.name, dict[str, list[str]]()
     for card in cards:
         try:

@@ -1,4 +1,7 @@
-"""How a comparison and each step change what the agent remembers of layouts. Pure."""
+"""Pure functions that update the agent's memory of MIG layouts, after an assessment or a step.
+
+The first step, stored as "turn", waits for a Lease. `takes_turn` means that the change needs a Lease.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from probes.layouts import Answer
 
 
 def obstacle(subject: Subject, name: str | None, *, dry_run: bool) -> str | None:
-    """Why a command cannot have the cards read, or cannot ask for `name`."""
+    """Returns why `accelnode mig` may not read the cards or request the layout `name` now, or None."""
     vendor, asked, memory = subject.vendor, subject.verdicts.layout, subject.memory
     if change := memory.boot.relayout:
         return f"the change to {change.name} is under way, at {change.step}"
@@ -40,7 +43,7 @@ def obstacle(subject: Subject, name: str | None, *, dry_run: bool) -> str | None
 
 
 def commanded(memory: Memory, subject: Subject, name: str) -> Memory:
-    """A command also has a change tried again that has failed. It does not copy the label."""
+    """Records the layout that a command asked for, unless a label chose it. Lets a failed change retry."""
     vendor, asked = subject.vendor.name, subject.verdicts.layout
     memory = memory.with_layout_status(vendor, attempted={})
     return memory if asked and asked.by == "label" else memory.with_kept_layout(vendor, commanded=name)
@@ -56,7 +59,10 @@ def record(
     takes_turn: bool,
     has_lease: bool = False,
 ) -> Memory:
-    """Offers the cards that need no change, and opens the journal for the others if nothing objects."""
+    """Records an assessment.
+
+    Offers the cards that need no change, and opens a journal for the others if there is no objection.
+    """
     vendor, name, reload = subject.vendor.name, found.plan.layout or "", memory.reload
     before, kept = memory.boot.layouts.get(vendor, LayoutStatus()), memory.layouts.get(vendor, KeptLayout())
     memory = memory.with_boot(relayout=None).with_kept_layout(vendor, answers=found.manager is None)
@@ -76,10 +82,10 @@ def record(
         return memory.with_layout_status(vendor, verdict=_verdict(name, found))
 
     in_service = tuple(at for at in changing if before.released.get(at, -1) == bindings[at])
-    # A reload waits at `verify` for the cards that it has reset, and has the turn and the cordon.
+    # A reload at `verify` is waiting for the cards that it reset. Its Lease and cordon cover this change.
     is_awaited = reload is not None and reload.step == "verify" and not in_service
     if reload and not is_awaited and (found.disturbs or reload.between("withdraw", "start")):
-        return memory  # it is compared again when the reload has gone on
+        return memory  # the layout is assessed again at the reload's next step
     takes_turn &= reload is None
     choices = ReloadOptions(**{key: getattr(options, key) for key in ReloadOptions.__struct_fields__})
     change = LayoutChange(
@@ -96,7 +102,10 @@ def record(
 
 
 def _earlier_failure(status: LayoutStatus, found: Assessment) -> Verdict | None:
-    """The same change is not tried twice unless a person asks: it has cost pods, and would again."""
+    """Returns the failure of an earlier attempt at the same change, if there was one.
+
+    Such a change is retried only on request, because it would evict pods again.
+    """
     attempted, name = status.attempted, found.plan.layout or ""
     if not attempted or any(found.wanted.get(address) != each for address, each in attempted.items()):
         return None
@@ -124,7 +133,7 @@ def _failure(name: str, cause: str) -> Verdict:
 
 
 def write(change: LayoutChange, memory: Memory) -> Memory:
-    """The loop withdraws and offers cards, and closes and opens the library, on seeing this."""
+    """Stores `change` as the journal. From it the loop withdraws or offers cards, and closes the library."""
     vendor, status = change.vendor, memory.boot.layouts.get(change.vendor, LayoutStatus())
     released = dict(status.released)
     if change.between("cordon", "verify"):
@@ -137,7 +146,7 @@ def write(change: LayoutChange, memory: Memory) -> Memory:
 
 
 def _forget_partitions(memory: Memory, addresses: Collection[str]) -> Memory:
-    """The kernel's name for an instance comes back for another, which must not get the old UUID."""
+    """Forgets the cards' instances. The kernel reuses their names, and a new one must not get an old UUID."""
     cards = {
         address: replace(card, traits={k: v for k, v in card.traits.items() if k != "partitions"})
         for address, card in memory.cards.items()
@@ -151,7 +160,7 @@ def ahead(change: LayoutChange) -> LayoutChange:
 
 
 def applied(change: LayoutChange, left: Mapping[str, Answer], message: str) -> LayoutChange:
-    """The cards that are `left` stay withdrawn."""
+    """Moves past the `apply` step. The cards in `left` did not get their layout, and stay withdrawn."""
     failure = _failure(change.name, message) if left else None
     if left and all(each.trouble == "needs-reboot" for each in left.values()):
         remedy = f"Reboot, and the agent finishes it. Or reset the GPU and run `accelnode mig {change.name}`."
@@ -161,7 +170,10 @@ def applied(change: LayoutChange, left: Mapping[str, Answer], message: str) -> L
 
 
 def backed_out(change: LayoutChange, cause: str | None) -> LayoutChange:
-    """Without a cause, it was called off. Cards that were not touched go back into service."""
+    """Backs out after a failure, or after a cancellation if `cause` is None.
+
+    Cards that were not touched go back into service.
+    """
     failure = change.failure or (_failure(change.name, f"{change.step}: {cause}") if cause else None)
     if change.step == "turn":
         return replace(change, step="finish", progress="", failure=failure)
@@ -172,7 +184,7 @@ def backed_out(change: LayoutChange, cause: str | None) -> LayoutChange:
 
 
 def finish(memory: Memory) -> Memory:
-    """The comparison that follows says whether the layout holds."""
+    """Closes the journal. Unless the change failed, the next assessment says whether the layout holds."""
     if (change := memory.boot.relayout) is None:
         return memory
     memory = memory.with_boot(relayout=None)
@@ -195,7 +207,11 @@ class LeaseDuty(NamedTuple):
 
 
 def lease_duty(memory: Memory) -> LeaseDuty | None:
-    """A failure keeps the Lease, which stops the rollout, until a layout holds or none is asked for."""
+    """Returns what to do with the Lease now, if anything.
+
+    After a failure the node keeps the Lease, which stops the rollout, until a layout holds or none is
+    requested.
+    """
     change = memory.boot.relayout
     for vendor, kept in memory.layouts.items():
         status = memory.boot.layouts.get(vendor)

@@ -1,4 +1,4 @@
-"""The steps of a change of layout. As a reload's, each can be repeated, and says what it is waiting for."""
+"""The steps of a MIG layout change. As in a reload, each is idempotent and returns what it waits for."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from agent.persistence.memory import LayoutChange, LayoutStep
 from probes.layouts import Answer
 from probes.processes import find_users
 
-_CARD_DEADLINE = 180.0  # a new mode may reset the card
-_PASSES = 3  # the mode, the instances, and one more for a card that was not back from its reset
+_CARD_DEADLINE = 180.0  # long, because changing the MIG mode may reset the card
+_PASSES = 3  # one for the mode, one for the instances, and a spare for a card that was still resetting
 
 
 class Steps(Struct, frozen=True):
     subject: Subject
     change: LayoutChange
-    hands_off: bool  # our library is closed
+    hands_off: bool  # the agent has closed the vendor's library
 
     def named(self, step: LayoutStep) -> Callable[[], Awaitable[str | None]]:
         steps: Mapping[LayoutStep, Callable[[], Awaitable[str | None]]] = {
@@ -40,7 +40,7 @@ class Steps(Struct, frozen=True):
         return steps[step]
 
     async def apply(self) -> dict[str, Answer]:
-        """By address, the cards that do not have their layout afterwards."""
+        """Applies the layouts. Returns, by address, the cards that still lack theirs."""
         subject, wanted = self.subject, self.change.cards
         answers = dict.fromkeys(wanted, Answer())
         for _ in range(_PASSES):
@@ -54,7 +54,7 @@ class Steps(Struct, frozen=True):
         return answers
 
     def describe(self, left: Mapping[str, Answer]) -> str:
-        """Blocks."""
+        """Says what each card in `left` has now, why, and who has it open. Does blocking I/O."""
         cards, parts = {str(card.address): card for card in self.subject.vendor.cards}, []
         for address, answer in left.items():
             nodes = cards[address].nodes if answer.trouble == "in-use" and address in cards else ()
@@ -64,7 +64,7 @@ class Steps(Struct, frozen=True):
         return "; ".join(parts)
 
     async def _cordon(self) -> None:
-        """The scheduler hears seconds later that the devices are withdrawn, and would send the pods back."""
+        """Cordons the node, or the scheduler would send pods back before it learns of the withdrawal."""
         if self.change.disturbs:
             why = f"for the MIG layout {self.change.name}"
             await write_node(self.subject, partial(cordon.cordon, why=why))
@@ -80,7 +80,7 @@ class Steps(Struct, frozen=True):
         return None if self.hands_off else "closing the driver's library"
 
     async def _verify(self) -> str | None:
-        """Until the agent's own readings have the new devices, as it is from those that they are offered."""
+        """Waits until the agent's own readings list the new MIG devices, since offers are built from them."""
         readings = self.subject.verdicts.components.get("metrics")
         if readings is None or readings.state == "skipped" or not self.change.applied:
             return None
@@ -95,6 +95,6 @@ class Steps(Struct, frozen=True):
         return None
 
     async def _uncordon(self) -> str | None:
-        if self.change.disturbs and not self.subject.memory.reload:  # which has yet to verify the driver
+        if self.change.disturbs and not self.subject.memory.reload:  # a reload lifts the cordon itself
             await write_node(self.subject, cordon.uncordon)
         return None

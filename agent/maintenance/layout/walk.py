@@ -1,4 +1,4 @@
-"""Compares the cards with the layout that is asked for, and walks the journal of a change."""
+"""Compares the cards with the requested MIG layout, and runs a change step by step from its journal."""
 
 from __future__ import annotations
 
@@ -32,9 +32,10 @@ from probes.text_files import file_stamp
 log = logging.getLogger(__name__)
 
 _POLL = 2.0
-_RETRY = 60.0  # for an objection that may pass, such as a process that has a card open
+_RETRY = 60.0  # seconds, after an objection that may be temporary, such as a process with a card open
 _POLLS_PER_LEASE = 5
-_PATIENCE = {"apply": 30.0, "verify": 90.0}  # for the driver to let go of processes; for a first sample
+# Seconds that `apply` waits for the driver to release processes, and `verify` for a first sample.
+_PATIENCE = {"apply": 30.0, "verify": 90.0}
 
 
 class Daemon(Agent, Protocol):
@@ -47,13 +48,14 @@ class Repartitioner:
         self._agent = agent
         self._only = only
         self._planning = asyncio.Lock()
-        self._judged: dict[str, tuple[object, float]] = {}  # by vendor: on what, and until when that counts
+        # By vendor: the `_basis` of the last assessment, and when that assessment expires.
+        self._judged: dict[str, tuple[object, float]] = {}
 
     async def run(self) -> None:
         await first_of(self._follow(), self._keep_lease())
 
     async def command(self, vendor: str, name: str | None, options: ReloadOptions, *, dry_run: bool) -> Plan:
-        """Unless the plan has objections, the layout is asked for from then on."""
+        """Handles `accelnode mig`. Without objections or `dry_run`, `name` becomes the requested layout."""
         agent = self._agent
         async with self._planning:
             subject = await self._fresh_subject(vendor)
@@ -80,7 +82,7 @@ class Repartitioner:
                     await self._judge(vendor)
 
     def _due(self) -> str | None:
-        """A vendor whose layout is to be compared with its cards again."""
+        """Returns a vendor whose cards need comparing with its layout again, if there is one."""
         for vendor in self._agent.state.vendors if self._agent.state else ():
             basis, until = self._judged.get(vendor.name, (None, 0.0))
             can_check = (
@@ -91,7 +93,10 @@ class Repartitioner:
         return None
 
     def _basis(self, vendor: VendorState) -> object:
-        """A reset, or a change by hand, shows in the partitions that the kernel or the library lists."""
+        """Returns the inputs of an assessment, so that a change in them triggers another.
+
+        A reset or a manual change shows in the partitions that the kernel or the library lists.
+        """
         agent = self._agent
         found = agent.state.vendor(vendor.name) if agent.state else None
         cards = [
@@ -121,7 +126,10 @@ class Repartitioner:
         return subject_of(self._agent, vendor)
 
     async def _judge(self, vendor: str, waited: LayoutChange | None = None) -> None:
-        """With `turn`, that change has waited for its turn, and is planned again now that it has it."""
+        """Assesses the requested layout, and records the result.
+
+        `waited` is a change that has just got its Lease, and is planned again on fresh facts.
+        """
         agent, subject = self._agent, await self._fresh_subject(vendor)
         asked = subject and subject.verdicts.layout
         if not (subject and asked and asked.can_check) or agent.memory.boot.relayout != waited:
@@ -140,13 +148,13 @@ class Repartitioner:
     async def _recorder(
         self, subject: Subject, found: Assessment, options: ReloadOptions, *, takes_turn: bool
     ) -> Callable[..., Memory]:
-        """What is to be put back is written down before it is taken away."""
+        """Returns the memory update that records `found`, with the running services to restart later."""
         names = vendor_module(subject.vendor.name).SERVICES if found.changes_mode else ()
         services = tuple(await running_services(subject.host, names))
         return partial(journal.record, subject, found, options, services, takes_turn=takes_turn)
 
     async def _walk(self, change: LayoutChange) -> None:
-        """One step, until it is done or has failed."""
+        """Retries one step until it is done or has failed."""
         agent, began, tries = self._agent, time.monotonic(), 0
         patience = _PATIENCE.get(change.step, change.options.timeout_seconds)
         log.info("%s: layout %s: %s", change.vendor, change.name, change.step)
@@ -177,7 +185,7 @@ class Repartitioner:
         return None
 
     async def _attempt(self, change: LayoutChange, subject: Subject, *, overdue: bool) -> LayoutChange | None:
-        """The journal as it is to be next. None: it has been written anew."""
+        """Tries the step once. Returns the next journal, or None if a new assessment has replaced it."""
         agent = self._agent
         if change.step == "turn":
             leases = leases_of(agent)
@@ -198,14 +206,14 @@ class Repartitioner:
         return replace(change, progress=pending) if pending else journal.ahead(change)
 
     async def _rewrite(self, change: LayoutChange) -> None:
-        """No card is changed before the journal says so on disk."""
+        """Stores the journal, or backs out if that fails: no card may change without a record on disk."""
         is_stored = await self._agent.commit(partial(journal.write, change))
         if not is_stored and change.between("evict", "apply") and not change.progress:
             failure = journal.backed_out(replace(change, step="stop"), "the journal cannot be written")
             await self._agent.commit(partial(journal.write, failure))
 
     async def _pause(self, change: LayoutChange, tries: int) -> None:
-        """Most steps wait for the loop, and go on as soon as it has turned."""
+        """Waits between attempts. A step that depends on the loop resumes at the next node state."""
         agent, state = self._agent, self._agent.state
         longest = agent.settings.config.maintenance.lease_seconds / _POLLS_PER_LEASE
 
@@ -218,7 +226,7 @@ class Repartitioner:
         await agent.cycles.until(may_go_on, backoff(tries, longest) if change.step == "turn" else _POLL)
 
     async def _keep_lease(self) -> None:
-        """On a task of its own, since one step may take longer than a Lease lasts."""
+        """Renews, marks or releases the Lease. Runs as its own task, since one step may outlast a Lease."""
         agent = self._agent
         while True:
             await agent.cycles.until(lambda: leases_of(agent) and journal.lease_duty(agent.memory))
@@ -233,7 +241,7 @@ class Repartitioner:
                     else:
                         await in_thread(partial(leases.renew, duty.failure))
                 except ApiError as error:
-                    if error.status not in (403, 404):  # a role without Leases has none to give up
+                    if error.status not in (403, 404):  # without access to Leases, the node holds none
                         raise
                 if duty.action == "renew":
                     seconds = agent.settings.config.maintenance.lease_seconds / 3

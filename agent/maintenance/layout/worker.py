@@ -1,4 +1,4 @@
-"""The agent's side of the worker that reads and changes layouts."""
+"""Talks to the worker process that reads and changes MIG layouts."""
 
 from __future__ import annotations
 
@@ -15,13 +15,16 @@ from probes.layouts import Answer, Layout
 from probes.root import HostRoot
 
 _DYING_SECONDS = 1.0
-_stuck: dict[str, Child] = {}  # by address, the workers that no signal has ended
+_stuck: dict[str, Child] = {}  # by card address, the workers that survived SIGKILL
 
 
 async def ask_cards(
     host: HostRoot, vendor: VendorFacts, cards: Mapping[str, Layout | None], deadline: float
 ) -> dict[str, Answer]:
-    """Reads each card, after a step towards its layout if it has one. A hang costs only that card."""
+    """Reads each card's layout, after taking one step towards the layout given for it, if any.
+
+    A hang fails only that card: the rest get a new worker.
+    """
     if (library := vendor.library) is None:
         return dict.fromkeys(cards, _error(f"{vendor.profile.telemetry.library} is not installed"))
     arguments = vendor.name, host.nested(library.root).directory, library.path
@@ -63,7 +66,7 @@ async def _ask(channel: Channel, address: str, wanted: Layout | None, deadline: 
         await asyncio.wait([asking], timeout=deadline)
     finally:
         if hung := asking.cancel():
-            await asyncio.wait([asking])  # the loop must forget the channel before it is closed
+            await asyncio.wait([asking])  # asyncio must unregister the socket before it is closed
     return None if hung else asking.result()
 
 
