@@ -1,4 +1,4 @@
-"""The node state: one immutable answer that labels, wait files, the kubelet, metrics and status all read."""
+"""The node state: one immutable value that labels, wait files, the kubelet, metrics and status all read."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ FailingStep = Literal[
     "driver", "device-nodes", "kubelet-registration", "another-plugin", "all-in-use", "under-test"
 ]
 
-_JUDGED_VALUES = ("links_up", "ecc_uncorrected")  # port counters wait for the next scan
+# Readings whose change wakes the loop. Port counters wait for the next scan.
+_JUDGED_VALUES = ("links_up", "ecc_uncorrected")
 
 OWN_FAMILY = "own"
 Labels = Mapping[str, Mapping[str, str]]  # family -> key -> value
@@ -42,8 +43,9 @@ class DeviceState(Struct, frozen=True):
     healthy: bool | None = None  # None: not judged
     observed: tuple[tuple[str, str], ...] = ()  # code and evidence of the faults that withdraw nothing
     owners: tuple[Owner, ...] = ()
-    findings: tuple[Finding, ...] = ()  # about its own faults
-    partitions_held: Mapping[Owner, frozenset[str]] = {}  # an owner that is not here has the whole card
+    findings: tuple[Finding, ...] = ()  # about this device's own faults
+    # The partition ids that each owner holds. An owner without an entry has the whole card.
+    partitions_held: Mapping[Owner, frozenset[str]] = {}
 
     def owners_of(self, instance: Instance) -> tuple[Owner, ...]:
         held = self.partitions_held
@@ -59,7 +61,7 @@ class Sample(Struct, frozen=True):
 
     @property
     def decisive(self) -> object:
-        """The part that decisions depend on."""
+        """The part of the sample that decisions depend on. Only a change in it wakes the loop."""
         devices = {
             address: (each.traits, each.faults, each.checked, *map(each.values.get, _JUDGED_VALUES))
             for address, each in self.devices.items()
@@ -76,8 +78,8 @@ class LogBatch(Struct, frozen=True):
 class AskedLayout(Struct, frozen=True):
     name: str
     by: Literal["label", "command", "config"]
-    answers: bool = False  # the label that tells its state is ours to write
-    can_check: bool = False  # the driver is up, and nobody wants us to keep off it
+    answers: bool = False  # the agent, and not the vendor's own program, writes the layout's state label
+    can_check: bool = False  # the driver is up and not held, so the cards' layout can be read
 
 
 class VendorState(Struct, frozen=True):
@@ -87,12 +89,12 @@ class VendorState(Struct, frozen=True):
     components: Mapping[Component, Verdict]
     gpudirect: GpuDirect | None  # None: the vendor has no accelerator here, or no way to do it
     offers: tuple[Offer, ...] = ()
-    readable: bool = False  # its driver is up, and nobody wants us to keep off it
-    resources: Mapping[str, Verdict] = {}  # how serving each is going
+    readable: bool = False  # the driver is up and not held, so the cards may be sampled
+    resources: Mapping[str, Verdict] = {}  # by resource, the state of its device plugin
     cdi: CdiSpec | None = None
     annotations: Mapping[str, str] = {}  # for the Node
     claimable: tuple[Claimable, ...] = ()
-    under_test: frozenset[str] = frozenset()  # addresses of the cards that no pod is given for that reason
+    under_test: frozenset[str] = frozenset()  # addresses of the cards that are kept from pods during a check
     layout: AskedLayout | None = None
 
 
@@ -107,7 +109,10 @@ class Finding(Section, frozen=True):
 
     @property
     def headline(self) -> str:
-        """The evidence without the lines that it quotes."""
+        """The evidence without the quoted lines that follow the first `
+
+        `.
+        """
         return self.evidence.partition(" | ")[0]
 
 
@@ -118,7 +123,7 @@ class PathVerdict(Struct, frozen=True):
     pair: Pair | None
     verdict: Literal["peermem", "dmabuf", "builtin", "broken", "unknown", "none"]
     message: str
-    promise: GpuDirect | None = None  # what a label may say of it; None is unknown
+    promise: GpuDirect | None = None  # the route that a label may claim for it; None is unknown
     tested_at: float | None = None  # Unix time of the test that the verdict comes from; None: it is inferred
 
     @property
@@ -134,7 +139,8 @@ class ResourceVerdict(Struct, frozen=True):
     allocatable: bool | None
     step: FailingStep | None
     message: str
-    kubelet: Literal["absent", "not-asked"] | None = None  # if that is all that is wrong or unknown
+    # Set if an absent or unasked kubelet is the only thing that is wrong or unknown.
+    kubelet: Literal["absent", "not-asked"] | None = None
 
 
 class Diagnosis(Struct, frozen=True):
@@ -142,7 +148,8 @@ class Diagnosis(Struct, frozen=True):
     resources: tuple[ResourceVerdict, ...]
     paths: tuple[PathVerdict, ...]
     findings: tuple[Finding, ...]
-    of_serving: frozenset[str] = frozenset()  # the codes that are about the kubelet or the container runtime
+    # Codes of the findings about the kubelet or the container runtime.
+    of_serving: frozenset[str] = frozenset()
     exercised: Mapping[str, Exercised] = {}  # the results of `accelnode check` that are in force
 
 
@@ -152,14 +159,17 @@ class Change(Struct, frozen=True):
     name: str  # vendor.component
     verdict: Verdict
     before: Verdict | None
-    finding: Finding | None = None  # it is a new finding instead, which `verdict` repeats
+    finding: Finding | None = None  # set if the change is a new finding, which `verdict` then repeats
 
     @property
     def notable(self) -> bool:
-        """An outcome, or the loss of one. The steps on the way are not, nor what a reload takes away."""
+        """Whether it deserves an Event: a component has reached a final state, or is no longer ready.
+
+        Intermediate states do not count, nor does readiness that a reload or a repartition takes away.
+        """
         if self.finding:
             return True
-        if self.name.endswith((".health", ".metrics")):  # their usual state is no achievement
+        if self.name.endswith((".health", ".metrics")):  # reported only on failure and recovery
             return any(each and each.state == "failed" for each in (self.verdict, self.before))
         if self.verdict.state == "waiting":
             was_ready = self.before is not None and self.before.state == "ready"
@@ -189,17 +199,17 @@ class NodeState(Struct, frozen=True):
     faults: Mapping[str, Mapping[str, Fault]]
     missing: Mapping[str, Mapping[str, Verdict]]  # by vendor and address
     attributed: bool | None  # the kubelet says which pods hold devices; None without a kubelet
-    specs: Mapping[str, CdiSpec | None] = {}  # by name; None is to be removed
+    specs: Mapping[str, CdiSpec | None] = {}  # by name; None means that the spec is to be removed
     holds: tuple[ShownHold, ...] = ()
     policy: Policy = Policy()
     health: NodeHealth | None = None  # None: no verdict yet
-    troubles: tuple[Trouble, ...] = ()  # the findings behind it
-    repair: Verdict | None = None  # failed for a lasting fault of hardware
+    troubles: tuple[Trouble, ...] = ()  # the findings behind `health`
+    repair: Verdict | None = None  # the Node's fault condition; failed for a lasting hardware fault
     cards: Mapping[str, Card] = {}
     tokens: Mapping[str, str] = {}
     node_group: str | None = None
     links: Mapping[str, int] = {}  # by address, the links to other cards that are up
-    checks_due: tuple[str, ...] = ()  # vendors that the agent has yet to check by itself
+    checks_due: tuple[str, ...] = ()  # vendors whose automatic check has yet to run
     other_plugins: Mapping[str, str] = {}  # by resource, the other plugin that has it or last had it
 
     @property
@@ -234,7 +244,7 @@ class NodeState(Struct, frozen=True):
         return [each for each in self.findings if each.device == address and each.severity != "info"]
 
     def health_of(self, state: DeviceState) -> Literal["ok", "degraded", "failed", "unknown"] | None:
-        """The one word that every report has for a device. None for one that is left alone."""
+        """The one-word health that all reports show for a device. None if the agent skips the device."""
         if state.verdict.state == "skipped" and state.healthy is not False:
             return None
         severities = {each.severity for each in self.alarms_of(state.device)}
@@ -254,7 +264,7 @@ class NodeState(Struct, frozen=True):
 
 
 class Holding(Struct, frozen=True):
-    """Devices that the kubelet has given to a pod, through us or through an earlier plugin."""
+    """Devices that the kubelet has given to a pod, through this agent or an earlier plugin."""
 
     resource: str
     ids: tuple[str, ...]
@@ -264,19 +274,20 @@ class Holding(Struct, frozen=True):
 
 class KubeletFacts(Struct, frozen=True):
     socket: str
-    looked_at: float = 0.0
+    looked_at: float = 0.0  # monotonic time at which the scan of the kubelet began
     present: bool = False
     own_sockets: tuple[str, ...] = ()  # the names of the offers for which an agent listens
-    other_sockets: tuple[str, ...] = ()  # of other plugins, and live
+    other_sockets: tuple[str, ...] = ()  # other plugins' sockets that have a listener
     # Resource -> the healthy ids that the kubelet counts. None: it does not say.
     allocatable: Mapping[str, frozenset[str]] | None = None
-    checkpointed: Mapping[str, frozenset[str]] = {}  # the same, perhaps stale
+    checkpointed: Mapping[str, frozenset[str]] = {}  # the same from its checkpoint, perhaps stale
     holdings: tuple[Holding, ...] = ()
-    containers: tuple[Holding, ...] = ()  # those that the kubelet lists, each with its owner
-    missing_socket: str | None = None  # of the pod-resources API
+    containers: tuple[Holding, ...] = ()  # what pod-resources lists, each with its owner
+    missing_socket: str | None = None  # path of the pod-resources socket, if it did not answer
     registered: frozenset[str] = frozenset()  # our resources that have an open stream
-    engaged: frozenset[str] = frozenset()  # those too that are being registered, or just were
-    published: Mapping[str, frozenset[str]] = {}  # every id that we have listed
+    # `registered`, plus resources that are registering or have just lost their registration
+    engaged: frozenset[str] = frozenset()
+    published: Mapping[str, frozenset[str]] = {}  # resource -> every id that we have listed for it
     errors: Mapping[str, str] = {}  # resource -> why it is not registered
     listeners: Mapping[str, str] = {}  # another plugin's socket -> its process
     runtime: Runtime | None = None
@@ -289,4 +300,4 @@ class Scan(Struct, frozen=True):
     memory: Memory
     kubelet: KubeletFacts | None
     samples: Mapping[str, Sample]
-    memory_after: Memory | None = None  # with what the samples have added
+    memory_after: Memory | None = None  # `memory` after the decision on the samples

@@ -1,1 +1,1 @@
-"""What pods can be given. The decision fills these types in, and the kubelet and HAMi are served them."""
+"""What pods can be given. The decision builds these types, which are then served to the kubelet and HAMi."""

@@ -1,4 +1,4 @@
-"""HAMi's node protocol: the annotations through which its scheduler and a device plugin talk. Pure."""
+"""HAMi's node protocol: parses and formats the annotations that its scheduler and a device plugin share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from probes.vendors import files_named, module_of
 
-# Names on the Node and in a pod differ by maker, and one maker's are served.
+# HAMi's annotation names differ by vendor, and only one vendor is supported.
 (VENDOR,) = files_named("hami.py")
 HANDSHAKE = "hami.io/node-handshake"
 LOCK = "hami.io/mutex.lock"
@@ -26,7 +26,8 @@ PRELOAD = "/etc/ld.so.preload"
 
 _SHARE = re.compile(r"(?a)([-\w]{1,64}),([^,:;]{0,64}),([0-9]{1,9}),([0-9]{1,4})")
 _NO_SHARE = ",,0,0"  # some schedulers write this in the slot of a container without a GPU
-_FRESH_QUESTION = range(-5, 10)  # its age in seconds, by two clocks
+# Age in seconds of a fresh handshake request. It can be negative, as the scheduler has its own clock.
+_FRESH_REQUEST = range(-5, 10)
 
 
 def _cards() -> Any:
@@ -34,14 +35,14 @@ def _cards() -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    """The vendor's module, `CARDS`, and its `REGISTER`. A host without those cards never imports it."""
+    """Imports the vendor's module as `CARDS`, and its `REGISTER`, on first use: most hosts need neither."""
     if name not in ("CARDS", "REGISTER"):
         raise AttributeError(name)
     return _cards() if name == "CARDS" else _cards().REGISTER
 
 
 class Registration(Struct, frozen=True):
-    """The names are those of the JSON form, and the order that of the comma form."""
+    """One card in the register annotation. Names match the JSON form, and their order the comma form."""
 
     id: str
     count: int
@@ -62,16 +63,17 @@ class Share(Struct, frozen=True):
 
 
 def divides(vendor: str) -> bool:
+    """Whether HAMi can share this vendor's cards."""
     return vendor == VENDOR
 
 
 def is_register(key: str) -> bool:
-    """For any annotation. Only one of HAMi's makes it import the vendor's module."""
+    """Whether `key` is HAMi's register annotation. Only a hami.io/ key imports the vendor's module."""
     return key.startswith("hami.io/") and key == _cards().REGISTER
 
 
 def is_share(device_id: str) -> bool:
-    """Whether the kubelet's id is one that HAMi's scheduler keeps the books for, under any split."""
+    """Whether a kubelet device id names a share that HAMi's scheduler accounts for, under any split count."""
     return re.fullmatch(_cards().CARD_ID + r"-[0-9]{1,4}", device_id) is not None
 
 
@@ -83,7 +85,7 @@ def limiter_files(directory: str) -> tuple[str, str]:
 def encode_register(cards: Sequence[Registration], encoding: str) -> str:
     if encoding == "json":
         return json.dumps([asdict(card) for card in cards], separators=(",", ":"))
-    # 2.5 and 2.6 never read a card's health. Every version passes over a card that has no share left.
+    # HAMi 2.5 and 2.6 ignore a card's health, but every version skips a card that has no share left.
     cards = [card if card.health else replace(card, count=0) for card in cards]
     records = (
         (str(field).lower() if isinstance(field, bool) else str(field) for field in astuple(card))
@@ -116,19 +118,22 @@ def out_of_service(register: str) -> str | None:
 
 
 def was_just_asked(handshake: str, now: str) -> bool:
-    """The scheduler's time has no zone. Up to 2.8 it reads it back as UTC, and so does this."""
+    """Whether the scheduler wrote this handshake request within the last few seconds.
+
+    Its timestamp has no zone. HAMi up to 2.8 reads it back as UTC, and so does this.
+    """
     try:
         asked = datetime.strptime(handshake, "Requesting_%Y-%m-%d %H:%M:%S")
         age = datetime.strptime(now, "%Y-%m-%dT%H:%M:%SZ") - asked
     except ValueError:
         return False
-    return int(age.total_seconds()) in _FRESH_QUESTION
+    return int(age.total_seconds()) in _FRESH_REQUEST
 
 
 def parse_slots(text: str) -> list[list[Share]]:
-    """A slot has one container's shares. Raises ValueError.
+    """Parses a pod's device annotation into slots, each with one container's shares. Raises ValueError.
 
-    Only the order of the filled slots can be trusted: each version writes the empty ones differently.
+    Only the order of the filled slots can be trusted: each HAMi version writes the empty ones differently.
     """
     slots = []
     for slot in text.removesuffix(";").split(";"):
@@ -147,7 +152,7 @@ def encode_slots(slots: Sequence[Sequence[Share]]) -> str:
 
 
 def lock_holder(lock: str) -> tuple[str, str] | None:
-    """The namespace and the pod. An old scheduler writes only the time."""
+    """The namespace and name of the pod that holds the node lock. None for an old scheduler's bare time."""
     found = re.fullmatch(r"[^,]*,([a-z0-9][-a-z0-9]*),([a-z0-9][-a-z0-9.]*)", lock)
     return (found[1], found[2]) if found else None
 

@@ -13,7 +13,7 @@ OWN_SOCKETS = f"{OWN_PREFIX}*.sock"
 
 
 def filled(template: str, variables: Mapping[str, str]) -> str | None:
-    """None if it needs something unknown."""
+    """Formats the template. None if it names a variable that is not given."""
     try:
         return template.format_map(variables)
     except KeyError:
@@ -21,7 +21,10 @@ def filled(template: str, variables: Mapping[str, str]) -> str | None:
 
 
 def environment(templates: Mapping[str, str], devices: Iterable[Mapping[str, str]]) -> dict[str, str]:
-    """Each variable has a value for each device, with commas between. One that lacks any is left out."""
+    """Fills each template for every device and joins the values with commas.
+
+    A variable is left out if its template cannot be filled for some device.
+    """
     every = list(devices)
     values = {key: [filled(template, each) for each in every] for key, template in templates.items()}
     return {
@@ -32,6 +35,7 @@ def environment(templates: Mapping[str, str], devices: Iterable[Mapping[str, str
 
 
 def joined(environments: Iterable[Mapping[str, str]]) -> dict[str, str]:
+    """Merges environments, joining the distinct values of each variable with commas."""
     values: dict[str, dict[str, None]] = {}
     for key, value in (pair for each in environments for pair in each.items()):
         values.setdefault(key, {})[value] = None
@@ -55,7 +59,7 @@ class OfferedDevice(Struct, frozen=True):
 
     @property
     def card(self) -> str:
-        """The same for all replicas and partitions of a card."""
+        """The card's PCI address, which all its replicas and partitions share."""
         return self.variables.get("address", "")
 
 
@@ -66,15 +70,15 @@ class Offer(Struct, frozen=True):
     devices: Mapping[str, OfferedDevice]
     shared_nodes: tuple[str, ...] = ()
     mounts: tuple[Mount, ...] = ()
-    env: Mapping[str, str] = {}
+    env: Mapping[str, str] = {}  # templates, filled from the devices' `variables`
     affinity: Mapping[str, Mapping[str, int]] = {}  # between cards; more is nearer
     pack: bool = False  # fill one card's replicas before the next's
     yielded: bool = False  # another plugin serves the resource
-    name: str = ""  # of its socket
+    name: str = ""  # names its socket
     cdi_kind: str | None = None
     one_per_container: bool = False
     assigned: bool = False  # a scheduler chooses the cards, whichever ids the kubelet sends
-    partial_env: Mapping[str, str] = {}  # for a container that has some of the units and not all
+    partial_env: Mapping[str, str] = {}  # extra `env` for a container that gets only some of the units
     renamed: Mapping[str, str] = {}  # a shared node -> its path in a container
     divided: bool = False  # the devices are chips or partitions, and those of a card belong together
 
@@ -84,7 +88,7 @@ class Offer(Struct, frozen=True):
 
     @property
     def pool_nodes(self) -> tuple[str, ...]:
-        """For a shared pool, each of whose devices has the nodes of all its NICs."""
+        """The device nodes of a shared pool. Every pool slot has the nodes of all the pool's NICs."""
         return next((device.nodes for device in self.devices.values()), ())
 
 
@@ -103,7 +107,7 @@ class AssignmentError(Exception):
 class CdiDevice(Struct, frozen=True):
     names: tuple[str, ...]
     nodes: tuple[str, ...]
-    whole: bool = True  # part of `all`
+    whole: bool = True  # included in the CDI device `all`
     env: Mapping[str, str] = {}
 
 

@@ -1,4 +1,4 @@
-"""Plain JSON to and from the API server, each request with a deadline. Every call blocks."""
+"""Plain JSON requests to the API server, each with a deadline. Calls block, so make them from a thread."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _USER_AGENT = f"accelnode/{__version__}"
 _DEADLINE = 10.0
 _CREDENTIALS_LIFETIME = 60.0
 _ANSWER_BYTES = 64 << 20  # of one answer, or of one event of a watch
-_CONNECTIONS = 10  # that are kept open
+_CONNECTIONS = 10  # the most that are kept open
 _CHUNK = 64 << 10
 
 
@@ -52,7 +52,11 @@ class Api:
         *,
         urgent: bool = False,
     ) -> Json:
-        """An `urgent` request is sent even during a pause: the kubelet or a Lease depends on it."""
+        """Sends one request and returns the decoded object. Raises ApiError.
+
+        An `urgent` request, one that the kubelet or a Lease depends on, is sent even during a Retry-After
+        pause.
+        """
         if not urgent:
             self._sit_out_pause()
         with self._response(method, path, query or {}, body, content_type, _DEADLINE) as response:
@@ -64,15 +68,16 @@ class Api:
             return answer
 
     def server(self) -> str | None:
-        """Its host name or address."""
+        """The API server's host name or address."""
         return urlsplit(str(self._connect().configuration.host)).hostname
 
     def watch(
         self, path: str, query: Mapping[str, str], silence: float, on_open: Callable[[], None] = lambda: None
     ) -> Iterator[Json]:
-        """Ends after `silence` seconds without a byte: the server's timeout cannot end a dead link.
+        """Yields watch events, and ends after `silence` seconds without a byte.
 
-        That is no error, because a server sends no bookmark while no object of the kind changes.
+        The server's timeout cannot end a dead connection. Silence is not an error, because the server sends
+        no bookmark while no object of the kind changes.
         """
         from agent.cluster.lean_client import ReadTimeoutError
 
@@ -88,7 +93,7 @@ class Api:
                     yield event
 
     def _sit_out_pause(self) -> None:
-        """A pause that outlasts a request's deadline is raised instead."""
+        """Sleeps through a Retry-After pause. Raises PausedError if it would outlast a request's deadline."""
         give_up = time.monotonic() + _DEADLINE
         while pause := self.backoff.paused():
             if time.monotonic() + pause.retry_after > give_up:
@@ -105,7 +110,7 @@ class Api:
         content_type: str,
         silence: float,
     ) -> Iterator[Any]:
-        # Imported here, in a worker thread, so that the first device list does not wait for it.
+        # Imported here, in a worker thread, so that the kubelet's first device list does not wait for it.
         from agent.cluster.lean_client import ApiException, HTTPError
 
         def send(client: RESTClientObject) -> Any:
@@ -137,7 +142,7 @@ class Api:
                 response.close()
 
     def _connect(self, *, afresh: bool = False) -> RESTClientObject:
-        """The client reads a kubeconfig's token file and certificates once, so it is built anew."""
+        """The client, rebuilt each minute as it reads a kubeconfig's token and certificates only once."""
         with self._lock:
             if (
                 afresh
@@ -152,7 +157,7 @@ class Api:
 
 
 def pages(api: Api, path: str, query: Mapping[str, str], size: int) -> Iterator[Json]:
-    """A list, in answers of at most `size` items."""
+    """Yields a list in pages of at most `size` items."""
     query = {**query, "limit": str(size)}
     while True:
         yield (page := api.request("GET", path, query))
@@ -193,7 +198,10 @@ def _new_client(kubeconfig: Path | None) -> RESTClientObject:
 
 
 def _close_idle_connections(client: RESTClientObject) -> None:
-    """A watch keeps an old pool alive for minutes. Closing the whole pool could fail a request in flight."""
+    """Frees the idle connections of a replaced client, whose pool a watch keeps alive for minutes.
+
+    Closing the whole pool could fail a request in flight.
+    """
     pools = client.pool_manager.pools
     for pool in filter(None, map(pools.get, pools.keys())):
         with suppress(Empty):

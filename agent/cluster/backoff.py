@@ -21,7 +21,7 @@ from agent.concurrency.tasks import backoff
 
 LONGEST_BACKOFF = 30.0
 _SPREAD = 1.25  # nodes that were given the same Retry-After must not return together
-_FORGET_AFTER = 600.0  # a task that is never tried again, such as evicting a pod that has gone
+_FORGET_AFTER = 600.0  # drops a task that is never retried, such as evicting a pod that has gone
 
 
 class _Failures(Struct, frozen=True):
@@ -43,7 +43,7 @@ class Backoff:
         self._sleep = sleep
         self._lock = threading.Lock()
         self._tasks: dict[str, _Failures] = {}
-        self._pause = (-math.inf, "")  # until when, and the server's words
+        self._pause = (-math.inf, "")  # until when, and the server's message
 
     def note_retry_after(self, error: ApiError) -> None:
         if error.retry_after and not isinstance(error, DisruptionBudgetError):
@@ -57,7 +57,7 @@ class Backoff:
         return PausedError(f"the API server has asked for a pause: {cause}", 429, left) if left > 0 else None
 
     def failed(self, task: str, error: ApiError, longest: float = LONGEST_BACKOFF) -> int:
-        """Returns how many requests of the task have failed in a row."""
+        """Records a failure, and returns how many requests of the task have failed in a row."""
         with self._lock:
             now = self._clock()
             self._tasks = {name: f for name, f in self._tasks.items() if now < f.retry_at + _FORGET_AFTER}
@@ -82,7 +82,10 @@ class Backoff:
 
     @contextmanager
     def attempt(self, task: str, longest: float = LONGEST_BACKOFF) -> Iterator[None]:
-        """For callers that poll at their own pace: until the task is due, its last error is raised again."""
+        """Records the outcome of the block's request, or during a back-off raises the last error again.
+
+        This suits callers that poll at their own pace.
+        """
         if (failures := self._tasks.get(task)) and self._clock() < failures.retry_at:
             raise ApiError(failures.message, failures.status)
         try:

@@ -1,4 +1,4 @@
-"""Runs one pod on every Node that an agent has marked, and waits for them. Helm can wait only for a Job."""
+"""Runs a cleanup pod on every Node that an agent has marked, and waits: Helm can wait only for a Job."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ log = logging.getLogger(__name__)
 _RUN_LABEL = "accelnode.io/sweep"
 _PAGE = 250
 _PAUSE = 1.0
-_DELETE_PATIENCE = 20.0  # for Retry-After, in all
+_DELETE_PATIENCE = 20.0  # total seconds to spend on Retry-After while deleting
 _NODES, _CREATING, _LISTING = "listing the Nodes", "creating the pods", "listing the pods"
 
 Troubles = dict[str, str]  # by node: why it is not clean
 
 
 class PodTemplate(Struct, frozen=True):
-    name: str  # the start of each pod's
+    name: str  # the prefix of each pod's name
     namespace: str
     labels: dict[str, str]
     spec: Json
@@ -53,7 +53,10 @@ def run_everywhere(
 
 
 def _marked_nodes(api: Api, backoff: Backoff, selector: str, give_up: float) -> dict[str, bool]:
-    """Whether each is Ready. The server cannot select labels by their prefix."""
+    """Maps each Node with our labels or condition to whether it is Ready.
+
+    The filtering is done here because the server cannot select labels by prefix.
+    """
     while True:
         try:
             return {
@@ -62,7 +65,7 @@ def _marked_nodes(api: Api, backoff: Backoff, selector: str, give_up: float) -> 
                 if _is_marked(node)
             }
         except ApiError as error:
-            # Our role was bound a moment ago, so a 403 may pass too.
+            # Retry a 403 too: our role was bound a moment ago, and may not be in effect yet.
             backoff.failed(_NODES, error)
             if error.status == 400 or time.monotonic() + error.retry_after >= give_up:
                 raise
@@ -100,7 +103,7 @@ class _Pods:
         self.succeeded: set[str] = set()
 
     def advance(self, give_up: float) -> bool:
-        """True once every pod has ended."""
+        """Creates the missing pods and reads their status. True once every pod has ended."""
         while self._to_create and time.monotonic() < give_up and not self._backoff.delay(_CREATING):
             node = self._to_create.popleft()
             try:
@@ -125,7 +128,7 @@ class _Pods:
             log.warning("%s: %s", task, error)
 
     def _create(self, node: str) -> None:
-        if node not in self.unfinished:  # an answer was lost, and the pod has run since
+        if node not in self.unfinished:  # the reply to an earlier POST was lost, and the pod has run since
             return
         labels = {**self._template.labels, _RUN_LABEL: self._run}
         pod = {
@@ -165,7 +168,7 @@ class _Pods:
         while left:
             name = self._names[left[0]]
             try:
-                # With a grace period, the pod of a node that has gone silent would stay for good.
+                # With a grace period, the pod of an unreachable node would never go away.
                 self._api.request("DELETE", f"{self._path}/{name}", {"gracePeriodSeconds": "0"})
             except ApiError as error:
                 if 0 < error.retry_after <= patience:
@@ -175,12 +178,12 @@ class _Pods:
                 if error.status != 404:
                     log.warning("deleting the pod %s: %s", name, error)
                 if error.status is None or error.retry_after:
-                    return  # each of the others would fare the same
+                    return  # the remaining deletions would fail in the same way
             left.popleft()
 
 
 def _describe(status: Json) -> str:
-    """The container's last words, or the kubelet's reason for not starting it."""
+    """The last line of the container's termination message, or the kubelet's reason for not starting it."""
     states = [state for each in status.get("containerStatuses", ()) for state in each["state"].values()]
     for source in (*states, status):
         if text := source.get("message", "").strip() or source.get("reason"):

@@ -1,4 +1,4 @@
-"""A cordon that can be told from an administrator's, even after a crash. Pure."""
+"""Builds the writes for a cordon that can be told from an administrator's, even after a crash."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _UNTRACKED = "before-first-apply"  # the server's name for writes from before it
 
 
 def is_ours(node: Node) -> bool:
-    """Someone who uncordons and cordons again becomes the field's owner."""
+    """Whether the agent set this cordon. Someone who uncordons and cordons again takes the field over."""
     owners = {name for name, owned in node.fields.items() if "f:unschedulable" in owned.get("f:spec", {})}
     return MARK in node.annotations and owners <= {_MANAGER, _UNTRACKED}
 

@@ -1,4 +1,4 @@
-"""The API server's failures as our own types, with its words made safe to print."""
+"""The API server's failures as our own types, with its messages made safe to print."""
 
 from __future__ import annotations
 
@@ -37,13 +37,13 @@ def printable(text: object) -> str:
 def from_response(code: int, headers: Mapping[str, str], body: bytes) -> ApiError:
     try:
         status = json.loads(body)
-    except (ValueError, RecursionError):  # a proxy's page
+    except (ValueError, RecursionError):  # such as a proxy's error page
         status = None
     return from_status(code, status, _retry_after(headers))
 
 
 def from_status(code: int | None, status: object, retry_after: float = 0.0) -> ApiError:
-    """From a Status object. Within a watch there are no headers, so its details say how long to wait."""
+    """Builds the error from a Status object. In a watch there are no headers, so `details` has the delay."""
     status = status if isinstance(status, dict) else {}
     details = status["details"] if isinstance(status.get("details"), dict) else {}
     if isinstance(seconds := details.get("retryAfterSeconds"), int):
@@ -56,7 +56,7 @@ def from_status(code: int | None, status: object, retry_after: float = 0.0) -> A
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:
-    """Seconds or a date. A date is measured from the answer's own, since this host's clock may be wrong."""
+    """Retry-After in seconds. A date is compared with the Date header, as this host's clock may be wrong."""
     value = headers.get("Retry-After", "").strip()
     if re.fullmatch("[0-9]+", value):
         return float(value)

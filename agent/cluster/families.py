@@ -1,4 +1,4 @@
-"""Which of other projects' label families have their real owner at work on a Node."""
+"""Detects when the project that owns a label family, such as NFD, is itself labelling a Node."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from probes.vendors.families import label_families
 
 _NFD_LIST = "nfd.node.kubernetes.io/feature-labels"
 _FAMILIES = label_families()
-_PROVE_NOTHING = tuple(prefix for family in _FAMILIES.values() for prefix in family.except_keys)
+_IGNORED_KEYS = tuple(prefix for family in _FAMILIES.values() for prefix in family.except_keys)
 
 
 def family_of(key: str) -> str | None:
@@ -15,12 +15,15 @@ def family_of(key: str) -> str | None:
 
 
 def families_with_owners(node: Node) -> set[str]:
-    """Writing a value that is already there earns no ownership on the server, so traces count too."""
+    """The families that their own project writes on this Node, by field managers and by tell-tale keys.
+
+    Managers alone are not enough: writing a value that is already there earns no ownership on the server.
+    """
     managed = [
         key
         for key, managers in node.managers.items()
         if not all(name.startswith(("accelnode", "kubectl", "kubelet")) for name in managers)
-        and not key.startswith(_PROVE_NOTHING)
+        and not key.startswith(_IGNORED_KEYS)
     ]
     managed += node.annotations.get(_NFD_LIST, "").split(",")  # what NFD has published for others
     return {

@@ -33,15 +33,15 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# The kubelet has no deadline, and admits no other pod meanwhile.
+# The kubelet waits for Allocate without a deadline, and admits no other pod meanwhile.
 _DEADLINE = 20.0
 _PREFERENCE_DEADLINE = 3.0
-_UNLOCK_WAIT = 2.0  # then the kubelet gets its answer, and unlocking goes on behind it
+_UNLOCK_WAIT = 2.0  # then the kubelet gets its answer, and unlocking continues in the background
 _UNLOCK_DEADLINE = 120.0
 _LONGEST_PAUSE = 4.0  # even after a longer Retry-After: the kubelet never tries a refused pod again
 _CONFLICTS = 5
 
-# Makes the host ready for the limiter in a container, given `<pod uid>_<container>`. Raises OSError.
+# Prepares the host for the limiter in a container, given `<pod uid>_<container>`. Raises OSError.
 Equip = Callable[[HamiConfig, str], Sequence[Mount]]
 
 
@@ -51,10 +51,10 @@ class HamiAllocator:
         self._node = node
         self._config = config
         self._equip = equip
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def foresee(self, offer: Offer) -> list[str]:
-        """The cards that `assign` is about to give. It never fails, since that would fail the pod."""
+        """The cards that `assign` is about to give, or none if unknown. Raising would fail the pod."""
         give_up = time.monotonic() + _PREFERENCE_DEADLINE
         try:
             _, pod = await _before(give_up, partial(self._pending_pod, offer))
@@ -65,7 +65,7 @@ class HamiAllocator:
         return [cards[share.uuid] for share in shares if share.uuid in cards]
 
     async def assign(self, offer: Offer, count: int) -> Assignment:
-        async with self._turn:
+        async with self._lock:
             give_up = time.monotonic() + _DEADLINE
             node, pod = await _before(give_up, partial(self._pending_pod, offer))
             try:
@@ -80,7 +80,7 @@ class HamiAllocator:
             return assignment
 
     def _pending_pod(self, offer: Offer, give_up: float) -> tuple[Json, Json]:
-        """The Node and the pod. The kubelet does not say which pod it means, but the Node's lock does."""
+        """The Node and the pod being admitted. The kubelet names no pod, but HAMi's node lock does."""
         node = self._request(give_up, "GET", f"/api/v1/nodes/{self._node}")
         holder = hami.lock_holder(annotations_of(node).get(hami.LOCK, ""))
         try:
@@ -116,7 +116,7 @@ class HamiAllocator:
             raise AssignmentError(
                 f"it would run without limits: {error.filename}: {error.strerror}"
             ) from None
-        if time.monotonic() >= give_up:  # the kubelet has had its refusal
+        if time.monotonic() >= give_up:  # the kubelet has already been refused
             raise AssignmentError("the host answered too late")
         phase = {hami.PHASE: "success"} if slot.is_last else {}
         self._annotate(give_up, pod, {hami.TO_ALLOCATE: hami.encode_slots(slot.rest)} | phase)
@@ -128,7 +128,7 @@ class HamiAllocator:
         )
 
     async def _finish(self, node: Json, pod: Json, *, failed: bool) -> None:
-        """Lets the scheduler bind the next pod. No trouble here changes this one's answer."""
+        """Releases the node lock so that the scheduler can bind the next pod. Errors are only logged."""
         give_up = time.monotonic() + _UNLOCK_DEADLINE
 
         def finish() -> None:
@@ -148,7 +148,7 @@ class HamiAllocator:
         self._request(give_up, "PATCH", _pod_path(key_of(pod)), body=body)
 
     def _unlock(self, give_up: float, node: Json, pod: Json) -> None:
-        """Only this pod's lock, and not a later one of a pod that has the same name."""
+        """Removes the node lock if this pod holds it, but not a later lock of a pod with the same name."""
         path, lock = f"/api/v1/nodes/{self._node}", annotations_of(node).get(hami.LOCK)
         if lock is None or hami.lock_holder(lock) not in (None, key_of(pod)):
             return
@@ -174,7 +174,7 @@ class HamiAllocator:
         query: Mapping[str, str] | None = None,
         body: Json | None = None,
     ) -> Json:
-        """Tries again while the server is busy or away. Each of these requests can safely arrive twice."""
+        """Sends a request, retrying while the server is busy or unreachable. It must be safe to repeat."""
         failures = itertools.count(1)
         while True:
             try:
@@ -188,7 +188,7 @@ class HamiAllocator:
 
 
 async def _before(give_up: float, step: Callable[[float], T]) -> T:
-    """Runs a blocking step, which is told the deadline too."""
+    """Runs `step(give_up)` in a thread. An API error or a missed deadline becomes AssignmentError."""
     try:
         return await asyncio.wait_for(in_thread(partial(step, give_up)), give_up - time.monotonic())
     except (ApiError, asyncio.TimeoutError) as error:

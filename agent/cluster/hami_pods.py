@@ -1,4 +1,4 @@
-"""Which pod the kubelet is admitting, and what HAMi's scheduler chose for its next container. Pure."""
+"""Works out which pod the kubelet is admitting, and what HAMi's scheduler chose for its next container."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TRUE = frozenset(("1", "t", "T", "true", "True", "TRUE"))  # as Go reads a bool
 class Slot(Struct, frozen=True):
     container: str
     shares: Sequence[hami.Share]
-    opts_out: bool  # of the limiter
+    opts_out: bool  # the container has opted out of the limiter
     rest: Sequence[Sequence[hami.Share]]  # the pod's list without this slot
 
     @property
@@ -52,9 +52,10 @@ def awaits_cards(pod: Json, node: str) -> bool:
 
 
 def first_in_line(pods: Sequence[Json], slot_of: Callable[[Json], Slot]) -> Json:
-    """Among pods that hold no lock. The scheduler takes none for a pod in which only init containers ask.
+    """The pod that was bound first, for when the node lock names none of those that wait.
 
-    The kubelet may admit them in any order, which does no harm only if their limits are the same.
+    The scheduler takes no lock for a pod in which only init containers ask for a card. The kubelet may admit
+    such pods in any order, so this raises AssignmentError unless their limits are the same.
     """
     if not pods:
         raise AssignmentError("no pod on this node awaits GPUs from HAMi; did HAMi's scheduler place it?")
@@ -68,7 +69,10 @@ def first_in_line(pods: Sequence[Json], slot_of: Callable[[Json], Slot]) -> Json
 
 
 def next_slot(pod: Json, resource: str, *, init_containers: bool) -> Slot:
-    """The filled slots go, in order, to the containers that ask. The kubelet begins with init containers."""
+    """The slot of the pod's next container to be allocated. Raises AssignmentError.
+
+    Filled slots go, in order, to the containers that ask for the resource, init containers first.
+    """
     early, main = (
         [each for each in pod["spec"].get(kind, ()) if _asks(each, resource)]
         for kind in ("initContainers", "containers")

@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 _GROUP = "/apis/accelnode.io/v1alpha1"
 MAX_MONITORS = 1000  # that record on one node at a time
 _MONITORS, _PODS, _STATUS = "watching PodUsageMonitors", "watching pods", "writing a monitor's status"
-_WITHOUT_CRD = 60.0
-_LINGER = 300.0
+_WITHOUT_CRD = 60.0  # the longest back-off while the CRD is missing or forbidden
+_LINGER = 300.0  # how long pods are still watched after the last monitor has gone
 _SPACING = 0.1  # between passes, however fast monitors change
 _STATUS_KEYS = ("phase", "reason", "message", "node", "logPath", "podUID")
 _ENDINGS = {
@@ -46,7 +46,7 @@ Latest = Callable[[], tuple[NodeState | None, Mapping[str, Sample]]]
 
 
 def _trim(item: Json) -> Json:
-    """Tenants decide how large these objects are, and every agent would hold every monitor."""
+    """Keeps only the fields in use: tenants set these objects' size, and each agent sees every monitor."""
 
     def some(part: Json, *keys: str) -> Json:
         return {key: part[key] for key in keys if key in part}
@@ -98,7 +98,7 @@ class _Job(Struct):
     due: float = -math.inf
     status: Json = {}
     sent: Json | None = None
-    refusals: int = 0  # of its status, by the API server
+    refusals: int = 0  # how often in a row the API server has refused its status
 
     @property
     def ended(self) -> bool:
@@ -106,7 +106,7 @@ class _Job(Struct):
 
     @property
     def unsent(self) -> bool:
-        # What we last sent is newer than what the watch has brought.
+        # The status that we last sent is newer than the one from the watch.
         known = self.sent or self.monitor["status"]
         return any(known.get(key) != value for key, value in self.status.items())
 
@@ -191,7 +191,7 @@ class MonitorService:
         return status.get("phase") not in _ENDED and status.get("node", self._node) == self._node
 
     async def record(self) -> None:
-        """Pods are watched while some monitor may be ours, and a while longer in case another follows."""
+        """Writes the usage logs. Pods are watched only while a monitor may be ours, plus `_LINGER`."""
         while True:
             while not self._monitors.items:
                 await wait_for_event(self._wake, None)
@@ -215,10 +215,10 @@ class MonitorService:
         monitors = (self._monitors.items or {}).values()
         jobs = {each["metadata"]["uid"]: job for each in monitors if (job := self._job(each))}
         if self._jobs.keys() - jobs.keys():
-            self._unsent.set()  # the status that could not be written may be one of theirs
+            self._unsent.set()  # a status that could not be written may belong to a job that has gone
         self._jobs = jobs
         running = [job for job in jobs.values() if not job.ended and _phase(job.pod) not in _ENDINGS]
-        # One that records already, or did before a restart, keeps its place.
+        # A monitor that is already recording, or was before a restart, keeps its place under the limit.
         running.sort(key=lambda job: not (job.status or "podUID" in job.monitor["status"]))
         for job in running[MAX_MONITORS:]:
             message = f"the node already records {MAX_MONITORS:,} pods, which is its limit"
@@ -231,7 +231,7 @@ class MonitorService:
         pod, job = self._pods.items.get(_key(monitor)), self._jobs.get(monitor["metadata"]["uid"])
         uid = job.pod["metadata"]["uid"] if job else monitor["status"].get("podUID")
         if uid and (pod is None or pod["metadata"]["uid"] != uid):
-            # It is gone, perhaps while no agent ran, and another may have its name.
+            # The pod is gone, perhaps since before this agent started, and a new pod may have its name.
             pod = {
                 "metadata": monitor["metadata"] | {"uid": uid, "annotations": {}},
                 "status": {"phase": "Deleted"},
@@ -243,7 +243,7 @@ class MonitorService:
         return job
 
     async def _record_due(self) -> None:
-        """All lines that are due share one thread and one reading of the host."""
+        """Writes every log line that is due, in one thread and from one reading of the host."""
         now, due = time.monotonic(), []
         for job in self._jobs.values():
             if not job.ended and ((phase := _phase(job.pod)) != job.phase or now >= job.due):
@@ -286,11 +286,11 @@ class MonitorService:
         return status
 
     async def report(self) -> None:
-        """On a task of its own, so that a silent API server leaves no gap in the logs."""
+        """Writes the monitors' status, on its own task so that a slow server leaves no gap in the logs."""
         while True:
             await wait_for_event(self._unsent, None)
             await self._api.backoff.wait(_STATUS)
-            # A round ends at its first failure. Those that were refused go last, and so block no other.
+            # A round ends at its first failure, so jobs that were refused go last and block no others.
             unsent = sorted((job for job in self._jobs.values() if job.unsent), key=lambda job: job.refusals)
             for job in unsent:
                 if not await self._send_status(job):
@@ -302,7 +302,8 @@ class MonitorService:
     async def _send_status(self, job: _Job) -> bool:
         status, (namespace, name) = job.status, _key(job.monitor)
         path = f"{_GROUP}/namespaces/{namespace}/podusagemonitors/{name}/status"
-        body = {"metadata": {"uid": job.monitor["metadata"]["uid"]}, "status": status}  # not for a successor
+        # The uid keeps the patch off a new monitor with the same name.
+        body = {"metadata": {"uid": job.monitor["metadata"]["uid"]}, "status": status}
         try:
             await in_thread(partial(self._api.request, "PATCH", path, None, body, MERGE))
         except ApiError as error:

@@ -54,7 +54,7 @@ class Node(Struct, frozen=True):
 
     @classmethod
     def fetch(cls, api: Api, name: str) -> Node:
-        """By a list, which an agent may do with the least of roles."""
+        """Reads the Node through a list, because the agent's smallest role does not allow `get`."""
         with api.backoff.attempt("reading the Node"):
             items = api.request("GET", "/api/v1/nodes", {"fieldSelector": f"metadata.name={name}"})["items"]
         if not items:
@@ -63,7 +63,7 @@ class Node(Struct, frozen=True):
 
     @property
     def ending_boot(self) -> str | None:
-        """The boot in which the kubelet has begun a graceful node shutdown, which only its words tell."""
+        """The boot id if a graceful node shutdown has begun, which only the Ready message shows."""
         return (
             self.boot_id
             if "node is shutting down" in self.conditions.get("Ready", {}).get("message", "")

@@ -1,4 +1,4 @@
-"""The pods of this node, as far as a drain cares."""
+"""Lists and evicts this node's pods, for a drain."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Pod(Struct, frozen=True):
 
     @property
     def pinned(self) -> bool:
-        """It would come straight back, cordon or not."""
+        """Whether it is a DaemonSet or static pod, which comes straight back even on a cordoned node."""
         return self.controller in ("DaemonSet", "Node")
 
     @classmethod
@@ -53,7 +53,7 @@ class Pod(Struct, frozen=True):
 
 
 def list_pods(api: Api, node: str, labels: str = "") -> list[Pod]:
-    """Those that have not ended."""
+    """The node's pods that have not ended."""
     fields = f"spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed"
     with api.backoff.attempt("listing pods"):
         listing = api.request("GET", "/api/v1/pods", {"fieldSelector": fields, "labelSelector": labels})
@@ -61,12 +61,13 @@ def list_pods(api: Api, node: str, labels: str = "") -> list[Pod]:
 
 
 def evict(api: Api, pod: Pod) -> str | None:
-    """Returns the server's reason if it will not, as when a disruption budget has no room."""
+    """Evicts the pod. Returns the server's reason if it refuses, as for an exhausted disruption budget."""
     body = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"namespace": pod.namespace, "name": pod.name},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},  # not its successor, perhaps on another node
+        # The uid keeps the eviction off a new pod with the same name, perhaps on another node.
+        "deleteOptions": {"preconditions": {"uid": pod.uid}},
     }
     try:
         with api.backoff.attempt(f"evicting {pod}"):
@@ -77,7 +78,7 @@ def evict(api: Api, pod: Pod) -> str | None:
             except DisruptionBudgetError as error:
                 if error.retry_after:
                     raise
-                return str(error)  # a sound answer, which may change at any moment
+                return str(error)  # not a failure, so no back-off: the budget may have room at any moment
     except ApiError as error:
         return None if error.status in (404, 409) else str(error)
     return None

@@ -1,4 +1,4 @@
-"""Agents take turns through Leases, one for each node that may reload at a time.
+"""Limits concurrent reloads with Leases, one for each node that may reload at a time.
 
 A Lease is never taken from another node. One that failed or expired stops the rollout until it is deleted.
 """
@@ -22,7 +22,7 @@ _FAILURE_BYTES = 1024
 
 
 class ReloadLeases(Struct, frozen=True):
-    """Every call blocks, and may raise ApiError."""
+    """Every method blocks on the API server, and may raise ApiError."""
 
     api: Api
     node: str
@@ -33,7 +33,7 @@ class ReloadLeases(Struct, frozen=True):
         return f"/apis/coordination.k8s.io/v1/namespaces/{self.config.lease_namespace}/leases"
 
     def take(self) -> str | None:
-        """Returns why not. A node that failed may try again in its own slot."""
+        """Takes a Lease, or returns why it cannot. A node that failed may retry with its own Lease."""
         with self._attempt("taking a Lease"):
             return self._take()
 
@@ -57,7 +57,7 @@ class ReloadLeases(Struct, frozen=True):
         return "other nodes hold the Leases"
 
     def renew(self, failure: str | None = None) -> None:
-        """A `Retry-After` may outlast the Lease, so none delays the next renewal."""
+        """Renews this node's Lease. `Retry-After` is capped, since it could outlast the Lease."""
         with self._attempt("renewing the Lease"):
             try:
                 self._keep(self._leases(urgent=True), failure, urgent=True)
@@ -75,13 +75,14 @@ class ReloadLeases(Struct, frozen=True):
         return names
 
     def _attempt(self, task: str) -> AbstractContextManager[None]:
-        """The back-off stays below the time between two renewals."""
+        """`Backoff.attempt`, with the back-off kept below the time between two renewals."""
         return self.api.backoff.attempt(task, min(LONGEST_BACKOFF, self.config.lease_seconds / 4))
 
     def _keep(self, leases: dict[str, Json], failure: str | None, *, urgent: bool = False) -> bool:
+        """Renews the Leases that this node holds, and returns whether there are any."""
         own = self._own(leases)
         for name, lease in own.items():
-            # The mark of a failure stays through a retry. Only a success takes it away, with the Lease.
+            # The failure annotation survives a retry. Only a success removes it, by deleting the Lease.
             notes = {"annotations": {LEASE_FAILED: cut_to_bytes(failure, _FAILURE_BYTES)}} if failure else {}
             body = {"metadata": lease["metadata"] | notes, "spec": self._spec()}
             self.api.request("PUT", f"{self._path}/{name}", None, body, urgent=urgent)

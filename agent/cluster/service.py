@@ -1,4 +1,4 @@
-"""Watches this Node and keeps it in line with the node state. Its troubles never stop local work."""
+"""Watches this Node and keeps it in line with the node state. API failures never stop local work."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class ClusterService:
         return ready("publishing", f"publishing to the Node {self._name}")
 
     def report(self, task: str, error: ApiError | None) -> None:
-        """Shows another service's failure in this one's verdict, or with None that it is over."""
+        """Shows another service's API error in this service's verdict. None clears it."""
         if error:
             self._troubles[task] = error
         else:
@@ -104,7 +104,8 @@ class ClusterService:
 
     def _relisted(self, node: Json | None) -> None:
         known_missing, self._listed = self._listed and self.node is None, True
-        self.node = None  # a list is the truth, even after etcd was restored to an older version
+        # A list overrides the version check, since etcd may have been restored to an older one.
+        self.node = None
         self._see(node)
         if node is None and not known_missing:
             log.warning("the cluster has no Node named %s", self._name)
@@ -112,7 +113,7 @@ class ClusterService:
     def _see(self, found: Json | None) -> None:
         before, node = self.node, Node.from_json(found) if found else None
         if node and before and node.is_older_than(before):
-            return  # the answer to our own write came first
+            return  # the reply to our own write was newer than this event
         self.node = node
         self._wake.set()
         self.node_changes.notify()
@@ -180,6 +181,7 @@ class ClusterService:
 
 
 def _intents(node: Node) -> object:
+    """The parts of a Node whose change calls for a new decision."""
     ours = {
         key: value for key, value in node.annotations.items() if key.startswith(DOMAIN) and key != SUMMARY
     }

@@ -47,7 +47,7 @@ def _device_json(device: Claimable) -> Json:
 
 
 def _quantity(amount: int) -> str:
-    """In the form that the server stores, or each comparison would find a difference."""
+    """Formats MiB in the server's canonical form, or every comparison would find a difference."""
     units = ["Mi", "Gi", "Ti"]
     while amount % 1024 == 0 and len(units) > 1:
         amount, units = amount // 1024, units[1:]
@@ -55,7 +55,7 @@ def _quantity(amount: int) -> str:
 
 
 def slice_writes(node: Node, devices: Iterable[Claimable], existing: Mapping[str, Json]) -> list[Write]:
-    """None while the server has what it should. Pure."""
+    """The writes that make the server's slices list the offered devices. Empty if they already do."""
     listed = [_device_json(device) for device in devices if device.offered]
     starts = range(0, len(listed), _DEVICES_PER_SLICE)
     prefix = f"{node.name[:230].rstrip('.-')}-accelnode-"
@@ -141,14 +141,14 @@ class SliceService:
         self._wake.set()
 
     def _written(self, write: Write, answer: Json) -> None:
-        """While the watch is down nothing else brings our write back, and each pass would repeat it."""
+        """Applies our own write to the cache while the watch is down, or each pass would repeat it."""
         if self._watch_is_down and write.method == "DELETE":
             self._changed("DELETED", {"metadata": {"name": write.path.rpartition("/")[2]}})
         elif self._watch_is_down:
             self._changed("MODIFIED", answer)
 
     def _report(self, task: str, error: ApiError | None) -> None:
-        """A write that succeeds does not hide a watch that fails, nor the reverse."""
+        """Records an error or recovery per task, so that a good write does not hide a failing watch."""
         if task == _WATCHING:
             self._watch_is_down = error is not None
         self._on_error(task, None if error and error.status in (404, 409) else error)
@@ -193,4 +193,4 @@ class SliceService:
             self._published = True
             self._report(_WRITING, None)
             backoff.reset(_WRITING)
-            await asyncio.sleep(_SPACING if writes else 0)  # in which the watch brings them back
+            await asyncio.sleep(_SPACING if writes else 0)  # lets the watch deliver our own writes

@@ -1,4 +1,4 @@
-"""The node state as the Node's summary annotation. Pure.
+"""Builds the Node's summary annotation from the node state.
 
 Only what stays the same on an idle node goes into it, since each change is a write to the API server.
 """

@@ -1,4 +1,4 @@
-"""A list that a watch keeps current."""
+"""Lists objects, then follows their changes with a watch."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from agent.concurrency.threads import from_thread, in_thread
 _PAGE = 100
 WATCH_SECONDS = 300
 WATCH_SILENCE = 90.0  # the server sends a bookmark about once a minute, if any object of the kind changed
-# client-go's reflector takes a watch for failed if it closes within a second and brought nothing.
+# client-go's reflector treats a watch as failed if it closes within a second without an event.
 _SHORT_WATCH = 1.0
-# It reopens any other at once, so a proxy that cuts watches after two seconds would multiply the requests.
-# Here only a watch that lasts this long ends the back-off.
+# client-go reopens any longer watch at once, so a proxy that cuts watches after two seconds would multiply
+# the requests. Here only a watch that lasts this long resets the back-off.
 _STEADY_WATCH = 30.0
 
 
@@ -31,7 +31,10 @@ class _Cursor(Struct):
 
 
 class Watch(Struct, frozen=True):
-    """The callbacks run on the event loop. A list that succeeds does not show that a watch would."""
+    """Lists and watches for ever, with callbacks on the event loop.
+
+    A successful list does not prove that a watch would work, so recovery is reported by `on_watching`.
+    """
 
     api: Api
     path: str
@@ -40,7 +43,7 @@ class Watch(Struct, frozen=True):
     on_event: Callable[[str, Json], None]  # ADDED, MODIFIED or DELETED, and the object
     on_error: Callable[[ApiError], float | None]  # may return seconds to wait, if the back-off is too short
     trim: Callable[[Json], Json] = dict  # cuts an object down to what is kept
-    quiet: bool = False  # the kind seldom changes, so silence says nothing until the watch is due to end
+    quiet: bool = False  # the kind seldom changes, so silence is normal until the watch is due to end
     on_watching: Callable[[], None] = lambda: None  # a watch was accepted, and has stayed open
     longest_if_absent: float = LONGEST_BACKOFF  # the back-off's limit after a 403 or a 404
 
@@ -62,7 +65,7 @@ class Watch(Struct, frozen=True):
                 error = ApiError(f"an answer that is no list or event: {cause!r}")
             except ApiError as cause:
                 error = cause
-            if error.status != 429:  # a list is the last thing that an overloaded server needs
+            if error.status != 429:  # after a 429 resume the watch, as a list would add to the server's load
                 cursor.version = None
             longest = self.longest_if_absent if error.status in (403, 404) else LONGEST_BACKOFF
             backoff.failed(self._task, error, longest)
@@ -79,7 +82,7 @@ class Watch(Struct, frozen=True):
         self.on_list(items)
 
     async def _watch(self, cursor: _Cursor) -> None:
-        """One request. Raises ApiError unless it ends as watches do on a healthy server."""
+        """Runs one watch request. Raises ApiError unless it ends as watches do on a healthy server."""
         loop, ended = asyncio.get_running_loop(), threading.Event()
         opened_at, seconds = math.inf, random.randint(WATCH_SECONDS, 2 * WATCH_SECONDS)
         query = {
@@ -111,7 +114,7 @@ class Watch(Struct, frozen=True):
         try:
             await in_thread(follow)
         except ApiError as error:
-            # One 410 only says that our version is too old to resume from.
+            # A 410 on a steady watch only means that our version is too old to resume from.
             if error.status != 410 or time.monotonic() - opened_at < _STEADY_WATCH:
                 raise
             cursor.version = None

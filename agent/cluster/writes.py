@@ -1,4 +1,4 @@
-"""The writes that would bring the Node in line with the node state. None where it already is. Pure."""
+"""Builds the writes that bring the Node in line with the node state, or None where it already is."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Write(Struct, frozen=True):
     body: Json
     content_type: str = "application/json"
     query: Mapping[str, str] = {}
-    task: str | None = None  # its name in the back-off, unless the sender keeps count itself
+    task: str | None = None  # its task name in the back-off; None if the caller tracks failures itself
 
     def send(self, api: Api) -> Json:
         with api.backoff.attempt(self.task) if self.task else nullcontext():
@@ -75,14 +75,14 @@ def notes(node: Node, state: NodeState, summary: Summary | None = None) -> Write
     if owned == wanted or not state.facts.bus_readable:
         return None
     if register and register != node.annotations.get(hami.REGISTER) and hami.HANDSHAKE in node.annotations:
-        # An answer makes the scheduler read the cards again; only 2.10 notices a change by itself. Even if
-        # the last question has been answered, the next may be on its way to us.
+        # A handshake reply makes the scheduler read the cards again; only HAMi 2.10 notices a change by
+        # itself. Reply even if the last request has been answered, as the next may be on its way to us.
         wanted[hami.HANDSHAKE] = "Reported"
     return apply(node, NOTES_MANAGER, force=True, metadata={"annotations": wanted})
 
 
 def _hami_register(node: Node, state: NodeState) -> str | None:
-    """What to tell HAMi's scheduler of the cards.
+    """The value for HAMi's register annotation, or None if the agent should not write one.
 
     A registration is never withdrawn, only marked unhealthy. The scheduler would keep the cards in its cache,
     and go on binding pods to whichever plugin has the resource then.
@@ -93,22 +93,23 @@ def _hami_register(node: Node, state: NodeState) -> str | None:
     ours, wanted = node.annotated_by(NOTES_MANAGER).get(key), state.annotations.get(key)
     if wanted is None:
         return ours and hami.out_of_service(ours)
-    # If the other plugin is HAMi's own, this is its registration, and its pods do get their limits.
+    # Keep a registration that HAMi's own plugin wrote: while it has the resource, pods do get their limits.
     theirs = key in node.annotations and ours is None
     return None if theirs and wanted == hami.out_of_service(wanted) else wanted
 
 
 def handshake(node: Node, state: NodeState, now: str) -> Write | None:
-    """Up to 2.7, HAMi's scheduler reads the cards after each answer, and gives up on a node after a minute.
+    """The reply to a handshake request from HAMi's scheduler, if one is due.
 
-    Later ones, which read JSON, need no answer. Each answer costs any of them two requests, and from 2.9 no
-    pod is scheduled meanwhile. 2.5 and 2.6 ask again at once, so a fresh question waits for the next scan.
+    Up to 2.7 the scheduler reads the cards after each reply, and gives up on a node after a minute without
+    one. Later versions, which read JSON, need none. A reply costs any version two requests, and from 2.9 no
+    pod is scheduled meanwhile. 2.5 and 2.6 ask again at once, so a fresh request waits for the next scan.
     """
-    question = node.annotations.get(hami.HANDSHAKE, "")
-    if not question.startswith(("Requesting", "Deleted")) or hami.was_just_asked(question, now):
+    request = node.annotations.get(hami.HANDSHAKE, "")
+    if not request.startswith(("Requesting", "Deleted")) or hami.was_just_asked(request, now):
         return None
     register = _hami_register(node, state)
-    # An answer vouches for the registration that the Node has.
+    # A reply confirms the registration on the Node, so that has to be up to date first.
     if (
         not register
         or register != node.annotations.get(hami.REGISTER)
@@ -123,7 +124,10 @@ def shared_labels(node: Node, state: NodeState, config: Config) -> Write | None:
 
 
 def share(node: Node, families: Labels, config: Config) -> Write | None:
-    """Other projects' keys. An apply deletes what it leaves out, so to step back is to repeat ourselves."""
+    """The write for labels under other projects' keys.
+
+    An apply deletes the keys that it omits, so a key that is left to its real owner is sent again unchanged.
+    """
     owned, force = node.owned_by(SHARED_MANAGER), False
     wanted: dict[str, str] = {}
     modes = {str(family): mode for family, mode in config.labels.families.items()}
@@ -144,13 +148,13 @@ def share(node: Node, families: Labels, config: Config) -> Write | None:
             wanted[key] = value
     if owned == wanted:
         return None
-    # The version keeps force from reaching a key that someone took since we looked.
+    # The resourceVersion keeps `force` from overwriting a key that someone took since we read the Node.
     guard = {"resourceVersion": node.version} if force else {}
     return apply(node, SHARED_MANAGER, force=force, metadata={"labels": wanted, **guard})
 
 
 def condition(node: Node, state: NodeState, now: str, config: ClusterConfig | None = None) -> Write | None:
-    """Both in one apply, which also removes the fault condition of an earlier type."""
+    """The ready and fault conditions in one apply, which also drops a fault condition of an old type."""
     wanted = [_condition(CONDITION, state.condition, holds=state.condition.done)]
     if repair := state.repair:
         wanted.append(_condition((config or ClusterConfig()).fault_condition, repair, holds=not repair.done))

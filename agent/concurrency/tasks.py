@@ -21,19 +21,20 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
 
 
 async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
-    """Runs them until one ends, and raises what that one raised."""
+    """Runs the jobs until one ends, cancels the rest, and raises what that job raised."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         ended.pop().result()
     finally:
-        # A failed task that stays here is in a cycle with its traceback, which may hold a connection open.
+        # Pop them: a failed task left in the list forms a reference cycle with its traceback, which may hold
+        # a connection open.
         while tasks:
             tasks.pop().cancel()
 
 
 def backoff(failures: int, longest: float) -> float:
-    """Jittered, so that a fleet does not return to a recovering server all at once."""
+    """An exponential delay in seconds, jittered so that a fleet does not return to a server all at once."""
     return min(2.0 ** min(failures - 1, 16), longest) * random.uniform(0.5, 1.0)
 
 
@@ -48,6 +49,7 @@ class Broadcast:
         self._event = asyncio.Event()
 
     async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Waits until `condition` holds, testing it at each `notify`. False if `seconds` pass first."""
         loop = asyncio.get_running_loop()
         timer = None if seconds is None else loop.call_later(seconds, self.notify)
         try:

@@ -1,4 +1,4 @@
-"""Blocking work, and the way back from it to the event loop."""
+"""Runs blocking work in threads, and calls back from them into the event loop."""
 
 from __future__ import annotations
 

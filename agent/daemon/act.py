@@ -46,7 +46,10 @@ class Actor:
         return vendor in self._running
 
     def absorb(self, memory: Memory) -> Memory:
-        """Call it before observing, so that no result is newer than the facts that it is judged with."""
+        """Folds the results of finished actions into `memory`.
+
+        Call it before observing, so that no result is newer than the facts that it is judged with.
+        """
         for vendor, task in list(self._running.items()):
             if not task.done():
                 continue
@@ -61,7 +64,7 @@ class Actor:
         return memory
 
     def due(self, actions: Mapping[str, Sequence[Action]]) -> dict[str, Action]:
-        """The one that `start` would start for each vendor."""
+        """The action that `start` would start for each vendor."""
         now = uptime()
         self._not_before = {key: time for key, time in self._not_before.items() if time > now}
         first = {
@@ -76,7 +79,7 @@ class Actor:
             self._running[vendor].add_done_callback(lambda _: self._on_done())
 
     async def finish(self, seconds: float | None = None) -> None:
-        """Waits for running actions: a driver interrupted while it initialises is left in any state."""
+        """Waits for running actions: interrupting a driver's initialisation leaves it in an unknown state."""
         if self._running:
             await asyncio.wait(self._running.values(), timeout=seconds)
 
@@ -99,7 +102,8 @@ class Actor:
                 _FIRMWARE_STARTING if starting else _FIRMWARE_RUNNING
             )
             return answers
-        # Even after a success, in case the repair does not show: the same one is not repeated at once.
+        # Pause even after a success, so that a repair which the next scan does not see is not repeated at
+        # once.
         repaired = await in_thread(lambda: self._repair(action))
         self._not_before[action] = uptime() + (1.0 if repaired else _REPAIR_RETRY)
         return None
@@ -119,6 +123,7 @@ class Actor:
 
 
 def _key(action: Action) -> object:
-    if isinstance(action, CheckFirmware):  # a card that was bound anew is asked at once
+    # The key includes the bindings, so a rebound card is checked at once.
+    if isinstance(action, CheckFirmware):
         return action.vendor, tuple(device.function.binding for device in action.facts.devices)
     return action

@@ -1,6 +1,6 @@
 """`check.automatic`: the agent runs `accelnode check` once for each driver that it finds newly loaded.
 
-As a command of its own, so that neither its libraries nor a crash stay with the agent.
+The check is a child process, so that neither its libraries nor a crash affect the agent.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ from probes.text import last_line, safe_name
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 300.0  # for peer memory and the fabric. After that, what is there is tested.
-_PORT_PATIENCE = 60.0  # for one that has never had a link, and so may have no cable
+_PATIENCE = 300.0  # for peer memory and the fabric; after that the check runs without them
+_PORT_PATIENCE = 60.0  # for a port that has never had a link, and so may have no cable
 _AWAITED = (".driver", ".peermem", ".fabric", ".health", ".metrics")
 _POLL, _PAUSE, _TRIES = 0.5, 10.0, 3
 
@@ -33,7 +33,7 @@ Versions = dict[str, str]  # of the drivers, by vendor
 
 
 async def check_when_due(agent: Agent, run_dir: Path) -> None:
-    """Runs for ever."""
+    """Runs the check each time it becomes due. Never returns."""
     failures = 0
     while True:
         await agent.cycles.until(lambda: _due(agent))
@@ -67,7 +67,7 @@ def _due(agent: Agent) -> Versions:
 
 
 def _is_still_due(agent: Agent, versions: Versions) -> bool:
-    """Not once a hold or a reload has begun."""
+    """Whether the check of these drivers is still wanted. It is not once a hold or a reload has begun."""
     return versions.items() <= _due(agent).items()
 
 
@@ -81,10 +81,10 @@ def _has_ports(agent: Agent) -> bool:
 
 
 async def _check(agent: Agent, run_dir: Path, versions: Versions) -> str | None:
-    """Why it has given no report. Each of its tests has a deadline, so it needs none."""
+    """Runs the check, and returns why it gave no report, if so. Each of its tests has its own deadline."""
     given = {**agent.settings.options, "run_dir": str(run_dir)}
     variables = {f"ACCELNODE_{name.upper()}": value for name, value in given.items() if value}
-    # The options may be relative paths, so the directory stays. The package is looked for beside this one.
+    # Keep the working directory, as options may be relative paths. The child imports this installation.
     start = f"import sys; sys.path[0] = {str(Path(probes.__file__).parents[1])!r}; import agent.__main__"
     log.info("checking the cards of %s", ", ".join(versions))
     try:

@@ -1,4 +1,4 @@
-"""What the log says after a turn of the loop."""
+"""Logs the verdicts and findings that changed in a cycle of the loop."""
 
 from __future__ import annotations
 

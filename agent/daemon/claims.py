@@ -45,7 +45,7 @@ class ClaimService:
         self._agent = agent
         self._api: Api = cluster.api
         self._pool = agent.settings.node_name
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._state: NodeState | None = None
         self._slices = SliceService(cluster.api, self._pool, lambda: cluster.node, on_change, cluster.report)
         handlers = ClaimHandlers(self._prepare, self._unprepare)
@@ -62,7 +62,7 @@ class ClaimService:
         self._endpoint.publish(state.claimable.values())
 
     def _publish_slices(self) -> None:
-        """Not before the gate is known, or each restart would write them twice."""
+        """Publishes only once the kubelet's feature gate is known, or each restart would write them twice."""
         if self._state is None or self._gate.is_on is None:
             return
         named = with_resources(self._state, self._agent.settings.config)
@@ -78,25 +78,28 @@ class ClaimService:
         return {uid: claim for uid, claim in claims.items() if not lost.isdisjoint(claim.devices)}
 
     async def _forget_ended(self) -> None:
-        """A claim of an earlier layout keeps its card from new ones, so none comes to find it ended."""
+        """Releases ended claims on devices that no longer exist, as after a change of layout.
+
+        Such a claim keeps its card from new claims, so no `_prepare` would ever find that it has ended.
+        """
         while True:
             await self._agent.cycles.until(self._with_lost_devices)
             for uid, claim in self._with_lost_devices().items():
-                with suppress(AssignmentError):  # the API server is away
+                with suppress(AssignmentError):  # the API server is unreachable
                     if not await self._lives(uid, claim):
                         await self._unprepare(uid)
             await asyncio.sleep(_LOST_POLL)
 
     async def _prepare(self, namespace: str, name: str, uid: str) -> list[Prepared]:
-        """A claim that is on record needs no API server, which matters after a reboot."""
+        """Records a claim and returns its devices. A known claim needs no API server, as after a reboot."""
         agent = self._agent
-        async with self._turn:
+        async with self._lock:
             claim = agent.memory.claims.get(uid) or await self._fetch(namespace, name, uid)
             if claim is None:
                 asked = printable(f"{namespace}/{name}")
                 raise AssignmentError(f"the claim {asked} is gone, or has no device of this node")
             others = await self._still_held(uid, claim)
-            state = self._state or agent.state  # the agent's own lags while its files are written
+            state = self._state or agent.state  # `agent.state` lags while the loop writes its files
             devices = state.claimable if state else {}
             if reason := objection(claim, others, devices, known=uid in agent.memory.claims):
                 raise AssignmentError(reason)
@@ -108,13 +111,13 @@ class ClaimService:
         ]
 
     async def _unprepare(self, uid: str) -> None:
-        async with self._turn:
+        async with self._lock:
             if uid in self._agent.memory.claims:
                 rest = {key: claim for key, claim in self._agent.memory.claims.items() if key != uid}
                 await self._agent.commit(lambda memory: replace(memory, claims=rest))
 
     async def _still_held(self, uid: str, wanted: Claim) -> dict[str, Claim]:
-        """The other claims, less any in the way that ended without the kubelet telling us."""
+        """The other claims, less those on the same devices that ended without the kubelet telling us."""
         return {
             key: other
             for key, other in self._agent.memory.claims.items()
@@ -123,7 +126,7 @@ class ClaimService:
         }
 
     async def _lives(self, uid: str, claim: Claim) -> bool:
-        """A pod that was deleted by force may outlive its claim."""
+        """Whether the claim exists or one of its pods runs: a force-deleted pod may outlive its claim."""
         running = await in_thread(partial(pod_cgroups, self._agent.settings.host))
         if any(pod in (running or ()) for pod in claim.pods):
             return True
@@ -147,7 +150,7 @@ def _claim_from(item: Json, pool: str) -> Claim | None:
     results = status.get("allocation", {}).get("devices", {}).get("results", ())
     ours = [result for result in results if (result["driver"], result["pool"]) == (DRA_DRIVER, pool)]
     devices: dict[str, tuple[str, ...]] = {}
-    for result in ours:  # a pod names a request, and never its alternative after the slash
+    for result in ours:  # a pod names a request, never the subrequest after the slash
         name = printable(result["device"])
         devices[name] = (*devices.get(name, ()), result["request"].partition("/")[0])
     pods = tuple(consumer["uid"] for consumer in status.get("reservedFor", ()))

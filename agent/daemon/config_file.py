@@ -23,17 +23,18 @@ class ConfigFile:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._first = settings.config
-        self._stamps: object = None  # an edit may have come since it was read
+        # None forces a reread, as the file may have been edited since it was loaded
+        self._stamps: object = None
         self._refreshing = asyncio.Lock()
         self.verdict: Verdict = ready("written", "the configuration is in use")
         kept = settings.config_kept and settings.config_path is not None
         self._report(self._emptied() if kept else self._in_use(settings))
 
     async def refresh(self, *, force: bool = False) -> bool:
-        """Whether the settings have changed. With `force`, it reads the files whatever their stamps."""
+        """Rereads changed files, or all with `force`, and returns whether the settings have changed."""
         async with self._refreshing:
             stamps = list(map(file_stamp, self.settings.config_files))
-            # After a bad edit the file to mend may be one that the last good configuration does not name.
+            # After a bad edit always reread: the last good configuration may not name the file to fix.
             if stamps == self._stamps and self.verdict.done and not force:
                 return False
             self._stamps = stamps
@@ -65,7 +66,7 @@ class ConfigFile:
         return changed
 
     def _keep_copy(self, data: bytes | None) -> None:
-        """Leaves the text for an agent that starts while the file is still empty. None removes it."""
+        """Saves the last good text for an agent that starts while the file is empty. None removes it."""
         if (copy := self.settings.config_copy) is None:
             return
         try:

@@ -27,7 +27,7 @@ from agent.persistence.memory import Exercised, Hold, Memory
 from modules.history import forgive
 
 _HANDS_OFF_PATIENCE = 45.0
-_ALLOCATION_SECONDS = 1.0  # for the kubelet to book a device that it was given just before
+_ALLOCATION_SECONDS = 1.0  # for the kubelet to record a device that it has just allocated
 
 
 class RefusalError(Exception):
@@ -35,7 +35,7 @@ class RefusalError(Exception):
 
 
 class Control:
-    """Each request answers with JSON, once it has taken effect."""
+    """The control socket's routes. Each request answers with JSON, once it has taken effect."""
 
     def __init__(self, daemon: Daemon, retire: Callable[[], None]) -> None:
         self._daemon = daemon
@@ -97,7 +97,7 @@ class Control:
         await self._commit(partial(clear_faults, addresses=addresses, missing=missing))
 
     async def _hold(self, query: Query) -> object:
-        """Answers with the holds that there are now."""
+        """Sets or lifts a hold, waits until the agent is off the held drivers, and answers with all holds."""
         daemon, vendor = self._daemon, _one(query, "vendor")
         hold = msgspec.json.decode(query["hold"][0], type=Hold) if "hold" in query else None
         await self._commit(partial(with_hold, vendor=vendor, hold=hold))
@@ -109,7 +109,7 @@ class Control:
         return list(asked_holds(daemon.memory, time.time()))
 
     async def _withhold(self, _: Query) -> object:
-        """Once the cards that a check has listed are off offer, answers with those that it must skip."""
+        """Withholds the cards that a check has listed, then answers with those that the check must skip."""
         daemon, kubelet = self._daemon, self._daemon.services.kubelet
         await daemon.commit(lambda memory: memory)
         if (
@@ -132,7 +132,7 @@ class Control:
         return {"reload": self._daemon.memory.reload, "outcomes": self._daemon.memory.outcomes}
 
     async def _reload(self, query: Query) -> object:
-        """Answers with the plan. Given a token, and with no objection, it also begins."""
+        """Answers with the reload's plan. Given a token, and with no objection, it also begins the reload."""
         daemon, vendor = self._daemon, _one(query, "vendor")
         options = msgspec.json.decode(_one(query, "options"), type=ReloadOptions)
         await daemon.cycles.until(lambda: daemon.settled, _HANDS_OFF_PATIENCE)
@@ -185,7 +185,7 @@ class Control:
             raise RefusalError(f"the change to the MIG layout {change.name} is under way, at {change.step}")
         if reload := self._daemon.memory.reload:
             raise RefusalError(f"a reload of {reload.vendor} is under way, at {reload.step}")
-        self._loop.call_later(0.1, self._retire)  # after this answer
+        self._loop.call_later(0.1, self._retire)  # after this reply is sent
 
 
 def _one(query: Query, key: str) -> str:

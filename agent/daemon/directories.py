@@ -32,7 +32,7 @@ class Directories:
         self._socket: object = None
 
     def take(self) -> None:
-        """A full or read-only disk must not keep drivers from loading. `restore` tries again."""
+        """Takes both locks, tolerating a full or read-only disk so that drivers load. `restore` retries."""
         state_lock, run_lock = self._locks
         with suppress(OSError):
             state_lock.take(_LOCK_PATIENCE)
@@ -54,7 +54,10 @@ class Directories:
             yield
 
     def restore(self) -> bool:
-        """Whether it has put back what was deleted. Raises AgentRunningError if the state is another's."""
+        """Recreates deleted locks and the control socket. True if it has started to listen anew.
+
+        Raises AgentRunningError if another agent has locked the state directory.
+        """
         state_lock, run_lock = self._locks
         with suppress(OSError):  # the `state-file` output reports it
             state_lock.take()

@@ -1,4 +1,4 @@
-"""Keeps the Node's wait flags true to the host across a reboot, during which no agent runs."""
+"""Raises the Node's wait flags at shutdown, so that they are right through a reboot, when no agent runs."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Gate:
             self._noticed.set()
 
     async def follow_hook(self) -> None:
-        """Runs for ever."""
+        """Starts the shutdown hook, and raises the wait flags when it gives notice. Never returns."""
         daemon = self._daemon
         if hook := ShutdownHook.of(daemon.settings.host, self._run_dir):
             if self._noticed.is_set():  # this agent may have started in the middle of a shutdown
@@ -62,7 +62,7 @@ class Gate:
             lock.release()
 
     async def raise_at_shutdown(self) -> bool:
-        """Whether the host is shutting down, and not only the agent."""
+        """Raises the wait flags if the host, and not only the agent, is stopping. Returns whether it is."""
         daemon, host = self._daemon, self._daemon.settings.host
         if not daemon.shutting_down:
             if not (runs_systemd(host) and self._has_flags):

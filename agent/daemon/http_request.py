@@ -19,7 +19,7 @@ class Request(BaseHTTPRequestHandler):
     """The standard library's parser and formatter, on bytes in place of a socket."""
 
     wfile: BytesIO
-    accepted = False  # otherwise `wfile` has the refusal
+    accepted = False  # if False, `wfile` holds the error response
 
     def __init__(self, data: bytes) -> None:
         self.rfile, self.wfile = BytesIO(data), BytesIO()

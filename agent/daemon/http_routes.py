@@ -15,5 +15,5 @@ class Reply(Struct, frozen=True):
 
 
 Query = Mapping[str, list[str]]
-Route = Callable[[Query], Reply]  # called in a thread, except a probe's, which must not block
+Route = Callable[[Query], Reply]  # called in a thread, except a health probe's, which must not block
 Routes = Mapping[tuple[str, str], Route]  # by method and path

@@ -49,13 +49,14 @@ class Server:
         self._threads: dict[tuple[str, str], asyncio.Semaphore] = defaultdict(
             partial(asyncio.Semaphore, _THREADS_PER_ROUTE)
         )
-        self._closing = threading.Lock()  # a route's thread must not write to a descriptor that is reused
+        # Keeps a route's thread from writing to a closed and reused descriptor.
+        self._closing = threading.Lock()
         self._pause: asyncio.TimerHandle | None = None
         listener.setblocking(False)
         self._listen()
 
     def close(self) -> None:
-        """A request that has been read still gets its answer."""
+        """Stops accepting and reading. A request that has been read still gets its answer."""
         if self._pause:
             self._pause.cancel()
         self._loop.remove_reader(self._listener.fileno())
@@ -128,8 +129,8 @@ class Server:
         return None
 
     async def _answer(self, task: _Task, connection: socket.socket, data: bytes | None) -> bytes:
-        """What is left to send."""
-        from agent.daemon.http_request import Request  # http.server takes 8 ms, which a start can save
+        """Runs the request's route, and returns the part of the response that is still to be sent."""
+        from agent.daemon.http_request import Request  # http.server takes 8 ms to import
 
         if data is None:
             limit = f"a request may have {self._request_bytes} bytes\n".encode()
@@ -159,7 +160,7 @@ class Server:
             self._callers[key] -= 1
 
     def _send_some(self, connection: socket.socket, answer: bytes) -> bytes:
-        """From the route's thread, which saves a scrape the way back to the loop. Returns the rest."""
+        """Sends what the socket takes, and returns the rest. Runs in the route's thread to save latency."""
         with self._closing, suppress(BlockingIOError):
             return answer[connection.send(answer) :]
         return answer

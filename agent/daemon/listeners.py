@@ -20,12 +20,12 @@ _CONTROL_REQUEST_BYTES = 64 << 10  # `clear-fault --all` names every card
 
 @contextmanager
 def listen_on_network(host: str, port: int, routes: Routes) -> Iterator[str]:
-    """Yields the URL, with the port that was given if 0 was asked for."""
+    """Yields the URL, with the port that the kernel chose if 0 was asked for."""
     with ExitStack() as stack:
         try:
             listener = stack.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            # Or the kernel would keep an answer that nobody reads long after we have closed its connection.
+            # Without it the kernel keeps an unread response long after we have closed the connection.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(CLIENT_SECONDS * 1000))
             listener.bind((host, port))
             listener.listen(_BACKLOG)

@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 
 RESCAN_AT_REST = 30.0
 RESCAN_WITHOUT_EVENTS = 5.0
-RESCAN_WHILE_WAITING = 2.0  # installers and firmware announce nothing
+RESCAN_WHILE_WAITING = 2.0  # installers and firmware send no events
 RESCAN_SNAPSHOT = 1.0
 _FILE_POLL = 2.0
 _STALLED_AFTER = 90.0
@@ -65,13 +65,14 @@ class Daemon:
         self.state: NodeState | None = None
         self.metrics = Metrics()
         self.cycles = Broadcast()
-        self.settled = False  # a first pass of loading is over, whatever came of it
+        self.settled = False  # the first pass of loading is over, whether or not it succeeded
         self.systemd_stops = False
         self._only = only
         self._config_file = ConfigFile(settings.as_written)
         self.wakeups = Wakeups()
-        self.more_outputs: dict[str, Verdict] = {}  # of the process around the loop
-        self.on_poll: Callable[[], None] = lambda: None  # saves that process a timer of its own
+        self.more_outputs: dict[str, Verdict] = {}  # verdicts that the process around the loop adds
+        # Called at each file poll, so that the process needs no timer of its own.
+        self.on_poll: Callable[[], None] = lambda: None
         self._poll_now, self._config_asked = asyncio.Event(), False
         self._started = self._last_cycle = self._last_scan = time.monotonic()
         store = Store(state_dir)
@@ -79,7 +80,8 @@ class Daemon:
         memory = store.load() if store.path.exists() else resume(settings.host, recorded.memory, uptime())
         self.memory = memory.in_boot(read_boot_id(settings.host))
         self.cluster: ClusterService | None = None
-        self._written = self._config_file.settings  # which `settings` follows from
+        # As in the file, before the Node's labels choose among them.
+        self._written = self._config_file.settings
         self.settings = settings = self._written.following(self._choice())
         self._observer = settings.observer(hurried=True)
         self._changes: list[tuple[Amendment, asyncio.Future[bool]]] = []
@@ -106,7 +108,7 @@ class Daemon:
 
     @property
     def shutting_down(self) -> bool:
-        """The kubelet's graceful node shutdown ends the pods, ours too, before systemd begins."""
+        """Whether the host is shutting down. A graceful node shutdown ends our pod before systemd begins."""
         ending = self.cluster and self.cluster.node and self.cluster.node.ending_boot
         return self.systemd_stops or (bool(ending) and ending == self.memory.boot.id)
 
@@ -139,13 +141,14 @@ class Daemon:
         )
 
     def hands_off(self, vendor: str) -> bool:
+        """Whether no check, library worker or action of ours is using the vendor's driver."""
         cards = (self.memory.cards.get(address) for address in self._under_test)
         nics = [each.name for each in self.state.facts.rdma_vendors] if self.state else []
         tested = any(card and vendor in (card.vendor, *nics) for card in cards)
         return not (tested or vendor in self.services.telemetry.open or self.actor.works_on(vendor))
 
     async def commit(self, change: Amendment) -> bool:
-        """Returns once a node state has been decided from it, and says whether it is on disk."""
+        """Applies `change` to memory in the next cycle, waits for it, and returns whether it is on disk."""
         done: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._changes.append((change, done))
         self.wakeups.rescan()
@@ -169,7 +172,7 @@ class Daemon:
         self._poll_now.set()
 
     async def jobs(self) -> list[Coroutine[Any, Any, None]]:
-        """Each runs for ever."""
+        """The daemon's tasks, none of which ever returns."""
         reloader = Reloader(self)
         others = await self.services.jobs()
         others += [self._follow_layouts(), *([] if self._only else [self._check_cards()])]
@@ -210,7 +213,7 @@ class Daemon:
             # With our own labels as they are about to be, so that a new Node does not pass through the base.
             labels = labels_json(self.state) | {**self.cluster.node.labels, **self.state.labels[OWN_FAMILY]}
             return by_node.choose(labels, last)
-        # An errand without credentials goes by what the agent last knew, if that was in a cluster.
+        # A temporary agent without credentials uses the daemon's last choice, if that was made in a cluster.
         if self._written.cluster or (self._only and self.memory.node_labels is not None):
             return by_node.recall(last if self.memory.node_labels is not None else None)
         return by_node.without_cluster(last)
@@ -245,7 +248,7 @@ class Daemon:
             await self.wakeups.wait(self._next_scan(decision))
 
     async def _cycle(self, changes: list[Amendment], changed: Collection[str] | None) -> Decision:
-        """Reads the devices that have `changed`, or with None the whole host."""
+        """One cycle of the loop. It rereads the devices in `changed`, or the whole host if that is None."""
         settings, services, before = self.settings, self.services, self.memory
         memory, samples = self.actor.absorb(before) if changed is None else before, services.telemetry.samples
         for change in changes:
@@ -256,7 +259,7 @@ class Daemon:
             facts = await in_thread(partial(self._observer.observe, changed))
         if self.state and (unbound := newly_unbound(self.state.facts, facts)):
             services.withdraw(self.state, unbound)
-            await asyncio.sleep(0)  # the kubelet's streams send it now: a decision takes milliseconds
+            await asyncio.sleep(0)  # let the kubelet's streams send it now, as a decision takes milliseconds
         kubelet = services.kubelet_facts
         cdi_directory = settings.host_cdi_dir if self._files.works("cdi") else None
         self._under_test = cards_under_test(self._run_dir)
@@ -274,7 +277,8 @@ class Daemon:
         decision = decide(situation, self._with_node(memory))
         state, memory, self._others_gone = decision.state, decision.memory, decision.rivals_gone
 
-        # A new id or spec is on disk before the kubelet hears of it. Bad news does not wait for a disk.
+        # A new id or CDI spec must be on disk before the kubelet hears of it. Any other change, such as a
+        # device turning unhealthy, is published without waiting for the disk.
         write_files = partial(self._files.write, state, memory, settings.config.labels)
         old_specs = self.state.specs if self.state else {}
         files_first = _ids(memory) != _ids(before) or any(
@@ -305,7 +309,7 @@ class Daemon:
             self.wakeups.rescan()
 
     def _involved(self, state: NodeState, memory: Memory) -> list[str]:
-        """An errand also puts back the peer memory of other vendors that its reload took away."""
+        """The vendors to act for. A temporary agent adds those whose peer memory its reload has unloaded."""
         removed = memory.reload.modules if memory.reload and self._only else ()
         return involved(
             state, {*self._only, *(step.vendor for step in state.steps if step.module in removed)}
@@ -314,7 +318,7 @@ class Daemon:
     def _with_node(self, memory: Memory) -> Memory:
         if (choice := self.settings.choice).known:
             memory = replace(memory, choice=choice if self.settings.by_node else None)
-        if self.cluster is None:  # an errand without credentials must not forget what the agent knew
+        if self.cluster is None:  # a temporary agent without credentials must keep what the daemon knew
             return memory if self._only else replace(memory, node_labels=None, node_annotations={})
         node = self.cluster.node
         return (
@@ -322,7 +326,7 @@ class Daemon:
         )
 
     def _awaits_node(self, memory: Memory) -> bool:
-        """The Node may say to keep off a driver. Only a first start has no memory of it."""
+        """Whether a first start still waits for the Node, which may say to keep off a driver."""
         unknown = self.cluster is not None and (memory.node_labels is None or not self.settings.choice.known)
         return unknown and time.monotonic() - self._started < _FIRST_NODE_PATIENCE
 

@@ -1,4 +1,4 @@
-"""The daemon's loop, run once or until there is nothing left to do, for the commands that do not stay."""
+"""The daemon's loop for one-shot commands: run once, or until there is nothing left to do."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 
 def _store(settings: Settings) -> Store | None:
-    """None: the memory is the one that a snapshot was taken with."""
+    """The state file to read. None means to use the memory recorded in the snapshot."""
     if not settings.host.live:
         store = Store(settings.state_dir) if settings.state_dir else None
         return store if store and store.path.exists() else None
@@ -52,7 +52,7 @@ def remembered(settings: Settings) -> Memory:
 
 
 def as_last_chosen(settings: Settings) -> Settings:
-    """A command does not read the Node, so it goes by what the agent last found there."""
+    """The settings that the Node's labels chose when the agent last read them. A command reads no Node."""
     if settings.by_node is None:
         return settings
     choice = settings.by_node.recall(last := remembered(settings).choice)
@@ -63,13 +63,13 @@ def _situation(
     settings: Settings, facts: HostFacts, memory: Memory, kubelet: KubeletFacts | None = None
 ) -> Situation:
     own = recall(settings, memory, kubelet)
-    if settings.config_path is None and memory.choice:  # a snapshot has the settings that followed from it
+    if settings.config_path is None and memory.choice:  # a snapshot's settings already reflect the choice
         settings = replace(settings, choice=memory.choice)
     return situation_of(settings, facts, own, kubelet=kubelet, as_recorded=_store(settings) is None)
 
 
 def scan_once(settings: Settings, *, ask_kubelet: bool = False, opens_devices: bool = True) -> Scan:
-    """Changes nothing, and needs no daemon: what one knows is in its state file and the kubelet's books."""
+    """Observes and decides, changing nothing. The state file and the kubelet stand in for a daemon."""
     facts = settings.observer().observe()
     memory = remembered(settings).in_boot(facts.kernel.boot_id)
     runs_tools = opens_devices and os.geteuid() == 0
@@ -77,12 +77,13 @@ def scan_once(settings: Settings, *, ask_kubelet: bool = False, opens_devices: b
         facts = replace(facts, vendors=tuple(replace(v, has_firmware_tool=False) for v in facts.vendors))
     situation = _situation(settings, facts, memory, _kubelet(settings, facts) if ask_kubelet else None)
     memory = _with_firmware(settings, situation, memory) if runs_tools else memory
-    host = replace(settings.host, recording=None)  # a snapshot keeps the results of these, not their sources
+    # A snapshot stores the samples and the log's incidents, so do not record the files they come from.
+    host = replace(settings.host, recording=None)
     with closing(LogFollower(host, settings.profiles, memory.boot.log)) as log:
         log.read()
         first = decide(replace(situation, log=log.take(), samples={}), memory)
         samples = asyncio.run(_sample(settings, host, first.state, opens_devices))
-        log.read()  # a card that cannot initialise says so when it is first opened, as it just was
+        log.read()  # a card that cannot initialise logs that when first opened, which sampling just did
         situation = replace(situation, log=log.take())
     if situation.kubelet and settings.kubelet:
         situation = replace(situation, kubelet=_with_registrations(situation.kubelet, first.state, memory))
@@ -92,7 +93,7 @@ def scan_once(settings: Settings, *, ask_kubelet: bool = False, opens_devices: b
 
 
 def _with_firmware(settings: Settings, situation: Situation, memory: Memory) -> Memory:
-    """A vendor's tool runs only where the daemon would run it: never on a card that is held."""
+    """Adds the firmware checks' results to memory. As in the daemon, no tool runs on a held card."""
     if not any(vendor.has_firmware_tool for vendor in situation.facts.vendors):
         return memory
     for action in chain.from_iterable(decide(situation, memory).actions.values()):
@@ -132,7 +133,7 @@ def _kubelet(settings: Settings, facts: HostFacts) -> KubeletFacts | None:
 
 
 def _with_registrations(seen: KubeletFacts, state: NodeState, memory: Memory) -> KubeletFacts:
-    """What the agent would know at first hand, from its sockets, its state file and the kubelet's count."""
+    """Infers the agent's registrations from its sockets, its state file and the kubelet's device counts."""
     engaged, registered, errors = set(), set(), dict(seen.errors)
     for vendor, offer in ((each, offer) for each in state.vendors for offer in each.offers):
         resource, last = offer.resource, memory.boot.reported.get(f"{vendor.name}.device-plugin")
@@ -154,7 +155,7 @@ def _with_registrations(seen: KubeletFacts, state: NodeState, memory: Memory) ->
 
 
 async def load_once(settings: Settings, vendors: Collection[str], *, force: bool, dry_run: bool) -> NodeState:
-    """Tries each module once, whatever its past. With `vendors`, only those and the RDMA stack they need."""
+    """Tries each module once, despite past failures. `vendors` limits it to those and their RDMA stack."""
     observer = settings.observer(hurried=True)
     memory = remembered(settings).with_boot(modules={}, firmware={})
     actor = Actor(settings.host, settings.config.modules.timeout_seconds, lambda: None, lambda *_: None)
@@ -178,6 +179,7 @@ async def load_once(settings: Settings, vendors: Collection[str], *, force: bool
 
 
 def involved(state: NodeState, asked: Collection[str]) -> list[str]:
+    """The vendors asked for, or all, plus the RDMA vendors if their peer memory needs them."""
     needs_rdma = any(s.vendor in asked and s.part == "peermem" and s.state != "skipped" for s in state.steps)
     return [
         vendor.name

@@ -1,4 +1,4 @@
-"""Writes the node state to the host's files, and keeps count of which of them are failing."""
+"""Writes the node state to the host's files, and tracks which of those writes are failing."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class FileOutputs:
             self._attempt("feature-file", path, lambda: publish_features(path, state.labels, labels))
 
     def _attempt(self, name: str, path: Path, write: Callable[[], None], remark: str | None = None) -> None:
-        """A full disk must not stop modules from loading or the kubelet from being served."""
+        """Turns a write's outcome into a verdict: a full disk must not stop loading or serving pods."""
         try:
             write()
             verdict = ready("set-aside", remark) if remark else ready("written", str(path))

@@ -52,7 +52,7 @@ def run_daemon(settings: Settings, greet: Greeting | None = None) -> None:
 
 
 def run_temporary_agent(settings: Settings, vendor: str, command: Callable[[], T]) -> T:
-    """A daemon for one vendor that serves nobody, for as long as a command needs to talk to one."""
+    """Runs `command` beside a daemon for one vendor, which serves only its control socket."""
 
     async def stay(directories: Directories) -> T:
         alone = replace(settings, kubelet=None, usage_dir=None)
@@ -117,7 +117,7 @@ async def _supervise(daemon: Daemon, ending: asyncio.Task[Any], *more: Job) -> N
     for task in ended - {ending}:
         if isinstance(error := task.exception(), AgentRunningError):
             raise error
-        # Half an agent would go on publishing stale answers. Our supervisor starts a whole one.
+        # An agent that has lost a task would publish stale state, so exit and let the supervisor restart it.
         raise RuntimeError(f"{task.get_coro()} ended") from error
 
 
@@ -125,7 +125,8 @@ async def _announce(daemon: Daemon, gate: Gate, greet: Callable[[], Job] | None)
     # The kubelet's unit starts after ours, and a slow driver must not keep it from starting.
     await daemon.cycles.until(lambda: daemon.settled, _READY_DEADLINE)
     if (kubelet := daemon.services.kubelet) and kubelet.facts.holdings and not kubelet.facts.present:
-        # Pods had devices before the reboot, and are lost unless the kubelet's first list has them.
+        # Pods had devices before the reboot. The kubelet rejects them unless its first list has those
+        # devices.
         await daemon.cycles.until(
             lambda: daemon.settled and daemon.state and not pods_await_devices(daemon.state, kubelet.facts),
             _READY_DEADLINE,
@@ -146,7 +147,7 @@ async def _greet(daemon: Daemon, greet: Greeting, url: str, run_dir: Path) -> No
 
 
 async def _stay_retired(settings: Settings, stop: asyncio.Event) -> None:
-    """After `accelnode cleanup`. If we exited, our successor would publish it all again."""
+    """Idles after `accelnode cleanup`. If we exited, the restarted agent would publish everything again."""
     log.warning("this node is being cleaned up; idle until restarted")
     with listen_on_network(*settings.listen, {("GET", "/healthz"): lambda _: Reply(b"ok\n")}):
         await first_of(stop.wait(), systemd.feed_watchdog(lambda: True))

@@ -70,7 +70,7 @@ def report_on(name: str, settings: Settings, state: NodeState) -> Report:
 
 
 def inputs_of(settings: Settings) -> dict[str, list[str]]:
-    """What a report depends on, by the option that names it."""
+    """The inputs that a report depends on, keyed by command-line option."""
     kubelet = settings.kubelet
     paths = {
         "--host-root": None if settings.host.live else settings.host.directory,

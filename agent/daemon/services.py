@@ -50,7 +50,7 @@ class Services:
         wake: Callable[[], None],
         wakeups: Wakeups | None = None,
     ) -> None:
-        """`wake` rescans the host. The sources that need less use `wakeups`, if it is given."""
+        """`wake` rescans the whole host. Sources that need less than that use `wakeups`, if it is given."""
         settings, config, cluster = agent.settings, agent.settings.config, agent.cluster
         self._agent = agent
         self._metrics = metrics
@@ -138,7 +138,7 @@ class Services:
         await in_thread(self.log.read)
         jobs = [self._after_the_kubelet(self.telemetry.run), self.log.run(self._wake), self.toolkit.run()]
         if self.kubelet:
-            await self.kubelet.scan()  # and so must rivals and holders
+            await self.kubelet.scan()  # and so must other plugins, and the pods that hold devices
             jobs.append(self.kubelet.run())
         elif agent.settings.kubelet:
             jobs.append(self._serve_first_kubelet(agent.settings.kubelet))
@@ -167,7 +167,7 @@ class Services:
         await kubelet.run()
 
     async def _after_the_kubelet(self, job: Callable[[], Job]) -> None:
-        """For jobs that begin by loading a library, which the first device list should not wait for."""
+        """Delays a job that imports a library until the kubelet has its first device list, 1 s at most."""
 
         def served() -> bool:
             state = self._agent.state
@@ -177,7 +177,7 @@ class Services:
         await job()
 
     async def _serve_claims(self, cluster: ClusterService, kubelet: KubeletService) -> None:
-        """From the first need on: prepared claims must be released in any mode."""
+        """Serves DRA once anything is claimable, in any mode, because prepared claims must be released."""
         agent = self._agent
         await agent.cycles.until(lambda: agent.state and agent.state.claimable)
         from agent.daemon.claims import ClaimService
@@ -188,7 +188,7 @@ class Services:
         while True:  # a kubelet that starts later may have another root
             root = kubelet.root
             self._claims = ClaimService(agent, cluster, root, kubelet.scan_soon, self._metrics.count_rpc)
-            self._wake()  # the next turn gives it the devices
+            self._wake()  # the next cycle gives it the devices
             await first_of(self._claims.run(), agent.cycles.until(partial(moved, root)))
 
     async def _serve_monitors(self) -> None:

@@ -1,4 +1,4 @@
-"""The one way to put together what a decision is made from, for the daemon and the commands alike."""
+"""Assembles the inputs of a decision, in the same way for the daemon and the commands."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ from probes.vendors.failure import exporter_failures
 
 
 class AgentFacts(Struct, frozen=True):
-    """How the agent's own work is going. The daemon knows; a command has to `recall` it."""
+    """The state of the agent's own work. The daemon knows it; a command reconstructs it with `recall`."""
 
     cdi_directory: str | None
     toolkit: Verdict | None
     dra: Verdict | None
+    # By resource, the uptime at which the other plugin was first found gone.
     rivals_gone: Mapping[str, float] = {}
     shutting_down: bool = False
     under_test: frozenset[str] = frozenset()
@@ -40,7 +41,7 @@ def situation_of(
     log: LogBatch | None = None,
     as_recorded: bool = False,
 ) -> Situation:
-    """A snapshot's own memory is judged `as_recorded`: at the moment when it was taken."""
+    """With `as_recorded`, a snapshot's memory is judged at the time when the snapshot was taken."""
     return Situation(
         facts=facts,
         config=settings.config,
@@ -64,7 +65,7 @@ def situation_of(
 
 
 def recall(settings: Settings, memory: Memory, kubelet: KubeletFacts | None) -> AgentFacts:
-    """From what the last agent reported, and from its sockets."""
+    """Reconstructs the agent's facts from its last reported verdicts and from its sockets."""
     dra = _reported(memory, "device-plugin", "dra-unsupported", "api-error", "no-cluster")
     if kubelet and "dra" not in kubelet.own_sockets:
         dra = dra or failed(
@@ -84,7 +85,7 @@ def _toolkit(settings: Settings, memory: Memory) -> Verdict | None:
 
 
 def _reported(memory: Memory, component: str, *reasons: Reason) -> Verdict | None:
-    """Of any vendor, preferring one for which the component is not skipped."""
+    """The component's last reported verdict, from any vendor, preferring one that is not skipped."""
     verdicts = (each for name, each in memory.boot.reported.items() if name.endswith(f".{component}"))
     wanted = [each for each in verdicts if not reasons or each.because(*reasons)]
     return min(wanted, key=lambda verdict: verdict.state == "skipped", default=None)

@@ -1,4 +1,4 @@
-"""systemd's notification protocol: a datagram to the socket that it names."""
+"""systemd's notification protocol: a datagram to $NOTIFY_SOCKET."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def notify(message: str) -> None:
 
 
 async def feed_watchdog(alive: Callable[[], bool]) -> None:
-    """The kubelet waits for Allocate without a deadline, so a frozen agent must be ended from outside."""
+    """Pings systemd's watchdog while `alive`: the kubelet waits for ever on a frozen agent's Allocate."""
     interval = int(os.environ.get("WATCHDOG_USEC", "0")) / 1e6 / 4
     if not interval:
         await asyncio.Event().wait()

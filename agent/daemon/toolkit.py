@@ -1,4 +1,4 @@
-"""Keeps the container runtime configured, where that was asked for and a card makes it worth a restart."""
+"""Keeps the container runtime configured, if that was asked for and a card here justifies restarting it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ToolkitService:
         return self._verdict if self._agent.settings.config.container_toolkit.enabled else None
 
     def _wanted(self) -> ToolkitConfig | None:
-        """None until the Node has had its say: a restart of the runtime cannot be taken back."""
+        """The configuration to apply. None until the Node is read: a runtime restart cannot be undone."""
         agent, config = self._agent, self._agent.settings.config.container_toolkit
         unread = agent.cluster and (agent.memory.node_labels is None or not agent.settings.choice.known)
         if agent.state is None or unread:
@@ -48,7 +48,7 @@ class ToolkitService:
         agent = self._agent
         while True:
             config, pause = self._wanted(), None
-            # Even when it is off, a change that was cut short is seen through.
+            # Even when the toolkit is off, finish a change that was interrupted.
             if config and (config.enabled or any(self._state_dir.glob("runtime*"))):
                 from agent.kubelet.cri import ask_runtime
                 from agent.runtime.toolkit import ensure

@@ -1,4 +1,4 @@
-"""Kernel events, as hints to read again. Losing one costs time and nothing else."""
+"""Kernel uevents, as hints to read again. A lost event only delays the change until the next scan."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ _RETRY = 60.0
 _AFTER_OVERFLOW = 0.1
 _BUFFER_BYTES = 4 << 20
 _BATCH = 500
-# Pods coming and going make these by the thousand. MOFFETT's subsystem has no public name to allow.
+# Pods coming and going cause these by the thousand. It is a deny list because the name of MOFFETT's subsystem
+# is not public.
 _NOISE = frozenset({"net", "queues", "block", "bdi", "slab", "cgroup", "cpu", "memory", "power_supply"})
 
 
@@ -27,7 +28,7 @@ def _open_monitor() -> Any:
 
     # The kernel's own events need no udevd, and reach a container that is in the host's network namespace.
     monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
-    with suppress(OSError):  # only root may
+    with suppress(OSError):  # only root may enlarge it
         monitor.set_receive_buffer_size(_BUFFER_BYTES)
     monitor.start()
     return monitor

@@ -1,4 +1,4 @@
-"""Why the loop is to run again, which says how much of the host it has to read."""
+"""Wakes the loop, and records how much of the host its next cycle has to read."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ class Wakeups:
         self._paths: set[str] | None = None
 
     def decide(self) -> None:
-        """Something other than the host has changed, such as the kubelet or the kernel's log."""
+        """Asks for a cycle that rereads nothing, as after a change in the kubelet or the kernel log."""
         self._event.set()
 
     def reread(self, paths: Iterable[str]) -> None:
-        """The kernel has named these devices."""
+        """Asks for a cycle that rereads the devices at these sysfs paths."""
         if self._paths is not None:
             self._paths.update(paths)
             self._paths = self._paths if len(self._paths) <= _MOST_PATHS else None
@@ -33,13 +33,13 @@ class Wakeups:
         self._event.set()
 
     def take(self) -> set[str] | None:
-        """The devices to read again. None is the whole host."""
+        """Returns and clears the devices to read again. None means the whole host."""
         paths, self._paths = self._paths, set()
         self._event.clear()
         return paths
 
     async def wait(self, rescan_at: float) -> None:
-        if self._paths != set():  # it came during the last scan
+        if self._paths != set():  # an event arrived during the last scan
             await asyncio.sleep(_SPACING)
         await wait_for_event(self._event, max(rescan_at - time.monotonic(), 0.0))
         if time.monotonic() >= rescan_at - 0.001:

@@ -2,6 +2,6 @@
 
 import os
 
-# gRPC's fork handlers can deadlock or abort a child, and ours only ever exec. It reads these on import.
+# gRPC's fork handlers can deadlock or abort a child, and our children only exec. gRPC reads these on import.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -44,7 +44,8 @@ def fill_allocation(allocation: Any, offer: Offer, assignment: Assignment) -> No
         if not offer.devices[name].healthy:
             raise RefusedError(grpc.StatusCode.FAILED_PRECONDITION, f"{offer.resource} {name} is unhealthy")
     devices = [offer.devices[name] for name in assignment.ids]
-    # Always device specs: what a runtime hook grants behind runc's back is lost on `systemctl daemon-reload`.
+    # Always send device specs: access that a runtime hook grants without runc's knowledge is lost on
+    # `systemctl daemon-reload`.
     for path in dict.fromkeys((*(node for device in devices for node in device.nodes), *offer.shared_nodes)):
         allocation.devices.add(container_path=offer.renamed.get(path, path), host_path=path, permissions="rw")
     allocation.MergeFromString(_encoded(offer.mounts))
@@ -59,13 +60,13 @@ def fill_allocation(allocation: Any, offer: Offer, assignment: Assignment) -> No
         names = list(dict.fromkeys(f"{offer.cdi_kind}={device.unit}" for device in devices))
         for name in names:
             allocation.cdi_devices.add(name=name)
-        # A kubelet before 1.29 drops that field, and passes this on.
+        # A kubelet before 1.29 drops `cdi_devices`, but passes this annotation on.
         allocation.annotations.add(key=f"cdi.k8s.io/accelnode_{offer.name}", value=",".join(names))
 
 
 @lru_cache(maxsize=16)
 def _encoded(mounts: tuple[Mount, ...]) -> bytes:
-    """A driver's mounts are a hundred, and the same in every answer."""
+    """The mounts, serialised and cached: a driver has about a hundred, the same in every answer."""
     allocation = wire.Allocation()
     _add_mounts(allocation, mounts)
     return bytes(allocation.SerializeToString())

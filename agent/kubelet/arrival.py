@@ -1,4 +1,4 @@
-"""Notices a new kubelet at once. After a reboot it rejects a pod whose devices are not listed yet."""
+"""Notices a new kubelet at once, because after a reboot it rejects a pod whose devices are not listed yet."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from agent.kubelet.scan import listener
 _POLL = 0.5  # without inotify
 _FAST_POLL = 0.01
 _FAST_POLL_FOR = 60.0  # after the agent's start or a kubelet's end
-_LISTENS_WITHIN = 4.0  # of its socket's creation; listen() makes no event
+_LISTENS_WITHIN = 4.0  # seconds after its socket's creation; listen() causes no inotify event
 
 
 class Arrivals:
@@ -32,17 +32,17 @@ class Arrivals:
         return identity_of(self.socket) == self.identity
 
     def check(self) -> None:
-        """Covers what inotify cannot report, such as a file system mounted over the directory."""
+        """Polls for what inotify cannot report, such as a file system mounted over the directory."""
         if not self.current:
             self._wake.set()
 
     def expect(self) -> None:
-        """The kubelet may have ended. One that is killed leaves its socket."""
+        """Polls fast for a while if inotify is missing: the kubelet may have died and left its socket."""
         self._expected_since = time.monotonic()
         self._wake.set()
 
     async def run(self, meet: Callable[[], Awaitable[None]], *, met: bool) -> None:
-        """Calls `meet` once for each kubelet, when it listens. `met` leaves out the present one."""
+        """Calls `meet` once for each kubelet, when it listens. `met` skips the one that is running now."""
         watch = DirectoryWatch(self.socket.parent, self._wake.set)
         try:
             while True:
@@ -66,7 +66,7 @@ class Arrivals:
         if not watched:
             # A host that has never had a kubelet lacks the directory.
             expected = now < self._expected_since + _FAST_POLL_FOR and self.socket.parent.is_dir()
-            # One that listens now may have come since the last look.
+            # A kubelet that listens now may have started since the last check.
             awaited = expected and not (met and listener(self.socket) is not None and self.current)
             pauses.append(_FAST_POLL if awaited else _POLL)
         return min(pauses, default=None)

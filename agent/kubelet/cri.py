@@ -1,4 +1,4 @@
-"""Ask the running container runtime what it does, over the kubelet's own interface to it."""
+"""Asks the running container runtime for its version and configuration, over CRI."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class _Config(Struct):
 
 
 async def ask_runtime(host: HostRoot, socket: str | None) -> Runtime | None:
-    """None if nothing answers. Without a socket, the kubelet's runtime is looked for."""
+    """Describes the runtime at `socket`, or else the kubelet's runtime. None if nothing answers."""
     if not host.live:
         return None
     paths = await in_thread(lambda: in_time(("runtime", host.directory, socket), lambda: _find(host, socket)))
@@ -76,13 +76,13 @@ async def ask_runtime(host: HostRoot, socket: str | None) -> Runtime | None:
             status = await call(path, f"{service}/Status", verbose, cri.Status, _DEADLINE)
         except grpc.RpcError:
             continue
-        if version is not None and status is not None:  # gRPC's way to say that a reply did not parse
+        if version is not None and status is not None:  # gRPC returns None for a reply that did not parse
             return _describe(each, version, status)
     return None
 
 
 def _find(host: HostRoot, socket: str | None) -> dict[str, Path]:
-    """Each socket to ask, as the host names it, and where this process finds it."""
+    """Maps each socket to ask, as the host names it, to its path for this process."""
     paths = {}
     for each in [socket] if socket else runtime_sockets(host):
         with suppress(OSError):
@@ -105,7 +105,7 @@ def _describe(socket: str, version: Any, status: Any) -> Runtime:
     except (msgspec.DecodeError, RecursionError):
         return runtime
     if containerd := config.containerd:
-        # The switch came with 1.7, and 2.x is on unless it says otherwise.
+        # enableCDI came with containerd 1.7, and defaults to true from 2.0.
         cdi = not runtime.version.startswith("1.") if config.cdi is None else config.cdi
         programs = {
             handler: each.options.binary_name if each.options else ""

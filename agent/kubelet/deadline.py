@@ -16,7 +16,10 @@ _overdue: dict[Hashable, Future[Any]] = {}
 
 
 def in_time(key: Hashable, read: Callable[[], T]) -> T | None:
-    """None if the read is late. Until it returns, another with that key is not started and gives None too."""
+    """Runs `read` in a thread, and returns None if it misses the deadline.
+
+    While that read is stuck, calls with the same key return None without starting another.
+    """
     if (earlier := _overdue.get(key)) and not earlier.done():
         return None
     future = start_thread(read)

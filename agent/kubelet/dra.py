@@ -1,6 +1,6 @@
 """The kubelet's side of Dynamic Resource Allocation: registration, preparing claims, and device health.
 
-One socket in the kubelet's registry serves all three, so no path has to be told to it from inside a pod.
+One socket in the kubelet's registry serves all three, so the agent need not know its path outside the pod.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ dra = Messages(
 
 
 class ClaimHandlers(Struct, frozen=True):
-    """Both raise AssignmentError."""
+    """Both handlers raise AssignmentError on failure."""
 
     prepare: Callable[[str, str, str], Awaitable[list[Prepared]]]  # namespace, name, UID
     unprepare: Callable[[str], Awaitable[None]]
@@ -76,7 +76,7 @@ class DraEndpoint:
         self._changes.notify()
 
     async def run(self) -> None:
-        """The kubelet finds the socket by itself, also after it has restarted."""
+        """Keeps the socket listening. The kubelet finds it by itself, also after a restart."""
         try:
             while True:
                 if not self._server.reachable and self._server.socket.parent.is_dir():

@@ -25,7 +25,7 @@ OPTIONS = wire.Options(preferred_allocation=True)
 
 
 def identity_of(socket: Path) -> tuple[int, int] | None:
-    """Tells a socket from its successor, which may well get the same inode."""
+    """The inode and mtime, which tell a socket from a replacement that reuses the inode. None if missing."""
     try:
         found = socket.stat()
     except OSError:
@@ -114,7 +114,7 @@ class Endpoint:
         return grpc.unary_unary_rpc_method_handler(handle, request_type.FromString)
 
     async def _prefer(self, offer: Offer, request: Any) -> Any:
-        """The kubelet's books, and so pod-resources, should name the cards that the container gets."""
+        """Prefers the cards that HAMi chose, so that the kubelet and pod-resources name the right ones."""
         if offer.assigned and self._foresee and request.containers:
             choice = request.containers[0]  # the kubelet asks for one container at a time
             wanted = on_cards(offer, await self._foresee(offer), choice.available, choice.required)
@@ -150,7 +150,8 @@ class Endpoint:
         while True:
             offer = self.offer
             listing = answers.device_list(offer).SerializeToString()
-            # Yielding means silence. Ending the stream would make most kubelets drop the other plugin.
+            # Send nothing for a resource left to another plugin. Ending the stream would make most kubelets
+            # drop that plugin.
             if listing != sent and not offer.yielded:
                 self.published = self.published.union(offer.devices)
                 yield listing

@@ -24,7 +24,7 @@ class DirectoryWatch:
         self._descriptor = self._watch = -1
 
     def renew(self) -> bool:
-        """Call it before each look at the directory. False if the user's inotify limits are used up."""
+        """Sets up the watch; call it before each check of the directory. False if inotify limits are hit."""
         if self._descriptor < 0:
             self._descriptor = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
             if self._descriptor < 0:
@@ -34,7 +34,7 @@ class DirectoryWatch:
         if earlier not in (-1, self._watch):
             _libc.inotify_rm_watch(self._descriptor, earlier)
         if self._watch not in (-1, earlier):
-            self._on_event()  # a deeper directory may have been made just before the watch was
+            self._on_event()  # a deeper directory may have been created just before the watch was added
         return self._watch >= 0
 
     def close(self) -> None:

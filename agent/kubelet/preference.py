@@ -1,4 +1,4 @@
-"""Which of the free devices a pod should get. It never fails: an error here would fail the pod."""
+"""Chooses which of the free devices a pod should get. It never raises: an error would fail the pod."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from itertools import combinations
 from agent.allocation.offer import Offer
 
 Affinity = Mapping[str, Mapping[str, int]]
-_EXHAUSTIVE = 200  # sets; any choice among eight cards has at most 70
+_EXHAUSTIVE = 200  # the most sets to compare one by one; any choice among eight cards has at most 70
 
 
 def choose(offer: Offer, available: Sequence[str], required: Sequence[str], size: int) -> list[str]:
@@ -26,7 +26,7 @@ def choose(offer: Offer, available: Sequence[str], required: Sequence[str], size
         if offer.pack or offer.divided:
             candidates = [card for card in free if card in held] or list(free)
             levels = [len(free[card]) for card in candidates]
-            # A card's parts talk fastest among themselves, so as few cards as will do.
+            # Parts of the same card communicate fastest, so use as few cards as possible.
             enough = [level for level in levels if level >= missing or not offer.divided]
             share = level = min(enough, default=max(levels))
         else:
@@ -53,7 +53,7 @@ def on_cards(
 
 
 def best_set(affinity: Affinity, cards: Sequence[str], held: Collection[str], count: int) -> list[str]:
-    """The best-connected cards, with those already held. Of equals, those that leave the best for others."""
+    """The `count` cards best connected to each other and to `held`. Ties leave the best for other pods."""
     if count >= len(cards):
         return list(cards)
     between = [[affinity.get(a, {}).get(b, 0) for b in cards] for a in cards]
@@ -67,7 +67,7 @@ def best_set(affinity: Affinity, cards: Sequence[str], held: Collection[str], co
         for a in members:
             with_held += to_held[a]
             with_all += to_all[a]
-        # What the rest keep is the whole, less every pair that has a member in it.
+        # Ties: the affinity left to the other cards is the total, less every pair with a member in it.
         return inside + with_held, inside - with_all
 
     few = math.comb(len(cards), count) <= _EXHAUSTIVE
@@ -76,7 +76,7 @@ def best_set(affinity: Affinity, cards: Sequence[str], held: Collection[str], co
 
 
 def _grown(between: list[list[int]], to_held: list[int], count: int) -> Iterator[Sequence[int]]:
-    """From each card in turn, a set that grows by whichever card adds the most."""
+    """Yields one greedy set for each starting card, grown by whichever card adds the most affinity."""
     for seed in range(len(between)):
         members, gains = [seed], dict(enumerate(to_held))
         while len(members) < count:

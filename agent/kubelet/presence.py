@@ -1,4 +1,4 @@
-"""Whether a host has a kubelet at all. Without one the agent does not load gRPC, a third of its memory."""
+"""Whether a host has a kubelet at all. Without one the agent skips gRPC, which is a third of its memory."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _POLL = 2.0  # inotify does not report a file system that is mounted over the pa
 
 
 def has_had_kubelet(paths: KubeletPaths) -> bool:
-    """A kubelet makes these directories at its first start, and they outlast a reboot."""
+    """Whether a kubelet's directories exist. It makes them at its first start, and they outlast a reboot."""
     return os.path.lexists(paths.device_plugins) or os.path.lexists(paths.root)
 
 
 async def first_kubelet(paths: KubeletPaths) -> None:
-    """Returns once the host has had one. No pod can hold a device yet, so loading gRPC then loses no race."""
+    """Waits for a kubelet's first start. No pod holds a device yet, so importing gRPC this late is safe."""
     changed = asyncio.Event()
     watch = DirectoryWatch(paths.device_plugins, changed.set)
     try:

@@ -1,4 +1,4 @@
-"""One resource's life with the kubelet: registered, registered again, and closed once it is not offered."""
+"""Keeps one resource registered with the kubelet, and closes its socket once it is no longer offered."""
 
 from __future__ import annotations
 
@@ -26,18 +26,19 @@ _STREAM_DEADLINE = 10.0
 
 
 class Knowledge:
-    """What is known of the kubelet, and how much of it the current offers take into account."""
+    """The latest scan of the kubelet, and the `basis`: the scan that the current offers were decided from."""
 
     def __init__(self, nothing: KubeletFacts) -> None:
         self.latest = self.basis = nothing
-        self.urgent: frozenset[str] = frozenset()  # while there are any, no other resource registers
+        # Resources that go first; while any is set, no other resource registers.
+        self.urgent: frozenset[str] = frozenset()
 
     def offers_hold_since(self, moment: float) -> bool:
-        """Whether the offers allow for the other plugins and the holders that a look after `moment` found."""
+        """Whether the offers account for the other plugins and holders found by a scan after `moment`."""
         basis, latest = self.basis, self.latest
         if not latest.present or latest.looked_at < moment:
             return False
-        # A look that found nothing new need not wait for a decision, which may be in the middle of a scan.
+        # If the scan found nothing new, do not wait for a decision, which may be busy reading the host.
         return (basis.present and basis.looked_at >= moment) or (
             set(latest.holdings) <= set(basis.holdings)
             and set(latest.other_sockets) <= set(basis.other_sockets)
@@ -72,7 +73,7 @@ class Registration:
         return not self.endpoint.streams if self.attempting else self._may_register()
 
     def offer(self, offer: Offer | None) -> None:
-        """With None, it lists no device until it is closed or offered again."""
+        """Replaces the offer. With None, the resource lists no device until it is closed or offered again."""
         self.withdrawn_at = None if offer else self.withdrawn_at or time.monotonic()
         offer = offer or replace(self.endpoint.offer, devices={})
         if offer != self.endpoint.offer:
@@ -98,13 +99,13 @@ class Registration:
             return True
         # Five minutes after its stream ends the kubelet forgets a resource, and restarts no container of it.
         held = any(each.resource == resource for each in seen.holdings)
-        # It would also take the end of our stream for that of another plugin that has the resource now.
+        # The kubelet would also drop another plugin that now has the resource when our stream ends.
         counted = seen.checkpointed if seen.allocatable is None else seen.allocatable
         taken = seen.other_sockets and (self.endpoint.offer.yielded or counted.get(resource))
         return not (held or taken)
 
     def _may_register(self) -> bool:
-        """Only after a look for other plugins, since this kubelet came and the last registration ended."""
+        """Whether to register now. Needs a scan for other plugins since the kubelet started or dropped us."""
         offer, kubelet, known = self.endpoint.offer, self._kubelet, self._known
         moment = max(kubelet.since, self.lost_at) if self._tried == kubelet.identity else kubelet.since
         if not offer.devices or offer.yielded or (known.urgent and offer.resource not in known.urgent):
@@ -168,5 +169,6 @@ class Registration:
             return replaced() or not endpoint.streams
 
         await self._changes.until(lambda: lost() or endpoint.offer.yielded)
-        # After a rival, this stream is no longer the kubelet's choice: taking over means registering anew.
+        # Once another plugin has registered, the kubelet ignores this stream, so taking over means
+        # registering again.
         await self._changes.until(lambda: lost() or not endpoint.offer.yielded)

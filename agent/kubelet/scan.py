@@ -1,4 +1,4 @@
-"""What the kubelet and its other plugins are doing."""
+"""Scans the kubelet: its sockets, checkpoint and pod-resources API, and the other plugins."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class _Checkpoint(Struct, rename="pascal"):
 class _Files(Struct, frozen=True):
     present: bool
     own_sockets: tuple[str, ...]
-    other_sockets: dict[str, int]  # -> its process
+    other_sockets: dict[str, int]  # path -> the listener's pid
     checkpoint: _Data | None  # None: there is none, or it cannot be understood
     running_pods: frozenset[str] | None = None
     listeners: dict[str, str] = {}
@@ -80,7 +80,7 @@ def _lister(paths: KubeletPaths) -> Path:
 
 
 def locate(paths: KubeletPaths, host: HostRoot) -> KubeletPaths:
-    """Reads the process list only if a kubelet runs and is not where it was expected."""
+    """Finds the kubelet's root. Reads the process list only if a kubelet runs and is not where expected."""
 
     def search() -> KubeletPaths:
         runs = listener(paths.device_plugins / KUBELET_SOCKET) is not None
@@ -97,7 +97,7 @@ async def scan_kubelet(
 
 
 async def ask_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
-    """All but the runtime. If the kubelet's directories do not answer, `errors` says so under its socket."""
+    """Scans all but the runtime. If the directories hang, `errors` says so under the kubelet's socket."""
     began = time.monotonic()
     files = await in_thread(lambda: _read_files(paths, host))
     allocatable = pods = None
@@ -110,7 +110,7 @@ async def ask_kubelet(paths: KubeletPaths, host: HostRoot) -> KubeletFacts:
 async def ask_new_kubelet(
     paths: KubeletPaths, host: HostRoot, held: Collection[Holding]
 ) -> tuple[KubeletFacts, frozenset[str]]:
-    """No more than a first device list depends on, and the resources that the kubelet has given to pods.
+    """A quick scan for a new kubelet's first device list. Also returns the resources allocated to pods.
 
     A kubelet starts with the allocations of its checkpoint and with no healthy device, so pod-resources,
     which may not be up yet, is asked only where the files leave doubt. Nor are the cgroups read if the
@@ -160,7 +160,7 @@ def _facts(
 
 
 def _claimed(container: Any) -> _Ids:
-    """Our DRA devices, with the driver's name in the place of a resource's."""
+    """The container's devices from our DRA driver, keyed by the driver's name in place of a resource."""
     names = [each.name for claim in container.claims for each in claim.devices if each.driver == DRA_DRIVER]
     return {DRA_DRIVER: frozenset(names)} if names else {}
 
@@ -190,7 +190,10 @@ def _by_resource(rows: Iterable[Any]) -> _Ids:
 
 
 def _holdings(files: _Files, listed: _Ids | None) -> tuple[Holding, ...]:
-    """The checkpoint knows device nodes but keeps ended pods; the pod list misses init containers."""
+    """Merges the checkpoint, which keeps ended pods, with the pod list, which misses init containers.
+
+    Only the checkpoint knows the device nodes.
+    """
     holdings = []
     for entry in files.entries:
         holding = entry.holding()
@@ -205,7 +208,10 @@ def _holdings(files: _Files, listed: _Ids | None) -> tuple[Holding, ...]:
 
 
 def _read_files(paths: KubeletPaths, host: HostRoot, held: Collection[Holding] = ()) -> _Files | None:
-    """None if the directories do not answer. Without the cgroups, every pod on record counts as running."""
+    """Reads the sockets, checkpoint and pod cgroups. None if the kubelet's directories hang.
+
+    Where the cgroups are not read, `running_pods` is None and rules out no pod in the checkpoint.
+    """
     files = in_time(paths.device_plugins, lambda: _read_directories(paths))
     if files is None:
         return None
@@ -248,7 +254,7 @@ def _entries(directory: Path) -> list[Path]:
 
 
 def listener(path: Path) -> int | None:
-    """Its process, or 0 if that is unknown. None without one: a plugin that was killed leaves its socket."""
+    """The pid that listens on a socket, 0 if unknown, or None if none does, as after a plugin is killed."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

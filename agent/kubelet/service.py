@@ -60,8 +60,9 @@ class KubeletService:
         self._tasks: set[asyncio.Task[None]] = set()
         self._scan_again = asyncio.Event()
         self._stale = False
-        self._starting_until = float("-inf")  # of a kubelet that came after us
-        self._signature: object = None  # of the kubelet's directories, when the last look began
+        # Until then, a kubelet that started after us may still be coming up.
+        self._starting_until = float("-inf")
+        self._signature: object = None  # of the kubelet's directories, when the last scan began
         self._last_scan = float("-inf")
 
     @property
@@ -127,12 +128,12 @@ class KubeletService:
         del self._plugins[name]
 
     async def _meet(self) -> None:
-        """A new kubelet gets its device lists first. The full look and the decision come after them."""
+        """Sends a new kubelet its device lists first. The full scan and the decision come after them."""
         self._starting_until = time.monotonic() + _KUBELET_START
         held = frozenset(self._known.basis.holdings)
         seen, self._known.urgent = await ask_new_kubelet(self._paths, self._host, held)
         self._learn(seen)
-        if self._known.urgent:  # the pods that have these are about to be admitted
+        if self._known.urgent:  # the pods that hold these resources are about to be admitted
             await self._changes.until(lambda: not self._registering(), _HEAD_START)
             self._known.urgent = frozenset()
             self._changes.notify()
@@ -140,7 +141,7 @@ class KubeletService:
         self.scan_soon()
 
     def _report(self) -> None:
-        """A decision would delay the lists that a new kubelet awaits. The look after them brings one."""
+        """Wakes the loop, unless that would delay a new kubelet's lists. Then the next scan wakes it."""
         if time.monotonic() >= self._starting_until or not self._registering():
             self._on_change()
 
@@ -148,9 +149,9 @@ class KubeletService:
         return any(plugin.under_way for plugin in self._plugins.values())
 
     def _learn(self, seen: KubeletFacts) -> None:
-        if seen.errors:  # the last answer stands, and keeps its date
+        if seen.errors:  # keep the last good scan, with its timestamp
             self._known.latest = replace(self._known.latest, errors=seen.errors)
-        elif seen.looked_at > self._known.latest.looked_at:  # a slow look can be overtaken
+        elif seen.looked_at > self._known.latest.looked_at:  # a slow scan can finish after a newer one
             self._known.latest = seen
         self._changes.notify()
 
@@ -164,13 +165,13 @@ class KubeletService:
         if seen.present and (self._asking_runtime is None or self._asking_runtime.done()):
             self._asking_runtime = self._spawn(self._ask_runtime())
         if seen.present and seen.missing_socket and time.monotonic() < self._starting_until:
-            self._stale = True  # too early to call it missing
+            self._stale = True  # too early to report the pod-resources socket as missing
         else:
             self._learn(seen)
 
     async def _ask_runtime(self) -> None:
         runtime = await ask_runtime(self._host, self.runtime_socket)
-        if runtime and runtime != self._runtime:  # one that is restarting will be the same one
+        if runtime and runtime != self._runtime:  # keep the last answer while the runtime restarts
             self._runtime = runtime
             self._on_change()
 
@@ -202,7 +203,7 @@ class KubeletService:
         return max((plugin.lost_at for plugin in self._plugins.values()), default=0.0)
 
     def _next_scan(self) -> float:
-        """Nothing on disk changes when a pod ends, another plugin dies or pod-resources comes up."""
+        """When to scan next: no file changes when a pod ends, a plugin dies or pod-resources starts."""
         seen, offers = self._known.latest, [plugin.endpoint.offer for plugin in self._plugins.values()]
         contested = any(offer.yielded or offer.healthy < len(offer.devices) for offer in offers)
         # With no offer at all, a change of mode may be waiting for pods to end.

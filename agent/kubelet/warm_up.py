@@ -1,4 +1,4 @@
-"""At boot gRPC's first calls read its code from the disk. This makes them before the kubelet starts."""
+"""Warms gRPC up before the kubelet starts, because at boot its first calls read its code from the disk."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _SERVICE = "/v1beta1.DevicePlugin"
 
 
 async def warm_up(directory: Path) -> None:
-    """Asks a socket of its own what a kubelet would ask. No kubelet hears of it."""
+    """Makes a kubelet's first calls against a temporary socket, which is never registered."""
     socket, offer = directory / f"{OWN_PREFIX}warm-up.sock", Offer("", {"0": OfferedDevice("0", True, 0)})
     endpoint = Endpoint(socket, offer, Broadcast(), lambda *_: None)
     try:

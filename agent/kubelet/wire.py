@@ -1,6 +1,6 @@
 """The kubelet's gRPC messages, as far as we use them.
 
-Only packages, services, methods, field numbers and types travel, so a table of those is the whole
+Only packages, services, methods, field numbers and types go on the wire, so a table of those is the whole
 contract. It spares a build step, and generated code that is tied to one release of protobuf.
 """
 
@@ -19,7 +19,7 @@ _SCALARS = {
     "int32": _Field.TYPE_INT32,
     "int64": _Field.TYPE_INT64,
 }
-_MAX_REPLY_BYTES = 64 << 20  # a full node's pod list passes the default of 4 MiB
+_MAX_REPLY_BYTES = 64 << 20  # a full node's pod list exceeds the default of 4 MiB
 
 
 class Messages:
@@ -71,7 +71,7 @@ device_plugin = Messages(
         5: "cdi_devices CdiDevice[]",
     },
     CdiDevice={1: "name string"},
-    Pair={1: "key string", 2: "value string"},  # a map travels as a list of these
+    Pair={1: "key string", 2: "value string"},  # on the wire, a map is a list of these
     Mount={1: "container_path string", 2: "host_path string", 3: "read_only bool"},
     DeviceSpec={1: "container_path string", 2: "host_path string", 3: "permissions string"},
 )

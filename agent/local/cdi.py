@@ -15,7 +15,7 @@ from agent.allocation.offer import CdiHook, CdiSpec, Mount
 from agent.local.files import write_if_changed
 
 OWN_SPECS = "accelnode.io-*.json"
-COMPATIBLE = ".compat"  # ends the name of a copy under the kind that the vendor's own tools use
+COMPATIBLE = ".compat"  # suffix of a spec's copy under the CDI kind that the vendor's own tools use
 _VERSION = "0.5.0"  # the oldest that lets a name start with a digit; a runtime refuses one newer than itself
 
 
@@ -48,7 +48,8 @@ def _hook(hook: CdiHook) -> dict[str, Any]:
 def _edits(nodes: Iterable[str], mounts: Iterable[Mount], env: Mapping[str, str]) -> dict[str, Any]:
     edits = {
         "env": [f"{key}={value}" for key, value in env.items()],
-        # No numbers: the runtime reads them from the host, so a reloaded driver cannot leave them stale.
+        # No major and minor numbers: the runtime reads them from the host, so a reload cannot make them
+        # stale.
         "deviceNodes": [{"path": path, "permissions": "rw"} for path in nodes],
         "mounts": [
             {
@@ -63,7 +64,7 @@ def _edits(nodes: Iterable[str], mounts: Iterable[Mount], env: Mapping[str, str]
 
 
 def publish_specs(directory: Path, specs: Mapping[str, CdiSpec | None]) -> None:
-    """None removes a spec: a container should fail to start rather than get an earlier driver's files."""
+    """Writes the specs. None removes one: a container should fail rather than get an old driver's files."""
     for name, spec in sorted(specs.items(), key=lambda pair: pair[1] is not None):
         if spec is None:
             spec_path(directory, name).unlink(missing_ok=True)

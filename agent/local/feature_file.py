@@ -10,7 +10,8 @@ from agent.state import OWN_FAMILY, Labels
 
 
 def publish_features(path: Path, labels: Labels, config: LabelsConfig) -> None:
-    # A file cannot see whether a family's real owner is at work, so `auto` keeps out of it.
+    # Without the Node we cannot tell whether a family's real owner writes it, so `auto` families are left
+    # out.
     families = {OWN_FAMILY, *(family for family, mode in config.families.items() if mode == "on")}
     pairs = sorted(pair for family in families for pair in labels.get(family, {}).items())
     data = "".join(["# Written by accelnode.\n", *(f"{key}={value}\n" for key, value in pairs)]).encode()

@@ -18,11 +18,11 @@ _DRAFT_STEM = 60  # characters of up to four bytes each, in a name of at most 25
 def write_atomically(
     path: Path, data: bytes, *, durable: bool = False, mode: int = 0o644, keep_attributes: bool = False
 ) -> None:
-    """A reader sees the old file or a new one, however many write at once.
+    """Replaces a file so that readers see the old content or a new one, however many write at once.
 
-    With `durable`, the next boot sees the new one. The umask applies to `mode`. With `keep_attributes`, the
-    owner, mode and security label are those of the file that is replaced, which must exist.
-    A symlink at `path` is replaced: to write through one, resolve it first.
+    With `durable`, the new content survives a power cut. The umask applies to `mode`. With `keep_attributes`,
+    the owner, mode and security label are those of the file that is replaced, which must exist. A symlink at
+    `path` is replaced: to write through one, resolve it first.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -38,7 +38,7 @@ def write_atomically(
             draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
-    if durable:  # or a power cut could undo the renaming, after the step that a journal announced
+    if durable:  # or a power cut could undo the rename, after the step that a journal announced
         _sync_directory(path.parent)
 
 
@@ -72,7 +72,7 @@ def _draft_for(path: Path, mode: int) -> Iterator[tuple[Path, int]]:
         except FileExistsError:
             continue
         try:
-            if _claim(draft, descriptor):  # another writer may just have taken it for abandoned
+            if _claim(draft, descriptor):  # another writer may just have removed it as abandoned
                 try:
                     yield draft, descriptor
                 finally:
@@ -113,7 +113,7 @@ def _has_name(descriptor: int, path: Path) -> bool:
 
 
 def _sync_directory(path: Path) -> None:
-    with suppress(OSError):  # not every file system can
+    with suppress(OSError):  # not every file system can sync a directory
         descriptor = os.open(path, os.O_DIRECTORY)
         try:
             os.fsync(descriptor)
@@ -122,7 +122,7 @@ def _sync_directory(path: Path) -> None:
 
 
 def write_if_changed(path: Path, data: bytes, *, durable: bool = False, mode: int = 0o644) -> None:
-    """Those who watch the file reread it on every write."""
+    """Writes the file only if its content differs, because watchers reread it on every write."""
     with suppress(OSError):  # missing, or removed by another writer just now
         if path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data:
             return

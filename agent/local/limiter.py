@@ -1,4 +1,4 @@
-"""The host's side of HAMi's limiter: its files, and the directories in which it keeps count."""
+"""The host's side of HAMi's limiter: its files, and the directories in which it tracks usage."""
 
 from __future__ import annotations
 
@@ -20,10 +20,13 @@ _ADMISSION_SECONDS = 3600.0
 
 
 def equip_container(host: HostRoot, config: HamiConfig, container: str) -> list[Mount]:
-    """`container` is `<pod uid>_<name>`, by which HAMi's monitor finds its usage."""
+    """Creates the limiter's directories for a container, and returns its mounts. Raises OSError.
+
+    `container` is `<pod uid>_<name>`, by which HAMi's monitor finds its usage.
+    """
     library, preload = hami.limiter_files(config.directory)
     for path in (library, preload):
-        # The loader only warns of a preload that it cannot use.
+        # ld.so only warns about a preload that it cannot use, so the container would run without limits.
         if not host.read(path, 1):
             raise OSError(errno.ENOENT, "missing or empty", path)
     if not re.fullmatch(r"[-0-9a-f]{1,36}_[-a-z0-9]{1,63}", container):
@@ -54,7 +57,7 @@ def _prune(host: HostRoot, containers: Path, fresh: str) -> None:
 
 
 def _open_to_all(path: Path) -> None:
-    """Any user may run in the container. And anyone may have put a symlink in /tmp."""
+    """Makes a directory that any container user can write. Follows no symlink, as anyone can write /tmp."""
     path.mkdir(exist_ok=True)
     descriptor = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
     try:

@@ -24,7 +24,7 @@ class FileLock:
 
     @property
     def held(self) -> bool:
-        """False once its file has been deleted, since another process could then lock a new one."""
+        """Whether we hold the lock. Not once its file is deleted, as another process could lock a new one."""
         try:
             return self._descriptor is not None and os.path.samestat(
                 os.fstat(self._descriptor), self.path.stat()
@@ -33,7 +33,7 @@ class FileLock:
             return False
 
     def take(self, patience: float = 0.0) -> None:
-        """Raises AgentRunningError, or OSError."""
+        """Takes the lock, waiting up to `patience` seconds. Raises AgentRunningError or OSError."""
         give_up = time.monotonic() + patience
         while not self.held:  # its last holder may have deleted the file that we waited for
             self.release()
@@ -50,7 +50,7 @@ class FileLock:
                     raise AgentRunningError(f"another agent{process} holds {self.path}") from None
                 time.sleep(0.1)
             else:
-                with suppress(OSError):  # a full disk costs only the name in that message
+                with suppress(OSError):  # on a full disk, only the pid in AgentRunningError is lost
                     os.ftruncate(descriptor, 0)
                     os.write(descriptor, str(os.getpid()).encode())
 
@@ -72,7 +72,10 @@ def _holding(path: Path, patience: float) -> Iterator[None]:
 
 @contextmanager
 def host_lock(run_dir: Path, patience: float = 0.0, *, state_dir: Path | None = None) -> Iterator[None]:
-    """For a command that does an agent's work. The run directory alone can have been deleted under one."""
+    """Holds an agent's locks for a command that does its work.
+
+    The state directory is locked too, as the run directory may have been deleted under a running agent.
+    """
     with ExitStack() as stack:
         for path in (*([state_dir / STATE_LOCK] if state_dir else []), run_dir / LOCK):
             stack.enter_context(_holding(path, patience))

@@ -20,15 +20,15 @@ class Store:
         self.set_aside: str | None = None  # what was wrong with the file, and where it went
         self._stored: Memory | None = None
         self._stamp: object = None
-        self._unusable: ValueError | None = None  # and the file has yet to be set aside
+        self._unusable: ValueError | None = None  # why the file is unusable, until it has been set aside
 
     @property
     def is_intact(self) -> bool:
-        """The file is still the one that was last read or written here."""
+        """Whether the file is still the one that this store last read or wrote."""
         return file_stamp(self.path) == self._stamp
 
     def recall(self) -> Memory | Unreadable:
-        """For commands that change nothing."""
+        """Reads the memory without setting a bad file aside, for commands that change nothing."""
         try:
             return self._read()
         except (FileNotFoundError, NotADirectoryError):

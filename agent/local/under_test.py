@@ -1,7 +1,7 @@
 """How a running `accelnode check` tells the agent which cards to keep from pods.
 
-The list counts only while the lock is held, so the kernel gives the cards back when a check is killed, and
-an agent that starts in the middle of one knows of it.
+The list counts only while the check holds its lock. So the cards are offered again when a check is killed,
+and an agent that starts in the middle of a check knows of it.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class CheckRunningError(OSError):
 
 @contextmanager
 def only_check(run_dir: Path) -> Iterator[Callable[[Iterable[str]], None]]:
-    """Yields the function that sets the addresses under test."""
+    """Holds the lock that allows one check at a time. Yields a setter for the addresses under test."""
     lock, cards = FileLock(run_dir / _LOCK), run_dir / _CARDS
     try:
         lock.take(_PATIENCE)

@@ -1,6 +1,6 @@
 """Wait files: `<run-dir>/ready/<name>` exists while there is nothing to wait for.
 
-A file alone can outlive the truth, so each says for which boot, which modules and until when it holds.
+A file can go stale, so each records its boot id, the modules that it depends on, and when it expires.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class WaitFiles:
         present = {
             path.name for path in self._directory.iterdir() if path.is_file() and not is_draft(path.name)
         }
-        # Withdrawals first: they work on a full disk, and they are the ones that must not be lost.
+        # Removals first: they work on a full disk, and a stale file does more harm than a missing one.
         for name in present - wanted.keys():
             (self._directory / name).unlink(missing_ok=True)
         for name, file in wanted.items():

@@ -51,7 +51,7 @@ def compatible_families(
                     continue
                 if not field.fault:
                     families[name].add_sample(name, known, value)
-                elif value or log_readable:  # otherwise 0 would pass for good news
+                elif value or log_readable:  # a 0 from an unreadable log would look like "no fault"
                     about = fault_labels(vendor, field.fault, int(value), own)
                     families[name].add_sample(name, known | about, value)
     exporter_failures.update(failures)

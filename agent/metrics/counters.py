@@ -34,7 +34,7 @@ class Counter(Struct, frozen=True):
 
     @property
     def source(self) -> str:
-        """The field that has its value."""
+        """The field that supplies the value: its own, or the current one behind a legacy name."""
         return counter_fields().legacy_fields.get(self.field, self.field)
 
     @property
@@ -85,7 +85,7 @@ def _parse_row(line: str) -> Counter | None:
 
 
 def read_counters(name: str) -> list[Counter]:
-    """The supported rows. The others make one warning."""
+    """Returns the file's supported rows, and logs one warning for the others."""
     if name == BUILT_IN:
         return [counter for path in files_named("counters.csv").values() for counter in read_counters(path)]
     path = Path(name)
@@ -99,7 +99,7 @@ class CountersFile:
     """Reloads on change, and keeps the last good content through a bad edit."""
 
     def __init__(self, name: str | None) -> None:
-        """A file that is bad from the start is an error."""
+        """Raises DocumentError if the file is bad at the start."""
         self._stamp = _stamp(name)
         self.counters = read_counters(name) if name else []
         self.verdict: Verdict | None = ready("written", name) if name else None

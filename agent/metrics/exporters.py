@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @cache
 def exporter_of(vendor: str) -> Exporter | None:
-    """That of an installed package may raise PackageError, here and in its functions."""
+    """The vendor's exporter. For an installed package, this and its functions may raise PackageError."""
     if (folder := packages().folders.get(vendor)) and "exporter.py" in folder.files:
         from probes.vendors.guards import exporter_in
 

@@ -26,7 +26,7 @@ _BY_ACTION: Mapping[Action, str] = {
 
 
 def faults_of(device: Measured, exporter: Exporter, faults: Mapping[str, Fault]) -> Mapping[str, Fault]:
-    """The card's, less those that are a matter for the application in another instance."""
+    """The card's faults, less the application-level ones that the log attributes to another instance."""
     instance, pattern = device.instance, exporter.instance_in_log
     if instance is None or pattern is None:
         return faults

@@ -115,7 +115,7 @@ class Measured(Struct, frozen=True):
 
     @property
     def values(self) -> Mapping[str, float]:
-        """An instance shares its card's clocks, heat and power."""
+        """The readings. An instance has its own, plus the shared ones of its card: clocks, heat and power."""
         if self.instance is None:
             return self.readings.values
         shared = {name: value for name, value in self.readings.values.items() if name not in DIVIDED}
@@ -123,7 +123,7 @@ class Measured(Struct, frozen=True):
 
     @property
     def owner(self) -> tuple[str, str, str]:
-        """Empty for a shared device: a series for each pod would count it several times."""
+        """The container that holds the device. Empty if shared, as a series per pod would overcount it."""
         owners = self.state.owners_of(self.instance) if self.instance else self.state.owners
         return owners[0] if len(owners) == 1 else ("", "", "")
 

@@ -31,7 +31,7 @@ class _OneFamily(Collector):
 
 
 class PageWriter:
-    """Gives what `generate_latest` would. Only names and labels are reused, and never a value."""
+    """Gives the same text as `generate_latest`. Names and labels are cached between scrapes, but no value."""
 
     def __init__(self) -> None:
         self._templates: dict[str, _Template] = {}  # replaced, never changed: scrapes run in threads

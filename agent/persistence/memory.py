@@ -24,17 +24,18 @@ class Card(Section, frozen=True, omit_defaults=True):
     id: str | None = None  # as the kubelet knows it; set when the card is first usable
     uuid: str | None = None
     product: str | None = None
-    traits: dict[str, str] = {}  # from the vendor's library, kept so that labels outlast its silence
+    # From the vendor's library, kept so that labels stay while it does not answer.
+    traits: dict[str, str] = {}
 
 
 class Fault(Section, frozen=True):
-    """All that one card has had of one code."""
+    """The record of one fault code on one card."""
 
     count: int
     at: float
     line: str
     active: bool
-    ongoing: bool = False  # the vendor's check still says so
+    ongoing: bool = False  # the vendor's health check still reports it
 
 
 class Tally(Section, frozen=True):
@@ -56,7 +57,7 @@ class Hold(Section, frozen=True):
 
 
 ReloadStep = Literal[
-    "turn",
+    "turn",  # waits for the node's Lease; the name is stored in state files
     "withdraw",
     "cordon",
     "evict",
@@ -73,25 +74,29 @@ RELOAD_STEPS: tuple[ReloadStep, ...] = get_args(ReloadStep)
 
 
 class Reload(Section, frozen=True):
-    """The journal. A step is written before it begins, and can be repeated."""
+    """A reload's journal. A step is written before it begins, and can be repeated."""
 
     vendor: str
     token: str
     options: ReloadOptions
-    takes_turn: bool
+    takes_turn: bool  # the reload needs a Lease before it begins
     step: ReloadStep = "turn"
     boot_id: str | None = None
     progress: str = ""
     draining: bool = False  # evicting the devices' own pods was not enough
-    services: tuple[str, ...] = ()  # that were running
-    modules: tuple[str, ...] = ()  # that were loaded, in the order of their removal
+    services: tuple[str, ...] = ()  # the services that were running
+    modules: tuple[str, ...] = ()  # the modules that were loaded, in the order of their removal
     failure: str | None = None  # from then on, the remaining steps only put things back
     stranded: bool = False  # the driver has not come back, and the rest waits until it does
     installs: bool = False  # the install command has yet to succeed
 
     @property
     def has_taken_away(self) -> bool:
-        """Also at an early step, after falling back to a drain or in the retry of a stranded reload."""
+        """Whether the reload has stopped services or unloaded modules.
+
+        That can hold at an early step too: after falling back to a drain, or in the retry of a stranded
+        reload.
+        """
         return bool(self.modules or self.services)
 
     @property
@@ -109,6 +114,7 @@ class Outcome(Section, frozen=True):
     message: str
 
 
+# As in a reload, the step "turn" waits for the node's Lease.
 LayoutStep = Literal["turn", "cordon", "evict", "stop", "apply", "start", "verify", "uncordon", "finish"]
 LAYOUT_STEPS: tuple[LayoutStep, ...] = get_args(LayoutStep)
 
@@ -118,12 +124,12 @@ class LayoutChange(Section, frozen=True):
 
     vendor: str
     name: str
-    cards: dict[str, Layout]  # by address, those that change
+    cards: dict[str, Layout]  # by address, the new layout of each card that changes
     options: ReloadOptions
     step: LayoutStep
     disturbs: bool  # a card was on offer, or a pod has to move
-    takes_turn: bool
-    services: tuple[str, ...] = ()  # that were running, and would keep a card from changing its mode
+    takes_turn: bool  # the change needs a Lease before it begins
+    services: tuple[str, ...] = ()  # running services that would keep a card from changing its mode
     releases: tuple[str, ...] = ()  # the cards that are to be offered at the end
     applied: bool = False
     progress: str = ""
@@ -138,16 +144,18 @@ class LayoutStatus(Section, frozen=True):
 
     name: str = ""
     verdict: Verdict | None = None
-    released: dict[str, int | None] = {}  # by address, the binding in which a card may be offered
-    attempted: dict[str, Layout] = {}  # a change that did not come to hold is not tried again by itself
+    released: dict[str, int | None] = {}  # by address, the driver binding during which a card may be offered
+    # By address, a layout that did not take effect; it is not retried automatically.
+    attempted: dict[str, Layout] = {}
     failure: Verdict | None = None  # how that change ended
 
 
 class KeptLayout(Section, frozen=True):
-    commanded: str | None = None  # by `accelnode mig`
-    held: dict[str, Layout] = {}  # by address, the layout that any pod on that card was given a part of
-    answers: bool = False  # the vendor's own program was not at work when we last looked
-    lease: Literal["taken", "marked"] | None = None  # by a change; marked as failed
+    commanded: str | None = None  # the layout that `accelnode mig` asked for
+    held: dict[str, Layout] = {}  # by address, the layout that the card's pods got their partitions from
+    answers: bool = False  # the vendor's own layout manager was not running at the last check
+    # A layout change's Lease; "marked" if it is marked as failed.
+    lease: Literal["taken", "marked"] | None = None
 
 
 class Claim(Section, frozen=True):
@@ -157,7 +165,7 @@ class Claim(Section, frozen=True):
     name: str
     devices: dict[str, tuple[str, ...]]  # each device's requests
     pods: tuple[str, ...] = ()  # UIDs
-    observes: bool = False  # with admin access, beside the owner
+    observes: bool = False  # the claim has admin access, and shares the devices with their owner
 
 
 class Check(Section, frozen=True):
@@ -172,11 +180,11 @@ class Check(Section, frozen=True):
     remedy: str = ""
     rates: dict[str, float] = {}  # bytes a second, by direction
     shortfall: int = 0  # cards that are missing
-    at: float | None = None  # of a failure that is older than the results that it is stored with
+    at: float | None = None  # Unix time of a failure that is older than the results stored with it
 
     @property
     def is_broken(self) -> bool:
-        """It has failed, and not for a low rate."""
+        """Whether it failed for a reason other than a low rate."""
         return self.result == "fail" and not self.rates
 
 
@@ -197,18 +205,18 @@ class Exercised(Section, frozen=True):
 class NodeChoice(Section, frozen=True, omit_defaults=True):
     """What the Node's labels have chosen among the settings. The mappings are by vendor."""
 
-    known: bool = True  # False: they have a say, and have never been read
+    known: bool = True  # False: the settings depend on labels that have never been read
     group: str | None = None  # None: the base
     asked: dict[str, str] = {}  # the name of a configuration of the vendor's own plugin
     sharing: dict[str, Sharing] = {}  # from the last such configuration that could be used
-    errors: dict[str, str] = {}  # why the one that is asked for cannot
+    errors: dict[str, str] = {}  # why the requested configuration cannot be used
     unserved: tuple[str, ...] = ()  # vendors with such an error, and no earlier settings to go on with
     layouts: dict[str, str] = {}  # the name of a MIG layout
-    managed_layouts: tuple[str, ...] = ()  # vendors whose own program sets it here
+    managed_layouts: tuple[str, ...] = ()  # vendors whose own program manages the layout on this node
 
 
 class BootMemory(Section, frozen=True):
-    """Void after a reboot."""
+    """The part of the memory that a reboot discards."""
 
     id: str | None = None
     modules: dict[str, ModuleHistory] = {}
@@ -216,25 +224,28 @@ class BootMemory(Section, frozen=True):
     seen: frozenset[str] = frozenset()  # addresses of the cards that have been on the bus
     labels: dict[str, dict[str, str]] = {}
     setbacks: dict[str, float] = {}  # since when a label or a component has been worse than published
-    reported: dict[str, Verdict] = {}
+    reported: dict[str, Verdict] = {}  # by vendor.component, the last reported verdict
     faults: dict[str, dict[str, Fault]] = {}  # by address and code
     log: LogCursor = LogCursor()
     ports: frozenset[str] = frozenset()  # RDMA ports that have been up, as address/number
-    reloads: dict[str, Outcome] = {}  # each vendor's last
+    reloads: dict[str, Outcome] = {}  # the outcome of each vendor's last reload
     counters: dict[str, dict[str, Tally]] = {}  # by address/port and counter; one at zero is left out
     links: dict[str, int] = {}  # by address, the most links to other cards that it has had up
     announced: dict[str, float | None] = {}  # findings that have had an Event, and when they ended
-    troubles: dict[str, tuple[Trouble, ...]] = {}  # by vendor, as they were when it was last settled
+    # By vendor, as of the last time that the vendor was settled.
+    troubles: dict[str, tuple[Trouble, ...]] = {}
     to_repair: frozenset[str] = frozenset()  # addresses of the cards that the fault condition names
-    doubted: frozenset[str] = frozenset()  # faults that it names only without the library's all-clear
-    checked: dict[str, str] = {}  # by vendor, the driver's version that the agent has checked by itself
-    check_error: str | None = None  # why that check could not run, until one has
+    # Faults that may stem from a reset or an unload, or from before the agent started. The fault condition
+    # leaves one out while the vendor's library finds nothing wrong, or has not been asked yet.
+    doubted: frozenset[str] = frozenset()
+    checked: dict[str, str] = {}  # by vendor, the driver version that the automatic check has run on
+    check_error: str | None = None  # why the automatic check could not run, until it has
     layouts: dict[str, LayoutStatus] = {}  # by vendor, where layouts are enabled
     relayout: LayoutChange | None = None
     unregistered: dict[str, str] = {}  # by resource, why the kubelet does not have it
 
     def shifted(self, seconds: float) -> BootMemory:
-        """For a clock that is `seconds` ahead of the one that it was written by."""
+        """The same memory, with its times moved to a clock that is `seconds` ahead."""
         faults = {
             address: {code: replace(fault, at=fault.at + seconds) for code, fault in codes.items()}
             for address, codes in self.faults.items()
@@ -254,23 +265,24 @@ class BootMemory(Section, frozen=True):
 class Memory(Section, frozen=True):
     format_version: int = FORMAT_VERSION
     cards: dict[str, Card] = {}  # by PCI address
-    rivals: dict[str, str] = {}  # resource -> the plugin that it was left to
-    node_labels: dict[str, str] | None = None  # those that pause or opt out; None: the Node was never seen
-    node_annotations: dict[str, str] = {}  # those that hold or ask for a reload
+    rivals: dict[str, str] = {}  # resource -> the other plugin that it was left to
+    # The Node's labels that pause the agent or opt out. None: the Node was never seen.
+    node_labels: dict[str, str] | None = None
+    node_annotations: dict[str, str] = {}  # the Node's annotations that hold a driver or ask for a reload
     holds: dict[str, Hold] = {}  # by vendor, or `all`
     reload: Reload | None = None
-    tokens: dict[str, str] = {}  # the last that was acted on, by where it came from
-    driver_images: dict[str, str] = {}  # that each vendor's driver container was started from
+    tokens: dict[str, str] = {}  # the last request token that was acted on, by its source
+    driver_images: dict[str, str] = {}  # by vendor, the image that its driver container was started from
     claims: dict[str, Claim] = {}  # by UID
     boot: BootMemory = BootMemory()
     cabled: frozenset[str] = frozenset()  # RDMA ports that have had a link in any boot, as address/number
-    choice: NodeChoice | None = None  # None: the labels had no say, or have never been read
+    choice: NodeChoice | None = None  # None: no setting depends on labels, or they have never been read
     exercised: dict[str, Exercised] = {}  # by subject
     layouts: dict[str, KeptLayout] = {}  # by vendor
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
-        """How each vendor's last reload went. One that is still backing out is only in the journal."""
+        """How each vendor's last reload ended, including a failed one that is still rolling back."""
         if (reload := self.reload) and reload.failure:
             return self.boot.reloads | {reload.vendor: Outcome(reload.token, "failed", reload.setback)}
         return self.boot.reloads
@@ -291,5 +303,5 @@ class Memory(Section, frozen=True):
 
 
 def uptime() -> float:
-    """Unlike the wall clock it never steps, and it means the same to the next process."""
+    """Seconds since boot. Unlike the wall clock it never steps, and it means the same to the next process."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

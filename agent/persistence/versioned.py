@@ -1,4 +1,4 @@
-"""What every stored file shares: a format version, and never being lost for being unreadable."""
+"""What every stored file shares: a format version, and being set aside, not overwritten, if unreadable."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class _Header(Section, frozen=True):
 
 
 def decode_stored(data: bytes, kind: type[T], version: int) -> T:
-    """Raises ValueError. The version is read first, since another format need not fit `kind`."""
+    """Decodes a stored file, or raises ValueError. The version goes first: another may not fit `kind`."""
     try:
         found = msgspec.json.decode(data, type=_Header).format_version
         if found == version:
@@ -40,7 +40,7 @@ def read_stored(path: Path, kind: type[T], version: int) -> T:
 
 
 def set_aside(path: Path, why: ValueError) -> str:
-    """Returns what it has logged."""
+    """Renames an unusable file to `*.bad`, and returns the message that it logs."""
     aside = path.with_name(f"{path.name}.{time.strftime('%Y%m%dT%H%M%S')}.bad")
     path.replace(aside)
     log.error("%s", message := f"{path} cannot be used ({why}); it is kept as {aside}")

@@ -44,7 +44,7 @@ def device_json(device: Device) -> Json:
 
 
 def probe_json(host: HostRoot, device: Device, *, old: bool = False) -> Json:
-    """With what is too dear to read in every scan, unless its facts are `old`: it does not answer."""
+    """The device, with details too costly for every scan. Those are skipped for an `old`, hung card."""
     ports = []
     for port in device.ports:
         entry = host.at(f"{device.function.path}/infiniband/{port.device}/ports/{port.number}")

@@ -8,7 +8,7 @@ import os
 from datetime import datetime, timezone
 
 _FIELDS = ("vendor", "component", "state", "reason")  # passed as `extra`
-PACKAGES = ("agent", "modules", "probes")  # of a library, only errors are logged
+PACKAGES = ("agent", "modules", "probes")  # other packages log only errors
 _SYSLOG_PRIORITY = {"DEBUG": 7, "INFO": 6, "WARNING": 4}
 
 
@@ -28,7 +28,7 @@ class _JsonFormatter(logging.Formatter):
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
-        if _goes_to_journal():  # which keeps the time itself, and reads the level from this prefix
+        if _goes_to_journal():  # journald adds the time itself, and reads the level from this prefix
             return f"<{_SYSLOG_PRIORITY.get(record.levelname, 3)}>{text}"
         return f"{_time(record)[:19]}Z {record.levelname.lower():7} {text}"
 

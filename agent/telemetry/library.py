@@ -1,4 +1,4 @@
-"""The agent's side of a library worker."""
+"""Runs a vendor's library in a worker process, and reads cards through it."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ class _Answer(Struct):
 
 
 class _Progress(Struct):
-    """Of one request."""
+    """What the worker has answered so far in one request."""
 
     devices: dict[str, Readings] = {}
-    asked: list[str] = []  # and not answered yet
-    stuck: set[str] = set()  # since an earlier request
+    asked: list[str] = []  # cards that the worker has begun and not answered
+    stuck: set[str] = set()  # cards that have been stuck since an earlier request
     error: str | None = None
     complete: bool = False
 
@@ -52,16 +52,16 @@ class _Crash(Struct):
 
 
 class LibraryWorker:
-    """At most one process, even if the last one is stuck in a driver and cannot be killed."""
+    """Keeps at most one worker process, even if the last one is stuck in a driver and cannot be killed."""
 
     def __init__(self, source: str) -> None:
         self._source = source
         self.started_at = 0.0
-        self.stuck = False  # on some card, while it still answers for others
+        self.stuck = False  # the worker hangs on some card, but still answers for others
         self.output: tuple[str, ...] = ()  # the last lines that it printed
         self._child: Child | None = None
         self._channel: Channel | None = None  # None once it has been killed
-        self._serves: object = None  # what it was started for
+        self._serves: object = None  # the root, library and cards that the worker was started for
         self._requests = 0
         self._crashes: dict[str, _Crash] = {}  # by the card that was being read
 
@@ -72,7 +72,10 @@ class LibraryWorker:
     async def read(
         self, root: str, path: str, addresses: Sequence[str], deadline: float
     ) -> dict[str, Readings]:
-        """A card on which the library hangs or crashes is unchecked. Raises if no card was answered."""
+        """Reads the cards, marking as unchecked any on which the library hangs or crashes.
+
+        Raises SourceError if no card was answered.
+        """
         # A library lists the devices once, when it is initialised.
         if self._serves != (wanted := (root, path, tuple(addresses))):
             await self.stop()
@@ -89,7 +92,7 @@ class LibraryWorker:
             if error is None or error.reason != "library-crashed" or not progress.asked:
                 break
             culprit = progress.asked[-1]
-            # Only another card's answer shows that it is this card's doing.
+            # The crash can be blamed on this card only if another card has answered.
             again = culprit in crashes and bool(devices)
             crashes[culprit] = _Crash(str(error), began + _LEFT_OUT_SECONDS * again)
             if not (due := [card for card in due if card != culprit and card not in devices]):
@@ -105,14 +108,14 @@ class LibraryWorker:
         }
 
     async def stop(self) -> None:
-        """An open library keeps its driver in use."""
+        """Ends the worker, whose open library would keep the driver in use."""
         self._serves, self._crashes = None, {}
         await self._end()
 
     async def _ask(
         self, root: str, path: str, cards: list[str], progress: _Progress, began: float, deadline: float
     ) -> SourceError | None:
-        """Leaves a worker that hangs running, as it may have answered for other cards."""
+        """Sends one request and returns any error. A hung worker is kept, as it may serve other cards."""
         if self._channel is None:
             await self._end()
             if self._child:
@@ -154,7 +157,7 @@ class LibraryWorker:
             self._child = None
 
     def _start(self, root: str, path: str) -> None:
-        if not self._crashes:  # otherwise it tells of the crash
+        if not self._crashes:  # after a crash, keep the output that explains it
             self.output = ()
         self._child, self._channel = start_worker("probes.readings.worker", self._source, root, path)
         self.started_at = time.monotonic()
@@ -163,7 +166,7 @@ class LibraryWorker:
 async def _follow(
     channel: Channel, request: int, patience: float, cards: list[str], progress: _Progress
 ) -> None:
-    """Until every card has its answer, or the worker ends or talks nonsense."""
+    """Sends a request and fills `progress` until all cards answer, or the worker ends or sends garbage."""
     with suppress(ConnectionError, ValueError, msgspec.DecodeError):
         await channel.send(" ".join((str(request), str(patience), *cards)))
         while not progress.complete:
@@ -171,7 +174,7 @@ async def _follow(
             if answer.error is not None:
                 progress.error = answer.error
                 return
-            if answer.request != request:  # it came after its deadline
+            if answer.request != request:  # a late answer to an earlier request
                 continue
             if answer.card and answer.readings:
                 progress.devices[answer.card] = answer.readings

@@ -20,10 +20,10 @@ from probes.pci import PciAddress
 from probes.profile import Profile
 from probes.root import HostRoot
 
-# The cursor is stored with each incident. Otherwise it has to move this far, and this much time has to pass.
+# The cursor is stored with each incident. Without one, only after this many records and this many seconds.
 _STORE_RECORDS = 500
 _STORE_SECONDS = 60.0
-# Pairs of address and code that wait to be taken. Fatal codes have as much room again.
+# The most pairs of address and code that may wait for `take`. Fatal codes have as much room again.
 _MOST_KEYS = 4096
 # Seconds between two calls of `on_incident`, each of which costs a decision and a write of the state file.
 _NEW_SPACING = 0.1
@@ -54,7 +54,10 @@ class LogFollower:
         self._log.close()
 
     def read(self, limit: int | None = None, now: float | None = None) -> bool:
-        """Whether there may be more. Give `now` for fresh records: the log's own clock drifts from ours."""
+        """Reads up to `limit` records, and returns whether there may be more.
+
+        Give `now` for fresh records: the log's own clock drifts from ours.
+        """
         count = 0
         for record in islice(self._log.new_records(), limit):
             count += 1
@@ -68,7 +71,7 @@ class LogFollower:
 
     def _fold(self, incident: Incident, at: float) -> None:
         key = incident.address, incident.code, (rule := incident.rule).action
-        # A recovery ends what came before it and not what follows, so nothing is folded across one.
+        # A recovery ends earlier faults but not later ones, so incidents are never merged across one.
         if rule.ends and next(reversed(self._incidents), None) != (self._recoveries, key):
             self._recoveries += 1
         slot = self._recoveries, key
@@ -97,7 +100,7 @@ class LogFollower:
         return LogBatch(incidents, self._stored, self._log.readable)
 
     async def run(self, on_incident: Callable[[], None]) -> None:
-        """Never stops reading to pace its calls: the kernel would overwrite the records meanwhile."""
+        """Follows the log. Only `on_incident` is rate-limited: unread records would be overwritten."""
         called_at = -math.inf
         try:
             while True:

@@ -25,13 +25,13 @@ from probes.vendors import sources
 
 _REMEDY = "Read dmesg. The devices stay allocatable, and the agent keeps trying."
 _START_AGAIN = 300.0
-_CALLS_NAMED = 2  # of each card, in a verdict
+_CALLS_NAMED = 2  # failed calls of each card that a verdict names
 
 
 class Sampler:
     def __init__(self, host: HostRoot, *, opens_devices: bool = True) -> None:
         self._opens_devices = opens_devices
-        self.source_failed = False  # in the last sample, as a whole and not just for some cards
+        self.source_failed = False  # the last sample failed as a whole, and not just for some cards
         self._host = host
         self._verdict: Verdict | None = None
         self._deadline = 0.0
@@ -97,12 +97,12 @@ class Sampler:
         for address in devices.keys() - reachable:
             devices[address].faults.pop(NOT_LISTED, None)
         unlisted = [NOT_LISTED in each.faults for each in devices.values()]
-        # A library lists and opens the cards once. Starting it again opens every card, so that is done
-        # seldom, and not while it waits for one card: the others would lose the worker that checks them.
+        # A library lists and opens the cards once. Restarting it reopens every card, so do that seldom, and
+        # not while it hangs on one card: the others would lose the worker that checks them.
         checked = [devices[address].checked for address in devices.keys() & reachable]
-        spoilt = (any(unlisted) and not self._worker.stuck) or (checked and not any(checked))
+        needs_restart = (any(unlisted) and not self._worker.stuck) or (checked and not any(checked))
         output = self._worker.output
-        if spoilt and time.monotonic() - self._worker.started_at > _START_AGAIN:
+        if needs_restart and time.monotonic() - self._worker.started_at > _START_AGAIN:
             await self.close()
         if unlisted and all(unlisted):
             verdict = failed("none-listed", f"{vendor.library.path} lists no card", "Read dmesg.")
@@ -127,13 +127,14 @@ class Sampler:
     def _from_sysfs(
         self, vendor: VendorFacts, cards: list[Device], known: Mapping[str, Readings]
     ) -> dict[str, Readings]:
-        """Of the cards that answer. An old reading is left out, as Prometheus would take it for a new one."""
+        """Adds sysfs readings for the cards that answer. Prometheus would take a stale one for fresh."""
         host, telemetry = replace(self._host, strict=True), vendor.profile.telemetry
         own = telemetry.source if telemetry.kind == "sysfs" else None
 
         def read(card: Device) -> Readings:
             entry = host.inside(card.function.path)
-            readings = deepcopy(known.get(str(card.address), Readings()))  # this thread may end late
+            # A copy, since this thread may outlive its deadline.
+            readings = deepcopy(known.get(str(card.address), Readings()))
             try:
                 sysfs.add_aer(entry, readings)
                 for source in filter(None, (own, telemetry.sysfs)):
@@ -154,7 +155,10 @@ class Sampler:
 
 
 def _failed_calls(devices: Mapping[str, Readings], reachable: Collection[str]) -> Verdict | None:
-    """A card that is out of reach or not listed has a verdict of its own."""
+    """A failed verdict that names the cards whose calls failed, or None.
+
+    Cards that are unreachable or not listed are left out, as they have verdicts of their own.
+    """
     cards: dict[str, list[str]] = {}  # by what failed, as that is often the same for all
     for address, each in sorted(devices.items()):
         if address in reachable and each.failures and not each.checked:
@@ -173,7 +177,7 @@ def _failed_calls(devices: Mapping[str, Readings], reachable: Collection[str]) -
 
 
 def within_reach(vendor: VendorFacts) -> set[str]:
-    """The cards that a library has to list: not one that the driver leaves out, or that has no node yet."""
+    """The cards that a library must list: not those that the driver refuses, or that lack a device node."""
     return {
         str(card.address)
         for card in vendor.cards

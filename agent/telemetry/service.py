@@ -43,7 +43,7 @@ class TelemetryService:
         self._changes.notify()
 
     def start_over(self) -> None:
-        """After a card was reset, what its library said before is void, and so is the library's state."""
+        """Drops all samples and restarts the libraries, whose state is stale after a card has been reset."""
         self._generation += 1
         self.samples = {}
         self._changes.notify()

@@ -1,4 +1,4 @@
-"""A vendor's program that prints its cards' readings."""
+"""Reads cards through a vendor's command-line tool."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _as_source_error() -> Iterator[None]:
 
 
 class Tool:
-    """One release of it. All cards are asked for in one run, and each in a run of its own if that fails."""
+    """One installed version of the tool. It reads all cards in one run, or one run each if that fails."""
 
     def __init__(self, host: HostRoot, source: ModuleType, program: str, stamp: str) -> None:
         self.stamp = stamp
@@ -35,18 +35,18 @@ class Tool:
         self._separately = False
 
     async def is_foreign(self, deadline: float) -> bool:
-        """Whether it is another vendor's tool of the same name, as far as that is known."""
+        """Whether the program is known to be another vendor's tool of the same name."""
         if self._foreign is None and not self._separately:
             page = await run(self._host, [self._program], deadline, dies_with_us=True)
             with _as_source_error():
                 is_ours = self._source.BANNER in page.output
             if is_ours or page.status == 0:
                 self._foreign = not is_ours
-            self._separately = page.status != 0  # that page shows every card, so one can spoil it
+            self._separately = page.status != 0  # that page shows every card, so one bad card can fail it
         return bool(self._foreign)
 
     async def read(self, addresses: Sequence[str], count: int, deadline: float) -> dict[str, Readings]:
-        """`count` is how many cards the driver has. Raises if none was answered."""
+        """Reads the cards, of which the driver has `count`. Raises SourceError if none was answered."""
         answers = [] if self._separately else [await self._select((), deadline)]
         if not answers or (count > 1 and isinstance(answers[0], SourceError)):
             with _as_source_error():
