@@ -77,6 +77,13 @@ def test_the_example_configuration_is_valid():
     assert parse_config(example).cluster.startup_taint
 
 
+def test_the_files_that_the_docs_name_exist():
+    text = "".join(path.read_text() for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
+    named = re.findall(r"`((?:agent|modules|probes|tests|packaging)/[\w./-]+)`", text)
+    assert len(named) > 20
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
 def test_links_lead_somewhere():
     for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text()):
