@@ -134,7 +134,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: accelnod
 subjects:
   - {kind: ServiceAccount, name: accelnode, namespace: "accelnode"}
 ---
-# Agents take turns at reloading through Leases.
+# Leases limit how many nodes reload at once.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

@@ -124,7 +124,9 @@ def _nodes(vendor: VendorFacts, device: Device) -> Verdict | None:
                 f"{node.path} is {_spell(node.number)}, but the driver now has {_spell(node.expected)}",
                 f"Remove {node.path} and create it again.",
             )
-        remedy = f"The agent creates it. Without one, run `accelnode load {device.vendor}`." * node.creatable
+        remedy = (
+            f"The agent creates it. If no agent runs, run `accelnode load {device.vendor}`." * node.creatable
+        )
         return waiting("nodes-missing", f"{node.path} does not exist", remedy)
     return None
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from probes.root import HostRoot
-from probes.runtime import command_lines, flag_value
+from probes.runtime import command_lines, kubelet_config_files
 
 _FLAG = "--feature-gates"
 _TRUE = ("true", "t", "1", "yes", "on")
@@ -17,9 +17,7 @@ def kubelet_gates(host: HostRoot, names: Sequence[str]) -> dict[str, bool] | Non
     arguments = next(iter(command_lines(host, "kubelet")), None)
     if arguments is None:
         return None
-    files = [file] if (file := flag_value(arguments, "--config")) else []
-    if directory := flag_value(arguments, "--config-dir"):
-        files += sorted(path for depth in range(3) for path in host.glob(f"{directory}/{'*/' * depth}*.conf"))
+    files = kubelet_config_files(host, arguments)
     all_off = " ".join(f"{name}=false" for name in names)  # assumed for a file that cannot be read
     contents = (all_off if (text := host.text(file)) is None else text for file in files)
     # A drop-in overrides the file, and a flag overrides both. The files are YAML or JSON.

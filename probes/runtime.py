@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -74,13 +75,18 @@ def kubelet_root(host: HostRoot) -> str | None:
     return next((root for root in roots if root and root.startswith("/")), None)
 
 
+def kubelet_config_files(host: HostRoot, arguments: Sequence[str]) -> list[str]:
+    """The kubelet's --config, then the drop-ins below its --config-dir. A later file overrides an earlier."""
+    files = [file] if (file := flag_value(arguments, "--config")) else []
+    if directory := flag_value(arguments, "--config-dir"):
+        files += sorted(path for depth in range(3) for path in host.glob(f"{directory}/{'*/' * depth}*.conf"))
+    return files
+
+
 def _kubelet_endpoint(host: HostRoot) -> str | None:
     for arguments in command_lines(host, "kubelet"):
         endpoint = flag_value(arguments, "--container-runtime-endpoint")
-        files = [file] if (file := flag_value(arguments, "--config")) else []
-        if directory := flag_value(arguments, "--config-dir"):
-            files += host.glob(f"{directory}/*.conf")
-        for file in reversed(files):
+        for file in reversed(kubelet_config_files(host, arguments)):
             if not endpoint and (match := _ENDPOINT_KEY.search(host.text(file) or "")):
                 endpoint = match[1]
         if endpoint:

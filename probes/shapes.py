@@ -16,7 +16,7 @@ def placeholders(template: str) -> list[str]:
 
 DEVICE_ID = r"[A-Za-z0-9]([-A-Za-z0-9_.:]{0,54}[A-Za-z0-9])?"  # what the kubelet and CDI both take
 _WORD = "[a-z][A-Za-z0-9]{0,31}"
-_NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
+LABEL_NAME = r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?"
 _DOMAIN = r"(?=[^/]{1,244}/)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 _NO_DOT_DOT = r"(?a)(?!.*/\.\.(/|$))"
 
@@ -75,11 +75,11 @@ SysfsGlob = Annotated[
 ]
 AttributeName = Annotated[str, shaped(_WORD, "a name of letters and digits, such as moduleId")]
 CounterName = Annotated[str, shaped(r"(?a)\w{1,63}", "the name of a counter's file")]
-LabelKey = Annotated[str, shaped(rf"(?a)({_DOMAIN}/)?{_NAME}", "a Kubernetes label or taint key")]
+LabelKey = Annotated[str, shaped(rf"(?a)({_DOMAIN}/)?{LABEL_NAME}", "a Kubernetes label or taint key")]
 LabelValue = Annotated[
     str, shaped("(?a)" + _template(r"[-\w.]", _WORD), "a label value, in which a {placeholder} may stand")
 ]
-_RESOURCE = rf"(?a)(?!requests\.)(?!([^/]*\.)?kubernetes\.io/){_DOMAIN}/{_NAME}"
+_RESOURCE = rf"(?a)(?!requests\.)(?!([^/]*\.)?kubernetes\.io/){_DOMAIN}/{LABEL_NAME}"
 ResourceName = Annotated[str, shaped(_RESOURCE, "an extended resource name, such as example.com/card")]
 EnvName = Annotated[str, shaped(r"(?a)[A-Za-z_]\w*", "an environment variable's name")]
 EnvValue = Annotated[

@@ -31,7 +31,7 @@ def judge(own: Measurement, every: Sequence[Measurement]) -> Check:
     floors = list(_floors(own, every))
     missed = [(floor, why) for way, floor, why in floors if own.rates[way] < floor]
     if not floors:
-        evidence = "it has no equal here, and `expect` has no rate for it"
+        evidence = "no other card here is like it, and `expect` has no rate for it"
         return Check(
             own.name, own.subject, "unknown", measured, None, _and(own.about, evidence), "", own.rates
         )

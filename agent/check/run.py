@@ -135,7 +135,7 @@ class Run:
         Otherwise returns the card's worker, and the result of opening the RDMA port in that worker.
         """
         path, worker, settle = card.path, self._start(card.api), ("settle", self._plan.root, card.cpus)
-        answer, port = await worker.ask(settle), Answer("skipped", "the control has not passed on its port")
+        answer, port = await worker.ask(settle), Answer("skipped", "rdma-control has not passed on its port")
         if answer.passed and path and path.port.device in live:
             if not (port := await worker.ask(_open(path.port))).passed:
                 port = Answer("unknown", f"its port could not be opened again: {port.message}")

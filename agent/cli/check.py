@@ -55,7 +55,7 @@ def expect(settings: Settings, output: str) -> int:
     for said, subjects in doubts.items():
         render.warn(f"{', '.join(dict.fromkeys(subjects))}: {said}")
     if doubts:
-        render.warn("this node may not be sound, so read the file before other nodes are held to it")
+        render.warn("this node may not be sound, so read the file before you check other nodes against it")
     elif not passive.inventory.vendors:
         render.warn("no supported card was found")
     tree = {"expect": msgspec.json.decode(msgspec.json.encode(describe(passive.inventory)))}

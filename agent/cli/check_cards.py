@@ -94,7 +94,7 @@ def _withhold(settings: Settings) -> dict[str, str]:
         try:
             amend_memory(settings, lambda memory: memory, error)  # taking the lock proves that no agent runs
         except AgentRunningError:
-            raise OSError(f"{error}, so it cannot be kept from giving a pod a card under test") from None
+            raise OSError(f"{error}, so it might give a pod a card that is under test") from None
     return {}
 
 

@@ -71,7 +71,7 @@ def mig(
             return _show(msgspec.to_builtins(plan), None, output, dry_run=dry_run)
     from agent.daemon.process import run_temporary_agent
 
-    warn("no agent runs, and it takes one to restore the layout after a reboot")
+    warn("no agent runs, so the layout will not be restored after a reboot")
     return run_temporary_agent(settings, vendor, command)
 
 

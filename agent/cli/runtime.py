@@ -52,7 +52,7 @@ def configure(
     from agent.cli.runtime_session import Session
 
     if undo and (add_runtime or set_as_default or no_cdi):
-        raise click.UsageError("--undo takes back every change, so it cannot be told which")
+        raise click.UsageError("--undo takes back every change, so it takes no options that choose one")
     if (set_as_default or no_cdi) and not add_runtime:
         raise click.UsageError(f"{'--no-cdi' if no_cdi else '--set-as-default'} needs --add-runtime VENDOR")
     if not settings.host.live and not dry_run:

@@ -16,15 +16,8 @@ from agent.allocation import hami
 from agent.allocation.offer import Assignment, AssignmentError, Mount, Offer
 from agent.cluster.api import MERGE, Api, ApiError, Json
 from agent.cluster.errors import printable
-from agent.cluster.hami_pods import (
-    Slot,
-    annotations_of,
-    awaits_cards,
-    first_in_line,
-    key_of,
-    name_of,
-    next_slot,
-)
+from agent.cluster.hami_pods import Slot, annotations_of, awaits_cards, first_in_line, name_of, next_slot
+from agent.cluster.pods import key_of
 from agent.concurrency.tasks import backoff
 from agent.concurrency.threads import in_thread
 from agent.configuration.schema import HamiConfig

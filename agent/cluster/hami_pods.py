@@ -10,6 +10,7 @@ from agent.allocation import hami
 from agent.allocation.offer import AssignmentError
 from agent.cluster.api import Json
 from agent.cluster.errors import printable
+from agent.cluster.pods import key_of
 
 _TRUE = frozenset(("1", "t", "T", "true", "True", "TRUE"))  # as Go reads a boolean
 
@@ -23,10 +24,6 @@ class Slot(Struct, frozen=True):
     @property
     def is_last(self) -> bool:
         return not any(self.rest)
-
-
-def key_of(pod: Json) -> tuple[str, str]:
-    return pod["metadata"]["namespace"], pod["metadata"]["name"]
 
 
 def name_of(pod: Json) -> str:

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from agent.cluster.api import MERGE, Api, ApiError, Json
 from agent.cluster.errors import printable
+from agent.cluster.pods import key_of
 from agent.cluster.watch import Watch
 from agent.concurrency.tasks import wait_for_event
 from agent.concurrency.threads import in_thread
@@ -61,10 +62,6 @@ def _trim(item: Json) -> Json:
     return {"metadata": metadata, "spec": some(item.get("spec", {}), "speed", "logdir"), "status": status}
 
 
-def _key(item: Json) -> Key:
-    return item["metadata"]["namespace"], item["metadata"]["name"]
-
-
 def _phase(pod: Json) -> str:
     phase: str = pod["status"].get("phase", "Pending")
     # The kubelet ends a pod that is being deleted as Failed, if a container had to be killed.
@@ -77,16 +74,16 @@ class _Objects(Struct):
     items: dict[Key, Json] | None = None  # None until they have been listed
 
     def listed(self, items: list[Json]) -> None:
-        self.items = {_key(item): item for item in items if self.wanted(item)}
+        self.items = {key_of(item): item for item in items if self.wanted(item)}
         self.wake.set()
 
     def changed(self, kind: str, item: Json) -> None:
         if self.items is None:
             return
         if kind != "DELETED" and self.wanted(item):
-            self.items[_key(item)] = item
+            self.items[key_of(item)] = item
             self.wake.set()
-        elif self.items.pop(_key(item), None):
+        elif self.items.pop(key_of(item), None):
             self.wake.set()
 
 
@@ -228,7 +225,7 @@ class MonitorService:
     def _job(self, monitor: Json) -> _Job | None:
         if self._pods.items is None:
             return None
-        pod, job = self._pods.items.get(_key(monitor)), self._jobs.get(monitor["metadata"]["uid"])
+        pod, job = self._pods.items.get(key_of(monitor)), self._jobs.get(monitor["metadata"]["uid"])
         uid = job.pod["metadata"]["uid"] if job else monitor["status"].get("podUID")
         if uid and (pod is None or pod["metadata"]["uid"] != uid):
             # The pod is gone, perhaps since before this agent started, and a new pod may have its name.
@@ -300,7 +297,7 @@ class MonitorService:
                 self._recovered(_STATUS)
 
     async def _send_status(self, job: _Job) -> bool:
-        status, (namespace, name) = job.status, _key(job.monitor)
+        status, (namespace, name) = job.status, key_of(job.monitor)
         path = f"{_GROUP}/namespaces/{namespace}/podusagemonitors/{name}/status"
         # The uid keeps the patch off a new monitor with the same name.
         body = {"metadata": {"uid": job.monitor["metadata"]["uid"]}, "status": status}

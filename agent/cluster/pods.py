@@ -82,3 +82,7 @@ def evict(api: Api, pod: Pod) -> str | None:
     except ApiError as error:
         return None if error.status in (404, 409) else str(error)
     return None
+
+
+def key_of(item: Json) -> tuple[str, str]:
+    return item["metadata"]["namespace"], item["metadata"]["name"]

@@ -62,7 +62,7 @@ class Watch(Struct, frozen=True):
                     await self._watch(cursor)
                 continue
             except (AttributeError, KeyError, TypeError) as cause:
-                error = ApiError(f"an answer that is no list or event: {cause!r}")
+                error = ApiError(f"the answer is neither a list nor a watch event: {cause!r}")
             except ApiError as cause:
                 error = cause
             if error.status != 429:  # after a 429 resume the watch, as a list would add to the server's load

@@ -3,10 +3,9 @@
 from typing import Annotated
 
 from probes.document import Section, shaped
+from probes.shapes import LABEL_NAME
 
-LayoutName = Annotated[
-    str, shaped(r"(?a)[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", "a layout's name, such as all-1g.10gb")
-]
+LayoutName = Annotated[str, shaped(f"(?a){LABEL_NAME}", "a layout's name, such as all-1g.10gb")]
 
 
 class LayoutsConfig(Section, frozen=True):

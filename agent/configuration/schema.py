@@ -16,7 +16,7 @@ from probes.devices import SiteFacts
 from probes.document import Deferred, Document, Section, shaped, shortened, suggest
 from probes.fault_rules import FaultCode, FaultSeverity
 from probes.profile import LabelFamily, Profile, Replicas
-from probes.shapes import HostPath, LabelKey, ModuleName, ResourceName, VendorName
+from probes.shapes import LABEL_NAME, HostPath, LabelKey, ModuleName, ResourceName, VendorName
 from probes.vendors import files_named
 from probes.vendors.clashes import is_left_out
 
@@ -36,9 +36,7 @@ RuntimeName = Literal["containerd", "crio", "docker"]
 ConditionType = Annotated[
     str, shaped(r"(?a)(?:[-a-z0-9.]{1,200}/)?[A-Za-z][-\w.]{0,62}", "a condition's type, such as GpuFault")
 ]
-GroupName = Annotated[
-    str, shaped(r"(?a)[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", "a name that a label can hold, such as pool-a")
-]
+GroupName = Annotated[str, shaped(f"(?a){LABEL_NAME}", "a name that a label can hold, such as pool-a")]
 Argument = Annotated[str, shaped(r"[^\0\n]{0,4096}", "one line of at most 4,096 characters")]
 
 _KUBERNETES_CONDITIONS = ("memorypressure", "diskpressure", "pidpressure", "networkunavailable")

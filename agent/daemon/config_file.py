@@ -93,7 +93,9 @@ class ConfigFile:
         if late:
             return ready("restart-needed", f"a restart applies {', '.join(late)}")
         if dropped := settings.dropped_paths:
-            return ready("host-paths-unused", f"a snapshot does without the file's {', '.join(dropped)}")
+            return ready(
+                "host-paths-unused", f"on a snapshot these keys of the file are ignored: {', '.join(dropped)}"
+            )
         return ready("written", "the configuration is in use")
 
     def _report(self, verdict: Verdict) -> None:

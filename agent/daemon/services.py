@@ -162,7 +162,7 @@ class Services:
         kubelet.runtime_socket = self._agent.settings.config.container_toolkit.socket
         await kubelet.scan()
         self.kubelet = kubelet
-        self.configure(self._agent.settings.config)
+        self.configure(self._agent.settings.config)  # which may have changed during the scan
         self._wake()
         await kubelet.run()
 

@@ -19,7 +19,7 @@ from probes.utf8 import cut_to_bytes
 
 CLAIM_KIND = "accelnode.io/claim"
 _STANDARD = "resource.kubernetes.io/"
-_VALUE_BYTES = 64
+VALUE_BYTES = 64
 _NAME_BYTES = 63
 
 
@@ -163,7 +163,7 @@ def _attributes(
         **own,
     }
     return {
-        name: cut_to_bytes(value, _VALUE_BYTES) if isinstance(value, str) else value
+        name: cut_to_bytes(value, VALUE_BYTES) if isinstance(value, str) else value
         for name, value in values.items()
         if value is not None
     }

@@ -196,7 +196,9 @@ def judge_reload(state: VendorState, memory: Memory) -> VendorState:
         note = f"{outcome.token}: {outcome.result}: {outcome.message}"
         verdict = ready("reloaded", outcome.message)
         if outcome.result != "done":
-            remedy = f"Fix that, and run `accelnode reload {state.name}`. With --cancel it forgets this."
+            remedy = (
+                f"Fix that, and run `accelnode reload {state.name}`. To dismiss this instead, add --cancel."
+            )
             verdict = failed(
                 "reload-refused" if outcome.result == "refused" else "reload-failed", outcome.message, remedy
             )

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from agent.allocation.offer import Claimable
 from agent.configuration.schema import Config
+from agent.decide.claims import VALUE_BYTES
 from agent.decide.offers import OfferGroup, card_group, resource_of
 from agent.persistence.memory import Card, Memory
 from agent.state import NodeState, VendorState
@@ -21,7 +22,6 @@ from probes.facts import VendorFacts
 GATE = "DRAExtendedResource"
 GATES = (GATE, "AllAlpha", "AllBeta")
 _BETA = (1, 36)  # the Kubernetes release from which the gate is on by default
-_VALUE_BYTES = 64
 
 
 def kubelet_serves(gates: Mapping[str, bool], version: str) -> bool:
@@ -65,4 +65,4 @@ def _unit_of(device: Claimable) -> str:
 
 def _attribute(resource: str) -> str:
     """The resource's name as an attribute value: hashed if too long, just as the chart does it."""
-    return resource if len(resource) <= _VALUE_BYTES else hashlib.sha256(resource.encode()).hexdigest()
+    return resource if len(resource) <= VALUE_BYTES else hashlib.sha256(resource.encode()).hexdigest()

@@ -131,14 +131,14 @@ def judge_layout(
     elif status.verdict and status.name == (name or "") and not (cards and status.verdict.done):
         verdict = status.verdict
         if verdict.state == "ready" and (missing := _missing_nodes(vendor)):
-            verdict = waiting(REPARTITIONING, f"{name} is made, and {missing[0]} is missing")
+            verdict = waiting(REPARTITIONING, f"{name} is applied, but {missing[0]} is missing")
     elif asked and not asked.can_check:
         verdict = waiting(REPARTITIONING, f"{name} is checked once the driver is ready, and not on hold")
     elif asked and memory.reload:
         verdict = waiting(REPARTITIONING, f"{name} is checked after the reload")
     else:
         verdict = waiting(REPARTITIONING, f"checking {name}" if name else "the Node has not been read yet")
-    until = f"the layout {name} holds" if name else "it is known which layout is asked for"
+    until = f"the layout {name} is in place" if name else "it is known which layout is asked for"
     devices = tuple(
         replace(each, verdict=waiting(REPARTITIONING, f"{each.device.address} is not offered until {until}"))
         if each.verdict.state == "ready" and str(each.device.address) in cards

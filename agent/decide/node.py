@@ -281,7 +281,9 @@ def _node_state(
     for name in sorted(unidentified.keys() - {vendor.name for vendor in vendors}):
         vendors.append(judge_silence(facts, VendorState(name, None, (), {}, None), unidentified[name]))
     for name in away:
-        driver = skipped("vm-network", "its only function here is the VM's own network port, which is away")
+        driver = skipped(
+            "vm-network", "its only function here is the VM's own network port, which is absent now"
+        )
         vendors.append(VendorState(name, None, (), {"driver": driver}, None))
     vendors += [named_rdma] if named_rdma else []
     reported = grace.verdicts(

@@ -276,5 +276,8 @@ def _progress(offer: Offer, state: VendorState, kubelet: KubeletFacts, held: set
         return waiting("registering", f"registering {offer.resource} with the kubelet")
     message = f"serving {offer.healthy} of {len(offer.devices)} {offer.resource}"
     if held:
-        return ready("withholding", f"{message}; pods hold, under other ids, {', '.join(sorted(held))}")
+        return ready(
+            "withholding",
+            f"{message}; withholding cards that pods hold under other ids: {', '.join(sorted(held))}",
+        )
     return ready("serving", message)

@@ -19,7 +19,7 @@ NOT_ANSWERING: Reason = "not-answering"
 # Seconds before a silent card is withdrawn, as new pods would hang in its driver. A driver probe or a busy
 # lock ends sooner.
 _PATIENCE = 5.0
-_REMEDY = "It returns when it answers. A reset or an unbind may be under way: read dmesg for hung tasks."
+_REMEDY = "It is offered again once it answers. It may be in a reset or unbind: read dmesg for hung tasks."
 _FAILURE_REMEDY = "It is read again every few seconds. Run as root, and read dmesg for the cause."
 
 

@@ -74,13 +74,13 @@ class Node(Struct, frozen=True):
         not_ready = (ours.message or "no reason given") if ours and ours.status != "True" else None
         away = None
         if "Ready" in conditions and conditions["Ready"].status != "True":
-            away = "the Node is not Ready, so its agent may be away"
+            away = "the Node is not Ready, so its agent may be down"
         elif (
             summary
             and _is_long_true(ours, now)
             and (lost := _lost_resource(summary, node.status.allocatable))
         ):
-            away = f"the kubelet has no usable {lost}, so its agent may be away"
+            away = f"the kubelet has no usable {lost}, so its agent may be down"
         kind, cordoned = metadata.labels.get(_INSTANCE_TYPE), node.spec.unschedulable
         return cls(metadata.name, labels, annotations, kind, cordoned, summary, unread, away, not_ready)
 

@@ -99,7 +99,7 @@ class Subject(Struct, frozen=True):
             if vendor.profile.provides_rdma and self.host.live:
                 objections += cut_off(vendor, self._essential_interfaces())
         except (ApiError, OSError) as error:
-            objections.append(f"it cannot be told who depends on the devices: {error}")
+            objections.append(f"cannot find out what uses the devices: {error}")
         return Plan(
             vendor=vendor.name,
             objections=(*objections, *irremovable(self, users, options)),

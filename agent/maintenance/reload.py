@@ -36,7 +36,7 @@ from modules.unload import removal_order
 log = logging.getLogger(__name__)
 
 _POLL = 2.0
-_POLLS_PER_LEASE = 5  # polls per Lease duration; few, as thousands of nodes may be waiting for a Lease
+POLLS_PER_LEASE = 5  # polls per Lease duration; few, as thousands of nodes may be waiting for a Lease
 _UNLOAD_PATIENCE = 20.0  # seconds for processes that have just ended to release the module
 
 
@@ -165,7 +165,7 @@ class Reloader:
                 log.info("%s: %s: %s", reload.vendor, reload.step, pending)
                 await self._rewrite(current, replace(current, progress=pending))
             tries += 1
-            longest = self._agent.settings.config.maintenance.lease_seconds / _POLLS_PER_LEASE
+            longest = self._agent.settings.config.maintenance.lease_seconds / POLLS_PER_LEASE
             await self._pause(backoff(tries, longest) if reload.step == "turn" else _POLL, reload)
         return None
 

@@ -138,7 +138,7 @@ async def _go_back(host: HostRoot, journal: Journal, pending: PendingRestart, as
     if back:
         return failed("runtime-rolled-back", f"{pending.failure}; {change.path} was restored", remedy)
     message = (
-        f"{pending.failure}; {change.path} was restored, but {pending.runtime} did not come back on that"
+        f"{pending.failure}; {change.path} was restored, but {pending.runtime} did not start with it either"
     )
     return failed("runtime-down", message, f"No pod can start here. See `journalctl -u {pending.runtime}`.")
 

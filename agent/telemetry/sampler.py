@@ -81,7 +81,9 @@ class Sampler:
         if not self._host.live:
             return skipped("no-source", "no library or tool is run in a snapshot"), {}
         if not self._opens_devices:
-            verdict = skipped("no-source", "no agent answers, and without one its library is not asked")
+            verdict = skipped(
+                "no-source", "no agent answers, and this command does not open the vendor's library"
+            )
             return verdict, {address: Readings(checked=False) for address in addresses}
         if telemetry.kind == "tool":
             return await self._from_tool(vendor, sources()[telemetry.source].load(), addresses)

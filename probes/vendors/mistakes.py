@@ -68,7 +68,7 @@ def _matches(profile: Profile) -> Mistakes:
         yield "pci.match", "it is empty, so no card matches"
     for index, match in enumerate(profile.pci.match):
         if not (match.classes and set(match.devices) - set(match.except_devices)):
-            yield f"pci.match[{index}]", "no card has one of its classes and one of its devices"
+            yield f"pci.match[{index}]", "it can match no card, given its classes and devices"
 
 
 def _nodes(profile: Profile, has_reader: bool) -> Mistakes:
@@ -108,7 +108,7 @@ def _attributes(profile: Profile, has_reader: bool) -> Mistakes:
     for key, template, _ in _templates(profile):
         for name in placeholders(template):
             if key.startswith("container.runtime.idleEnv."):
-                yield key, f"it is set whatever the cards, so nothing fills {{{name}}}"
+                yield key, f"it is the same for all cards, so nothing fills {{{name}}}"
             elif name in (*LABELLED_TRAITS, "product") and not (has_code or name in profile.attributes):
                 yield key, f"nothing fills {{{name}}}. Say where sysfs has it, under attributes.{name}"
 

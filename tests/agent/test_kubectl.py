@@ -155,7 +155,7 @@ def test_nodes_lists_the_unhealthy_first_and_no_row_spoils_another(cluster, soun
         "h-slow": "degraded 2 x NVIDIA A100-SXM4-40GB port-slow: 0000:4c:00.0: ?]0;title???/1 runs at 100",
         "b-garbled": "its summary is garbled",
         "c-newer": "its summary has format 2",
-        "d-away": "the kubelet has no usable nvidia.com/gpu, so its agent may be away",
+        "d-away": "the kubelet has no usable nvidia.com/gpu, so its agent may be down",
         "e-down": "the Node is not Ready",
         "f-first": "unknown - its agent is of an earlier release",
         "a-sound": "ok 2 x NVIDIA A100-SXM4-40GB -",

@@ -95,7 +95,7 @@ def test_there_is_no_label_before_the_first_verdict_of_a_boot(gpus):
     assert (health(decision := cycle(gpus, samples={})), fault(decision)) == (None, NO_FAULT)
 
 
-@pytest.mark.parametrize("meanwhile", ["it waits for its turn", "the RDMA stack is held"])
+@pytest.mark.parametrize("meanwhile", ["it waits for a Lease", "the RDMA stack is held"])
 def test_a_failed_driver_shows_during_a_wait_for_the_lease_or_an_rdma_hold(host, meanwhile):
     samples = {"mellanox": server(host).nic_sample, **PASSING}
     assert health(cycle(host, samples=samples)) == "ok"

@@ -65,7 +65,7 @@ def test_without_an_agent_a_command_still_knows_that_the_runtime_was_rolled_back
     host.add_gpu()
     config, verdict = (
         "containerToolkit: {enabled: true}",
-        failed("runtime-rolled-back", "it broke", "Mend it."),
+        failed("runtime-rolled-back", "it broke", "Fix it."),
     )
     daemons = host.decide(config, toolkit=verdict)
     Store(tmp_path).save(daemons.memory)

@@ -174,9 +174,9 @@ class Guest:
         self.sh("systemctl restart kubelet")
         soon(lambda: all(count > before[name] for name, count in streams().items()) and self.is_healthy())
 
-    def start_rival(self, resource, *nodes):
-        rival = f"/opt/accelnode/bin/python /opt/lab/rival.py {resource} {' '.join(nodes)}"
-        self.sh(f"systemd-run --unit rival {rival}")
+    def start_other_plugin(self, resource, *nodes):
+        command = f"/opt/accelnode/bin/python /opt/lab/other_plugin.py {resource} {' '.join(nodes)}"
+        self.sh(f"systemd-run --unit other-plugin {command}")
 
     def modules(self):
         return {line.split()[0] for line in self.sh("lsmod").splitlines()[1:]}

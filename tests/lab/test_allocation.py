@@ -72,7 +72,7 @@ def hami_node(node):
         becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "20"})
         yield node
     finally:
-        node.sh("systemctl stop rival || :; rm -r /usr/local/vgpu")
+        node.sh("systemctl stop other-plugin || :; rm -r /usr/local/vgpu")
 
 
 def test_a_hami_pod_gets_its_limits_and_a_second_plugin_comes_and_goes(hami_node, cluster):
@@ -103,7 +103,7 @@ def test_a_hami_pod_gets_its_limits_and_a_second_plugin_comes_and_goes(hami_node
     (booked,) = (each["DeviceIDs"] for each in stored["PodDeviceEntries"] if each["PodUID"] == uid)
     assert booked == {"-1": [f"{chosen['uuid']}-0"]}  # a share of the chosen card, on no NUMA node
 
-    node.start_rival("nvidia.com/gpu", "/dev/nvidia0", "/dev/nvidia1")
+    node.start_other_plugin("nvidia.com/gpu", "/dev/nvidia0", "/dev/nvidia1")
     becomes(lambda: node.reason("nvidia.device-plugin"), "displaced")
     becomes(
         lambda: [card["health"] for card in json.loads(cluster.annotations()[hami.REGISTER])], [False] * 2
@@ -115,7 +115,7 @@ def test_a_hami_pod_gets_its_limits_and_a_second_plugin_comes_and_goes(hami_node
     soon(lambda: "default/unlimited," in findings().get("unlimited-pods", ""))
     soon(lambda: any("without HAMi's limits" in event["message"] for event in cluster.events()))
 
-    node.sh("systemctl stop rival")
+    node.sh("systemctl stop other-plugin")
     cluster.kubectl("delete", "pod", "unlimited")
     becomes(lambda: cluster.annotations().get(hami.REGISTER), registered)
     becomes(node.allocatable, ALLOCATABLE | {"nvidia.com/gpu": "20"})

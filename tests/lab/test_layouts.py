@@ -134,7 +134,7 @@ def test_a_reboot_restores_the_layout_with_no_lease_no_eviction_and_no_whole_car
     machine.start()
     assert machine.agent.reason("nvidia.mig") == "mig-applied"
     machine.offers({SMALL: 14})
-    assert machine.command("all-1g.10gb").stdout.endswith("done: the layout all-1g.10gb holds.\n")
+    assert machine.command("all-1g.10gb").stdout.endswith("done: the layout all-1g.10gb is in place.\n")
     assert [file.stat().st_mtime_ns for file in machine.root.glob("trouble-nvml.mig-*")] == stamps
 
 
@@ -273,7 +273,7 @@ def test_the_label_overrides_the_groups_layout_and_a_change_by_hand_is_undone(ma
     machine.offers({LARGE: 4})
     machine.ask("second-in-two")
     machine.label(f"{LABEL}-")
-    machine.says("the layout all-3g.40gb holds")
+    machine.says("the layout all-3g.40gb is in place")
 
     mig.layout_file(machine.root / "trouble-nvml", FIRST.address).write_text("mode 1 1\n")
     shutil.rmtree(machine.root / "proc/driver/nvidia/capabilities/gpu0")

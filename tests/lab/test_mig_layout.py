@@ -27,7 +27,7 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
 
     def ask(name, allocatable):
         cluster.kubectl("label", "node", "lab", "--overwrite", f"{LABEL}={name}")
-        becomes(lambda: node.component("nvidia.mig").get("message"), f"the layout {name} holds")
+        becomes(lambda: node.component("nvidia.mig").get("message"), f"the layout {name} is in place")
         becomes(lambda: (cluster.labels().get(STATE), node.allocatable()), ("success", allocatable))
 
     def given(name):

@@ -30,7 +30,7 @@ def test_a_driver_container_is_waited_for_and_then_loads_and_reads_from_its_own_
 def test_taking_over_from_another_plugin_leaves_its_pod_the_card(node, cluster):
     one_card = ALLOCATABLE | {"cambricon.com/mlu": "1"}
     node.sh("systemctl stop accelnode")
-    node.start_rival("cambricon.com/mlu", "/dev/cambricon_dev1")
+    node.start_other_plugin("cambricon.com/mlu", "/dev/cambricon_dev1")
     try:
         becomes(lambda: node.allocatable()["cambricon.com/mlu"], "1")
         assert "cambricon_dev1" in node.start_pod("theirs", {"cambricon.com/mlu": 1})
@@ -38,7 +38,7 @@ def test_taking_over_from_another_plugin_leaves_its_pod_the_card(node, cluster):
         becomes(lambda: node.reason("cambricon.device-plugin"), "other-plugin")
         becomes(node.allocatable, one_card)
     finally:
-        node.sh("systemctl stop rival")
+        node.sh("systemctl stop other-plugin")
     becomes(lambda: node.reason("cambricon.device-plugin"), "withholding")
     becomes(node.allocatable, one_card)
     cluster.kubectl("delete", "pod", "theirs")

@@ -88,7 +88,7 @@ class Agent(Struct, frozen=True):
         pod = min(pods, key=lambda each: each.trouble is not None)
         if pod.trouble:
             name = f"{pod.metadata.namespace}/{pod.metadata.name}"
-            raise PluginError(f"the agent of {node} is away: its pod {name} is {pod.trouble}")
+            raise PluginError(f"the agent of {node} is not running: its pod {name} is {pod.trouble}")
         return cls(kubectl, node, pod.metadata.namespace, pod.metadata.name)
 
     def run(self, *command: str) -> tuple[int, bytes]:

@@ -26,7 +26,7 @@ _COMMANDS = (
 @click.version_option(__version__, prog_name="kubectl accelnode")
 @connection_options
 def plugin() -> None:
-    """Look after a cluster's accelnode agents.
+    """Manage a cluster's accelnode agents.
 
     To find an unhealthy node: kubectl accelnode nodes
 

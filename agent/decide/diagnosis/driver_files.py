@@ -39,7 +39,7 @@ def _required(vendor: VendorFacts, by_mounts: bool) -> Iterator[Finding]:
     targets = {f"{LOADER_DIRECTORIES[0]}/{name}": name for name in _required_names(vendor)}
     found = {targets[file.container_path]: file for file in vendor.files if file.container_path in targets}
     if absent := [name for name in targets.values() if name not in found]:
-        evidence = f"containers do not get what was not found of the loaded driver: {', '.join(absent)}"
+        evidence = f"containers lack these driver files, which were not found: {', '.join(absent)}"
         remedy = f"Install the driver's user-space packages, or set vendors.{vendor.name}.driverRoot."
         yield Finding("libraries-missing", "warning", vendor.name, evidence, remedy)
     for name, file in found.items():

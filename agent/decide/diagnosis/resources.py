@@ -56,7 +56,7 @@ def _verdict(context: Context, state: VendorState, name: str) -> ResourceVerdict
     taken = {each for holding in holdings if holding.resource == name for each in holding.ids}
     free = sum(device.healthy and device.id not in taken for device in offer.devices.values())
     if not free and state.under_test:
-        return verdict(False, "under-test", "`accelnode check` has the cards that no pod has")
+        return verdict(False, "under-test", "`accelnode check` is testing all the free cards")
     if not free:
         return verdict(
             False, "all-in-use", f"pods hold every usable device; capacity is {len(offer.devices)}"

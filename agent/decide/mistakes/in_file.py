@@ -273,7 +273,7 @@ def _quotas(monitors: MonitorsConfig) -> Iterator[Mistake]:
     usual, namespace = MonitorsConfig(), monitors.namespace_quota_mebibytes
     if namespace != usual.namespace_quota_mebibytes and namespace > monitors.total_quota_mebibytes:
         cause = f"it is above monitors.totalQuotaMebibytes, {monitors.total_quota_mebibytes:g}"
-        yield Mistake("monitors.namespaceQuotaMebibytes", cause, "Lower it, or raise that.")
+        yield Mistake("monitors.namespaceQuotaMebibytes", cause, "Lower it, or raise the total quota.")
     if monitors.file_mebibytes != usual.file_mebibytes and monitors.file_mebibytes > namespace / 4:
         cause = f"a log is rotated at a quarter of monitors.namespaceQuotaMebibytes, {namespace / 4:g}"
-        yield Mistake("monitors.fileMebibytes", cause, "Lower it, or raise that quota.")
+        yield Mistake("monitors.fileMebibytes", cause, "Lower it, or raise the namespace quota.")

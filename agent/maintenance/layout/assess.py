@@ -93,7 +93,7 @@ async def assess(subject: Subject, name: str | None, options: ReloadOptions) -> 
         users = users if restores else await in_thread(partial(users_of, subject, addresses))
         objections += () if restores else irremovable(subject, users, options, addresses)
     except (ApiError, OSError) as error:
-        objections.append(f"it cannot be told who uses the GPUs: {error}")
+        objections.append(f"cannot find out what uses the GPUs: {error}")
     return Assessment(
         plan=replace(
             plan,

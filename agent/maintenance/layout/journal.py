@@ -111,7 +111,9 @@ def _earlier_failure(status: LayoutStatus, found: Assessment) -> Verdict | None:
         return None
     if not attempted.keys() >= set(found.changing):
         return None
-    did_not_last = _failure(name, f"{', '.join(found.changing)} did not keep it") if found.changing else None
+    did_not_last = (
+        _failure(name, f"{', '.join(found.changing)} did not keep the layout") if found.changing else None
+    )
     return status.failure or did_not_last
 
 
@@ -124,7 +126,7 @@ def _verdict(name: str, found: Assessment) -> Verdict:
     if found.unread:
         causes = "; ".join(f"{address}: {why}" for address, why in found.unread.items())
         return failed("mig-unchecked", f"{name} could not be checked on {causes}", "Read dmesg.")
-    return ready("mig-applied", f"the layout {name} holds")
+    return ready("mig-applied", f"the layout {name} is in place")
 
 
 def _failure(name: str, cause: str) -> Verdict:

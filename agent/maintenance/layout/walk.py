@@ -22,7 +22,7 @@ from agent.maintenance.assess import Subject
 from agent.maintenance.layout import journal
 from agent.maintenance.layout.assess import Assessment, Plan, assess, vendor_module
 from agent.maintenance.layout.steps import Steps
-from agent.maintenance.reload import Agent, leases_of, subject_of
+from agent.maintenance.reload import POLLS_PER_LEASE, Agent, leases_of, subject_of
 from agent.maintenance.steps import StepError, running_services
 from agent.persistence.memory import LayoutChange, LayoutStatus, Memory
 from agent.state import NodeState, VendorState
@@ -33,7 +33,6 @@ log = logging.getLogger(__name__)
 
 _POLL = 2.0
 _RETRY = 60.0  # seconds, after an objection that may be temporary, such as a process with a card open
-_POLLS_PER_LEASE = 5
 # Seconds that `apply` waits for the driver to release processes, and `verify` for a first sample.
 _PATIENCE = {"apply": 30.0, "verify": 90.0}
 
@@ -215,7 +214,7 @@ class Repartitioner:
     async def _pause(self, change: LayoutChange, tries: int) -> None:
         """Waits between attempts. A step that depends on the loop resumes at the next node state."""
         agent, state = self._agent, self._agent.state
-        longest = agent.settings.config.maintenance.lease_seconds / _POLLS_PER_LEASE
+        longest = agent.settings.config.maintenance.lease_seconds / POLLS_PER_LEASE
 
         def may_go_on() -> bool:
             subject = subject_of(agent, change.vendor)

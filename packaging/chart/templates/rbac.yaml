@@ -71,7 +71,7 @@ subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
 {{- if include "accelnode.reloads" . }}
 ---
-# Agents take turns at reloading through Leases.
+# Leases limit how many nodes reload at once.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:

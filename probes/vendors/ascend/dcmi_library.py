@@ -61,7 +61,7 @@ class Library:
         chips = [chip for chip in everyone if chip.is_at(address)]
         if not chips:
             if not search.failures:
-                search.faults[NOT_LISTED] = "the driver has taken it, and DCMI does not list it"
+                search.faults[NOT_LISTED] = "it is bound to the driver, but DCMI does not list it"
             return search
         first = chips[0]
         on_card = [each for each in handles if each[0] == first.handle[0]]

@@ -90,10 +90,12 @@ class Library:
             if address in self._cards:
                 return
         if count and not unplaced:
-            search.faults[NOT_LISTED] = "the driver has taken it, and libcndev does not list it"
+            search.faults[NOT_LISTED] = "it is bound to the driver, but libcndev does not list it"
         elif unplaced and all(card and _failed_check(card) for card in unplaced):
             # The card is either one of the failing ones or not listed, and both are faults.
-            search.faults["check-failed"] = "libcndev cannot locate it, and every such card fails its check"
+            search.faults["check-failed"] = (
+                "libcndev gives no PCI address for it, and every card without one fails the health check"
+            )
 
     def _guess(self, address: str) -> int | None:
         """The likely handle. Only a hint, since this call's address format is undocumented."""

@@ -69,7 +69,7 @@ class Library:
         if status in (_NOT_FOUND, _UNINITIALIZED) and self._start_again(address):
             status = find(address.encode(), ctypes.byref(handle))
         if status == _NOT_FOUND:
-            readings.faults[NOT_LISTED] = "the driver has taken it, and HLML does not list it"
+            readings.faults[NOT_LISTED] = "it is bound to the driver, but HLML does not list it"
         elif status:
             readings.note_failure("hlml_device_get_handle_by_pci_bus_id", _describe(status), health=True)
         else:

@@ -35,7 +35,7 @@ class Library:
         except nvml.NVMLError as error:
             readings.checked = False
             if error.value == nvml.NVML_ERROR_NOT_FOUND:
-                readings.faults[NOT_LISTED] = "the driver has taken it, and NVML does not list it"
+                readings.faults[NOT_LISTED] = "it is bound to the driver, but NVML does not list it"
             else:
                 gpu.note_failure("nvmlDeviceGetHandleByPciBusId", error, health=True)
         else:

@@ -1,4 +1,4 @@
-"""`rival.py RESOURCE NODE...`: another device plugin, whose socket name and ids name no vendor or card."""
+"""A device plugin with its own socket name and device ids. Usage: other_plugin.py RESOURCE NODE..."""
 
 import asyncio
 import sys
