@@ -159,7 +159,7 @@ def test_generate_says_that_a_spec_lacks_libcuda(gpus, tmp_path):
     gpus.remove(f"{LIBRARIES}/libcuda.so.550.54.15")
     errors = accelnode("cdi", "generate", "--host-root", gpus.root, "--cdi-dir", tmp_path / "cdi").stderr
     assert f"warning: {LIBRARIES}/libcuda.so.1 is a link to" in errors
-    assert "not found of the loaded driver: libcuda.so.1" in errors
+    assert "which were not found: libcuda.so.1" in errors
     assert "TRITON" not in (tmp_path / "cdi/accelnode.io-nvidia.json").read_text()
 
 

@@ -140,7 +140,7 @@ def test_a_vendor_without_libraries_needs_no_runtime(host):
 def test_doctor_says_when_containers_get_no_library(host):
     host.add_gpu()
     host.write("/usr/bin/nvidia-smi")
-    assert "was not found" in findings(served(host, runtime=CDI))["libraries-missing"].evidence
+    assert "were not found" in findings(served(host, runtime=CDI))["libraries-missing"].evidence
     install_nvidia(host, root="/opt/550.54.15", libraries="/lib64")
     config = "vendors: {nvidia: {driverRoot: /opt/550.54.15}}"
     assert "Enable CDI" in findings(served(host, config, runtime=PLAIN))["libraries-missing"].remedy

@@ -118,7 +118,7 @@ def test_an_expired_lease_or_a_cancelled_reload_stops_a_rollout_and_cancel_ends_
         says(name, "to end" if name == first else "other nodes hold the Leases")
     fleet.sh(f"systemctl kill --signal STOP {first}")
     becomes(stops, [f"{first} has let its Lease expire"])
-    says(others[0], f"{first} has fallen silent")
+    says(others[0], f"{first} has let its Lease expire")
     fleet.sh(f"systemctl kill --signal CONT {first}")
     fleet.tell("/cancel-reload", f"/tmp/{first}")
     says(others[0], f"{first} failed (it was cancelled)")
