@@ -94,6 +94,8 @@ class BusScanner:
         # Name -> inode. In sysfs, a function that comes in the place of another has a new one.
         self._seen: dict[str, int] = {}
         self._others: set[str] = set()
+        # Name -> a function that has a driver, and the stamp of its driver link when it was read.
+        self._bound: dict[str, tuple[str, PciFunction]] = {}
 
     def named_by(self, paths: Iterable[str]) -> set[str] | None:
         """The functions that these sysfs paths are, or are below. None unless all of them are known."""
@@ -115,7 +117,7 @@ class BusScanner:
         if names is None:
             return None
         found = reads.gather(
-            "function", {name: partial(self._read, name) for name in names}, takes_lock=False
+            "function", {name: partial(self._function, name) for name in names}, takes_lock=False
         )
         functions = _without_unlinked_vfs(
             {name: each for name, each in found.items() if isinstance(each, PciFunction)}
@@ -139,6 +141,7 @@ class BusScanner:
         known = dict(self._seen.items() & inodes.items()) if self._host.live else {}
         new = sorted(inodes.keys() - known)
         self._seen, self._others = known | {name: inodes[name] for name in new}, self._others & known.keys()
+        self._bound = {name: self._bound[name] for name in known.keys() & self._bound.keys()}
         with suppress(NoAnswerError):  # on failure each is read separately later, which shows the stuck one
             ids = (_hex(text, 4) for text in bus.texts([f"{name}/vendor" for name in new]))
             self._others |= {name for name, each in zip(new, ids, strict=True) if self._is_other(each)}
@@ -147,11 +150,25 @@ class BusScanner:
     def _is_other(self, vendor_id: str | None) -> bool:
         return vendor_id is not None and vendor_id not in self._vendor_ids
 
+    def _function(self, name: str) -> PciFunction | Unreadable | None:
+        """A function's ids cannot change while its driver stays bound, so they are read once per bind."""
+        stamp, last = self._bound.get(name, (None, None))
+        entry = self._host.inside(last.path) if last else self._host.at(f"{DEVICES}/{name}")
+        link = entry.stat("driver", follow=False)
+        now = f"{link.st_ino}:{link.st_ctime_ns}" if link else None  # old kernels reuse the inode
+        if last and stamp == now:  # the kernel adds a VF's physfn link after its driver has bound
+            return replace(last, physical_function=PciAddress.parse(entry.link_name("physfn") or ""))
+        self._bound.pop(name, None)
+        function = self._read(name)
+        if now and self._host.live and isinstance(function, PciFunction):
+            self._bound[name] = now, function
+        return function
+
     def _read(self, name: str) -> PciFunction | Unreadable | None:
         """Reads the attributes that need no device lock. None if the function is gone or not wanted."""
         entry, address = self._host.at(link := f"{DEVICES}/{name}"), PciAddress.parse(name)
         vendor, kind, device, node, modalias, total_vfs = entry.texts(_ATTRIBUTES)
-        vendor_id, class_code, numa_node = _hex(vendor, 4), _hex(kind, 6), parse_integer(node)
+        vendor_id, class_code = _hex(vendor, 4), _hex(kind, 6)
         if self._is_other(vendor_id) or (vendor is None and self._host.stat(link, follow=False) is None):
             return None
         if address is None or vendor_id is None or class_code is None:
@@ -163,7 +180,7 @@ class BusScanner:
             vendor_id=vendor_id,
             device_id=_hex(device, 4),
             class_code=class_code,
-            numa_node=numa_node if numa_node is not None and numa_node >= 0 else None,
+            numa_node=_numa_node(node),
             modalias=modalias,
             driver=entry.link_name("driver"),
             driver_module=entry.link_name("driver/module"),
@@ -199,16 +216,22 @@ def _without_unlinked_vfs(functions: dict[str, PciFunction]) -> dict[str, PciFun
 
 
 def _read_locked(host: HostRoot, function: PciFunction) -> dict[str, object]:
-    """Reads the two attributes that wait for the device's lock, held through probe, unbind and reset."""
+    """Reads what can change without an event. The first two wait for the device's lock, as in a reset."""
     # With no driver bound, this is the only sign that the card is meant for a VM.
     needed = () if function.driver else ["driver_override"]
-    override, active_vfs = host.inside(function.path).texts(
-        ("driver_override", "sriov_numvfs"), needed=needed
-    )
+    files = "driver_override", "sriov_numvfs", "numa_node", "sriov_totalvfs"
+    override, active_vfs, node, total_vfs = host.inside(function.path).texts(files, needed=needed)
     return {
         "driver_override": override if override and override != "(null)" else None,
         "active_vfs": parse_integer(active_vfs),
+        "numa_node": _numa_node(node),  # root may correct it
+        "total_vfs": parse_integer(total_vfs),  # a driver may lower it while it probes
     }
+
+
+def _numa_node(text: str | None) -> int | None:
+    node = parse_integer(text)
+    return node if node is not None and node >= 0 else None
 
 
 def _hex(text: str | None, digits: int) -> str | None:

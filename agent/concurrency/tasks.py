@@ -20,6 +20,11 @@ async def wait_for_event(event: asyncio.Event, seconds: float | None) -> None:
     event.clear()
 
 
+def until_next_tick(period: float) -> float:
+    """Seconds until the clock is a multiple of `period`, so that polls of one period share a wake-up."""
+    return period - asyncio.get_running_loop().time() % period
+
+
 async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
     """Runs the jobs until one ends, cancels the rest, and raises what that job raised."""
     tasks = [asyncio.create_task(job) for job in jobs]

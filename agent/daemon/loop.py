@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from agent.cluster.service import ClusterService
-from agent.concurrency.tasks import Broadcast, wait_for_event
+from agent.concurrency.tasks import Broadcast, until_next_tick, wait_for_event
 from agent.concurrency.threads import in_thread
 from agent.configuration.settings import Settings
 from agent.daemon.act import Actor
@@ -196,7 +196,7 @@ class Daemon:
 
     async def _follow_files(self) -> None:
         while True:
-            await wait_for_event(self._poll_now, _FILE_POLL)
+            await wait_for_event(self._poll_now, until_next_tick(_FILE_POLL))
             asked, self._config_asked = self._config_asked, False
             if await self._config_file.refresh(force=asked) or asked:
                 self.wakeups.rescan()

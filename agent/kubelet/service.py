@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent.allocation.offer import OWN_PREFIX, Offer
-from agent.concurrency.tasks import Broadcast, wait_for_event
+from agent.concurrency.tasks import Broadcast, until_next_tick, wait_for_event
 from agent.concurrency.threads import in_thread
 from agent.configuration.settings import KubeletPaths
 from agent.kubelet.arrival import Arrivals
@@ -193,7 +193,7 @@ class KubeletService:
                     self._on_change()
             serving = all(plugin.endpoint.streams for plugin in self._plugins.values())
             at_rest = not self._stale and (serving or not self._known.latest.present)
-            await wait_for_event(self._scan_again, _POLL_AT_REST if at_rest else _POLL)
+            await wait_for_event(self._scan_again, until_next_tick(_POLL_AT_REST) if at_rest else _POLL)
 
     def _directories(self) -> object:
         watched = self._paths.device_plugins, self.root / "plugins_registry", self._kubelet.socket

@@ -29,6 +29,7 @@ SECOND_LAB = {
         "test_spare_cards",
         "test_sriov",
         "test_rollout_leases",
+        "test_upgrade",
     ),
 }
 

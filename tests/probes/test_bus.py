@@ -37,3 +37,19 @@ def test_a_function_that_could_not_be_read_is_tried_again(host):
     assert scan() == []
     host.write(f"{path}/vendor", "0x10de")
     assert scan() == [SLOT]
+
+
+def test_a_bound_functions_ids_are_read_once_and_what_can_change_every_time(host):
+    path, scanner = host.add_gpu(SLOT, numa_node=-1), BusScanner(HostRoot(str(host.root), True), {"10de"})
+
+    def scan():
+        (function,) = scanner.scan().functions
+        return function.device_id, function.driver, function.numa_node
+
+    device_id = scan()[0]
+    host.write(f"{path}/device", "0x0001")
+    host.write(f"{path}/numa_node", "1")
+    assert scan() == (device_id, "nvidia", 1)
+    (host.root / path[1:] / "driver").rename(host.root / "unbound")
+    host.link(f"{path}/driver", "/sys/bus/pci/drivers/vfio-pci")
+    assert scan() == ("0001", "vfio-pci", 1)
