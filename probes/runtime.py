@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -75,7 +74,7 @@ def kubelet_root(host: HostRoot) -> str | None:
     return next((root for root in roots if root and root.startswith("/")), None)
 
 
-def kubelet_config_files(host: HostRoot, arguments: Sequence[str]) -> list[str]:
+def kubelet_config_files(host: HostRoot, arguments: list[str]) -> list[str]:
     """The kubelet's --config, then the drop-ins below its --config-dir. A later file overrides an earlier."""
     files = [file] if (file := flag_value(arguments, "--config")) else []
     if directory := flag_value(arguments, "--config-dir"):
