@@ -1,7 +1,7 @@
 """Keeps every released module, class and function working under the name that it was released with.
 
-This is the only file that knows those names, and the project's own code uses none of them. Importing any of
-the three packages installs the finder below. A name's new home is not imported until the name is asked for.
+This is the only file that knows those names, and the project's own code uses none of them. Importing `agent`
+or `probes` installs the finder below. A name's new home is not imported until the name is asked for.
 """
 
 from __future__ import annotations

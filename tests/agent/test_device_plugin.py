@@ -39,12 +39,12 @@ def plugin(start, agent, kubelet):
     return kubelet.plugins[GPU]
 
 
-def test_grpc_is_loaded_only_once_the_host_has_a_kubelet(host, agent, tmp_path):
+def test_grpc_is_loaded_only_once_the_host_has_a_kubelet(host, agent, short_path):
     def has_grpc():
         return "cygrpc" in Path(f"/proc/{agent.process.pid}/maps").read_text()
 
     host.add_gpu("0000:0f:00.0", 0)
-    kubelet = FakeKubelet(tmp_path / "late")
+    kubelet = FakeKubelet(short_path / "late")
     agent.start("--kubelet-dir", kubelet.root)
     assert (agent.reason("nvidia.device-plugin"), has_grpc()) == ("no-kubelet", False)
     kubelet.start()
