@@ -57,6 +57,7 @@ class TelemetryService:
             while True:
                 if self._has_changed(name, sampled) or name not in self._wanted:
                     await sampler.close()
+                    failures = 0  # or a burst of changes would back off for minutes within seconds
                 sampled, sample, config = self._bindings(name), None, self.config
                 if name in self.open and name not in self._wanted and not sampler.has_worker:
                     self.open.discard(name)

@@ -183,6 +183,25 @@ def test_only_a_source_that_fails_as_a_whole_is_asked_less_often(nvidia, monkeyp
     assert waited == pauses
 
 
+def test_a_change_of_the_cards_starts_the_back_off_afresh(nvidia, monkeypatch):
+    waited = []
+
+    async def until(_, __, seconds):
+        waited.append(seconds)
+        if len(waited) == 3:
+            service.start_over()
+        if len(waited) == 4:
+            raise StopAsyncIteration
+
+    monkeypatch.setattr(Broadcast, "until", until)
+    set_trouble(nvidia.library, "crash")
+    service = TelemetryService(LIVE, ["nvidia"], MetricsConfig(), {}, lambda: None)
+    service.publish(SimpleNamespace(readable={"nvidia": nvidia}))
+    with suppress(StopAsyncIteration):
+        asyncio.run(service.run())
+    assert waited == [15, 30, 60, 15]
+
+
 def test_workers_leave_no_descriptor_behind(nvidia):
     def descriptors():
         """Counts open descriptors by target, since earlier tests' descriptors may close meanwhile."""
