@@ -29,7 +29,6 @@ _USER_AGENT = f"accelnode/{__version__}"
 _DEADLINE = 10.0
 _CREDENTIALS_LIFETIME = 60.0
 _ANSWER_BYTES = 64 << 20  # of one answer, or of one event of a watch
-_CONNECTIONS = 10  # the most that are kept open
 _CHUNK = 64 << 10
 
 
@@ -175,7 +174,7 @@ def _new_client(kubeconfig: Path | None) -> RESTClientObject:
         load_kube_config,
     )
 
-    configuration = Configuration(retries=False, connection_pool_maxsize=_CONNECTIONS)
+    configuration = Configuration(retries=False)
     if kubeconfig and not kubeconfig.is_file():
         raise ApiError(f"the kubeconfig {kubeconfig} does not exist")
     try:

@@ -22,7 +22,7 @@ __all__ = [
     "load_kube_config",
 ]
 
-for _package in ("kubernetes", "kubernetes.utils", "oauthlib.oauth2", "multiprocessing"):
+for _package in ("kubernetes", "kubernetes.utils", "oauthlib.oauth2"):
     defer(_package)
 with (
     defer_callable(import_module("kubernetes.client"), "ApiClient"),

@@ -80,8 +80,8 @@ def modules_after_a_request(kubeconfig, then=""):
 
 def test_a_request_imports_little_of_the_client_and_the_rest_still_works(server):
     rest = (
-        "import kubernetes, multiprocessing; from kubernetes.client import ApiClient;"
-        "assert isinstance(ApiClient(), ApiClient) and kubernetes.watch.Watch and multiprocessing.cpu_count()"
+        "import kubernetes; from kubernetes.client import ApiClient;"
+        "assert isinstance(ApiClient(), ApiClient) and kubernetes.watch.Watch"
     )
     modules = modules_after_a_request(server.kubeconfig, rest)
     assert "kubernetes.client.rest" in modules

@@ -27,4 +27,6 @@ class Growth:
         self.first = self.first or self.last
         for name, slack in _SLACK.items():
             if self.last[name] > self.first[name] + slack:
-                yield f"the agent has grown from {self.first[name]} to {self.last[name]} {name}"
+                sizes = (f"{each.command[-40:]}: {each.kibibytes >> 10} MiB" for each in processes.others())
+                growth = f"from {self.first[name]} to {self.last[name]} {name}"
+                yield f"the agent has grown {growth} ({'; '.join(sizes)})"
