@@ -292,6 +292,11 @@ class KubeletFacts(Struct, frozen=True):
     listeners: Mapping[str, str] = {}  # another plugin's socket -> its process
     runtime: Runtime | None = None
 
+    def registration_error(self, resource: str) -> str | None:
+        """Why the resource cannot be registered. An error of the kubelet's directory comes before its own."""
+        shared = None if resource in self.registered else self.errors.get(self.socket)
+        return shared or self.errors.get(resource)
+
 
 class Scan(Struct, frozen=True):
     """A node state, with what it was decided from."""

@@ -184,7 +184,7 @@ def decide(situation: Situation, memory: Memory) -> Decision:
             troubles=kept,
             to_repair=repair.named,
             doubted=repair.doubted,
-            unregistered=_registration_errors(state, kubelet),
+            unregistered=_registration_errors(state, kubelet) if kubelet else {},
         ),
         actions={
             v.name: possible_actions(v, _steps_of(v, steps), policy) for v in current.vendors if facts.live
@@ -195,10 +195,10 @@ def decide(situation: Situation, memory: Memory) -> Decision:
     )
 
 
-def _registration_errors(state: NodeState, kubelet: KubeletFacts | None) -> dict[str, str]:
-    errors, verdicts = kubelet.errors if kubelet else {}, (vendor.resources for vendor in state.vendors)
-    names = (name for each in verdicts for name, verdict in each.items() if verdict.because("not-registered"))
-    return {name: errors.get(name) or errors.get(kubelet.socket if kubelet else "", "") for name in names}
+def _registration_errors(state: NodeState, kubelet: KubeletFacts) -> dict[str, str]:
+    verdicts = (pair for vendor in state.vendors for pair in vendor.resources.items())
+    names = (name for name, verdict in verdicts if verdict.because("not-registered"))
+    return {name: error for name in names if (error := kubelet.registration_error(name))}
 
 
 def _links_up(samples: Mapping[str, Sample]) -> dict[str, int]:

@@ -259,7 +259,7 @@ def _overall(verdicts: Sequence[Verdict]) -> Verdict:
 
 def _progress(offer: Offer, state: VendorState, kubelet: KubeletFacts, held: set[str]) -> Verdict:
     if kubelet.socket in kubelet.errors and offer.resource not in kubelet.registered:
-        message = f"{offer.resource} cannot be registered: {kubelet.errors[kubelet.socket]}"
+        message = f"{offer.resource} cannot be registered: {kubelet.registration_error(offer.resource)}"
         return failed("not-registered", message, "Check the file system that holds it.")
     if not kubelet.present:
         return skipped("no-kubelet", f"no kubelet listens at {kubelet.socket}")
@@ -269,7 +269,7 @@ def _progress(offer: Offer, state: VendorState, kubelet: KubeletFacts, held: set
     if offer.resource in kubelet.errors:
         return failed(
             "not-registered",
-            f"{offer.resource} cannot be registered: {kubelet.errors[offer.resource]}",
+            f"{offer.resource} cannot be registered: {kubelet.registration_error(offer.resource)}",
             "Check that the agent runs, its --device-plugin-dir, and the kubelet's log.",
         )
     if offer.resource not in kubelet.registered:

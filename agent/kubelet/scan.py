@@ -22,7 +22,7 @@ from agent.concurrency.threads import in_thread
 from agent.configuration.settings import KubeletPaths
 from agent.kubelet.cri import ask_runtime
 from agent.kubelet.deadline import in_time
-from agent.kubelet.presence import KUBELET_SOCKET as KUBELET_SOCKET
+from agent.kubelet.presence import KUBELET_SOCKET
 from agent.kubelet.wire import call, device_plugin, pod_resources
 from agent.state import Holding, KubeletFacts
 from probes.cgroups import pod_cgroups

@@ -17,8 +17,9 @@ from agent.configuration.settings import KubeletPaths
 from agent.kubelet.arrival import Arrivals
 from agent.kubelet.cri import ask_runtime
 from agent.kubelet.endpoint import Assign, Endpoint, Foresee, RpcMeter, identity_of
+from agent.kubelet.presence import KUBELET_SOCKET
 from agent.kubelet.registration import AFTERGLOW, Knowledge, Registration
-from agent.kubelet.scan import KUBELET_SOCKET, ask_kubelet, ask_new_kubelet, locate
+from agent.kubelet.scan import ask_kubelet, ask_new_kubelet, locate
 from agent.kubelet.warm_up import warm_up
 from agent.state import KubeletFacts
 from probes.root import HostRoot

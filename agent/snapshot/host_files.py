@@ -8,12 +8,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 
 import msgspec
 
 from probes.cdi import DIRECTORIES
 from probes.facts import HostFacts
+from probes.globs import matching
 from probes.modprobe_config import blacklist_argument, outline_file, split_directives
 from probes.recording import Entry, Link
 from probes.root import MAX_LINKS
@@ -96,7 +96,7 @@ class _Files:
 
     def named(self, pattern: str) -> list[str]:
         """Returns the entries that match `pattern`. A leading * also matches inside driver roots."""
-        return [name for name in self._entries if fnmatchcase(name, pattern)]
+        return matching(self._entries, [pattern])
 
     def children(self, directory: str) -> list[str]:
         real = self.resolve(directory)
