@@ -14,6 +14,7 @@ from modules.plan import Step
 from modules.policy import Policy
 from modules.verdict import Verdict
 from probes.document import Section
+from probes.evidence import Evidence
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.incidents import Incident
 from probes.readings import Instance, Readings
@@ -109,11 +110,7 @@ class Finding(Section, frozen=True):
 
     @property
     def headline(self) -> str:
-        """The evidence without the quoted lines that follow the first `
-
-        `.
-        """
-        return self.evidence.partition(" | ")[0]
+        return Evidence.parse(self.evidence).headline
 
 
 class PathVerdict(Struct, frozen=True):

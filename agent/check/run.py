@@ -19,6 +19,7 @@ from agent.check.rates import Measurement
 from agent.check.worker import Answer, Worker
 from agent.decide.acceptance import results
 from agent.persistence.memory import Check
+from probes.evidence import Evidence
 from probes.exercise import CARD_BYTES, RDMA_BYTES
 
 _TRIES = 3  # a low rate is measured again, in case other load disturbed it
@@ -109,7 +110,7 @@ class Run:
         if answer.passed:
             check = Check(name, subject, "pass", expected, expected, about)
         else:
-            evidence = " | ".join(("; ".join(filter(None, (about, answer.message))), *answer.output))
+            evidence = str(Evidence("; ".join(filter(None, (about, answer.message))), answer.output))
             failed = answer.result == "fail"
             measured = answer.message if failed else None
             check = Check(name, subject, answer.result, measured, expected, evidence, remedy * failed)

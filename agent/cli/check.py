@@ -21,6 +21,7 @@ from agent.decide.acceptance.passive import Passive
 from agent.persistence.memory import Check
 from agent.reporting.documents import Json
 from probes.document import Document
+from probes.evidence import Evidence
 from probes.rdma import NAME_PATTERN
 
 _FIELDS = "name", "subject", "result", "measured", "expected", "evidence", "remedy"
@@ -51,7 +52,7 @@ def expect(settings: Settings, output: str) -> int:
     doubts: dict[str, list[str]] = {}  # subjects by cause, so that each cause is printed once
     for each in rows:
         said = f"{each.measured}; expected {each.expected}" if each.shortfall else each.evidence
-        doubts.setdefault(said.partition(" | ")[0], []).append(each.subject)
+        doubts.setdefault(Evidence.parse(said).headline, []).append(each.subject)
     for said, subjects in doubts.items():
         render.warn(f"{', '.join(dict.fromkeys(subjects))}: {said}")
     if doubts:

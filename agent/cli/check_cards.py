@@ -26,6 +26,7 @@ from agent.local.under_test import only_check
 from agent.persistence.memory import Check, Exercised
 from agent.state import Scan
 from probes.document import suggest
+from probes.evidence import Evidence
 from probes.facts import Device
 from probes.pci import PciAddress
 
@@ -104,7 +105,7 @@ def _store(settings: Settings, scan: Scan, checks: Sequence[Check], progress: Ca
         (
             subject,
             Exercised(
-                tuple(replace(each, evidence=each.evidence.partition(" | ")[0]) for each in own),
+                tuple(replace(each, evidence=Evidence.parse(each.evidence).headline) for each in own),
                 *(round(time.time()), scan.memory.boot.id, results.driver_versions(facts, card)),
                 address=str(card.address) if card else None,
                 uuid=card.identity.uuid if card else None,

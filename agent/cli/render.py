@@ -19,6 +19,7 @@ from agent.cli.render_layout import printable as printable
 from agent.cli.render_layout import say as say
 from agent.cli.render_layout import table as table
 from agent.cli.render_layout import warn as warn
+from probes.evidence import Evidence
 
 
 def emit(report: Json, output: str, draw: Callable[[Json], None]) -> None:
@@ -209,6 +210,6 @@ def draw_findings(findings: Iterable[Json]) -> None:
         severity = printable(finding["severity"])
         heading = "\n".join(wrap(f"{severity} {finding['code']}: {finding['subject']}", terminal_width()))
         click.echo("\n" + heading.replace(severity, click.style(severity, fg=COLOURS.get(severity)), 1))
-        summary, *quoted = finding["evidence"].split(" | ")
-        say(summary, "  ")
-        _evidence_and_remedy(quoted, finding["remedy"])
+        evidence = Evidence.parse(finding["evidence"])
+        say(evidence.headline, "  ")
+        _evidence_and_remedy(evidence.quoted, finding["remedy"])

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import click
 
 from agent.cli.render_layout import Json, say, table
+from probes.evidence import Evidence
 
 _RESULTS = {"fail": "failed", "pass": "passed", "unknown": "unknown", "skipped": "skipped"}
 
@@ -32,7 +33,7 @@ def draw(report: Json) -> None:
 
 
 def _row(check: Json) -> list[object]:
-    reason = check["evidence"].partition(" | ")[0] if check["result"] in ("skipped", "unknown") else ""
+    reason = Evidence.parse(check["evidence"]).headline if check["result"] in ("skipped", "unknown") else ""
     return [
         check["subject"],
         check["name"],
@@ -47,7 +48,8 @@ def draw_failures(checks: Iterable[Json], node: str = "") -> None:
         say(f"{node} {check['name']}: {check['subject']}".lstrip())
         say(check["measured"], "  Measured: ")
         say(check["expected"], "  Expected: ")
-        for line in check["evidence"].split(" | "):
+        evidence = Evidence.parse(check["evidence"])
+        for line in (evidence.headline, *evidence.quoted):
             if line and line != check["measured"]:
                 say(line, "  > ")
         say(check["remedy"], "  Fix: ")

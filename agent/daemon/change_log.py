@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 
 from agent.state import Change, Finding, NodeState
+from probes.evidence import Evidence
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def log_changes(before: NodeState | None, state: NodeState, changes: Iterable[Ch
     for change in (each for each in changes if each.finding is None):
         verdict = change.verdict
         vendor, _, component = change.name.partition(".")
-        text = " | ".join((f"{verdict.message}. {verdict.remedy}".removesuffix(". "), *verdict.evidence))
+        text = str(Evidence(f"{verdict.message}. {verdict.remedy}".removesuffix(". "), verdict.evidence))
         fields = {"vendor": vendor, "component": component, "state": verdict.state, "reason": verdict.reason}
         log.log(_level(change), "%s %s: %s", change.name, verdict.state, text, extra=fields)
     known: Iterable[Finding] = before.findings if before else ()

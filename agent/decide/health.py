@@ -17,6 +17,7 @@ from agent.decide.faults.ledger import Ledger, severity_by
 from agent.persistence.memory import Fault, Memory, Tally
 from agent.state import DeviceState, Finding, LogBatch, Sample, VendorState
 from modules.verdict import Verdict, failed, ready, skipped, waiting
+from probes.evidence import Evidence
 from probes.facts import Device, HostFacts, VendorFacts
 from probes.fault_rules import FaultSeverity
 from probes.fault_table import rule_for
@@ -180,7 +181,7 @@ class Health(Struct, frozen=True):
         healthy, trouble = None if self._is_unchecked(vendor, device) else True, None
         if serious := [each for each in active if each.withdraws]:
             healthy, trouble = False, advice.withdrawal(device, serious, vendor.profile, self.config)
-            evidence = " | ".join((trouble.message, *trouble.evidence))
+            evidence = str(Evidence(trouble.message, trouble.evidence))
             findings.append(
                 Finding(trouble.reason, "error", address, evidence, trouble.remedy, address, serious[0].code)
             )

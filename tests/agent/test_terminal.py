@@ -210,7 +210,7 @@ def test_drawing_imports_nothing_of_the_node():
     script = f"import sys, {', '.join(names)}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     ours = {name for name in loaded if name.partition(".")[0] in ("agent", "modules", "probes")}
-    assert ours == {"agent", "agent.cli", "probes", "probes.released", *names}
+    assert ours == {"agent", "agent.cli", "probes", "probes.evidence", "probes.released", *names}
 
 
 @pytest.fixture

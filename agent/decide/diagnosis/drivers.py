@@ -13,6 +13,7 @@ from modules.plan import Step, unusable_rule
 from modules.reasons import Reason
 from modules.verdict import Verdict
 from modules.verify import how_to_reload
+from probes.evidence import Evidence
 from probes.facts import ModuleFacts, VendorFacts
 from probes.pci import DEVICES
 from probes.unknown import Unreadable
@@ -60,7 +61,7 @@ def unknown(subject: str, evidence: str) -> Finding:
 
 
 def from_verdict(verdict: Verdict, subject: str, severity: Severity = "error") -> Finding:
-    evidence = " | ".join((verdict.message, *verdict.evidence))
+    evidence = str(Evidence(verdict.message, verdict.evidence))
     if verdict.reason == "unknown":
         return unknown(subject, evidence)
     return Finding(
