@@ -7,17 +7,24 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
 
 import probes
 from modules.child import Child
 from probes.text import safe_name
 
 OUTPUT_LINES = 10
+DYING_SECONDS = 1.0  # from the end of a worker's answers until its exit status is known
 _ANSWER_BYTES = 1 << 20
 _OUTPUT_BYTES, _LINE_BYTES = 64 << 10, 300
+
+T = TypeVar("T")
 
 
 class Channel:
@@ -30,6 +37,17 @@ class Channel:
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._stderr, self.their_stderr = FileIO(reader), FileIO(writer, "w")
         self._unread = b""
+
+    async def ask(self, request: str, answer_type: type[T], seconds: float) -> T | None:
+        """Returns the answer, or None if the worker ends or sends garbage. Raises TimeoutError."""
+
+        async def exchange() -> T | None:
+            with suppress(ConnectionError, ValueError, msgspec.DecodeError):
+                await self.send(request)
+                return msgspec.json.decode(await self.line(), type=answer_type)
+            return None
+
+        return await within(seconds, exchange())
 
     async def send(self, line: str) -> None:
         await asyncio.get_running_loop().sock_sendall(self._socket, f"{line}\n".encode())
@@ -57,6 +75,19 @@ class Channel:
         self.close_theirs()
         self._socket.close()
         self._stderr.close()
+
+
+async def within(seconds: float, exchange: Coroutine[Any, Any, T]) -> T:
+    """Runs an exchange over a channel. Raises TimeoutError, after which the channel may be closed at once."""
+    task = asyncio.create_task(exchange)
+    try:
+        await asyncio.wait([task], timeout=seconds)
+    finally:
+        if hung := task.cancel():
+            await asyncio.wait([task])  # asyncio must unregister the socket before it is closed
+    if hung:
+        raise TimeoutError
+    return task.result()
 
 
 def start_worker(module: str, *arguments: str, env: Mapping[str, str] | None = None) -> tuple[Child, Channel]:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 import os
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
 
-from modules.channel import describe_end, start_worker
+from modules.channel import DYING_SECONDS, describe_end, start_worker
 from probes.text import safe_name
 
-_DYING_SECONDS = 1.0
 _ENDING_SECONDS = 5.0  # time for the driver to destroy a context
 
 
@@ -60,21 +57,16 @@ class Worker:
         await self._child.stop()
 
     async def _ask(self, request: tuple[object, ...]) -> Answer:
-        try:
-            answer = await asyncio.wait_for(self._exchange(request), self._deadline)
-        except asyncio.TimeoutError:
-            return await self._give_up(f"it hung: there was no answer in {self._deadline:g} s")
-        except (ConnectionError, ValueError, msgspec.DecodeError):
-            status = await self._child.wait(_DYING_SECONDS)
-            return await self._give_up(f"the library crashed its worker ({describe_end(status or 0)})")
-        return Answer(answer.result, safe_name(answer.message), answer.rates, (*self._channel.printed(),))
-
-    async def _exchange(self, request: tuple[object, ...]) -> Answer:
         self._owes_answer = True
-        await self._channel.send(json.dumps(request))
-        answer = msgspec.json.decode(await self._channel.line(), type=Answer)
+        try:
+            answer = await self._channel.ask(json.dumps(request), Answer, self._deadline)
+        except TimeoutError:
+            return await self._give_up(f"it hung: there was no answer in {self._deadline:g} s")
+        if answer is None:
+            status = await self._child.wait(DYING_SECONDS)
+            return await self._give_up(f"the library crashed its worker ({describe_end(status or 0)})")
         self._owes_answer = False
-        return answer
+        return Answer(answer.result, safe_name(answer.message), answer.rates, (*self._channel.printed(),))
 
     async def _give_up(self, why: str) -> Answer:
         answer = Answer("fail", why, output=(*self._channel.printed(),))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,12 +9,11 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from modules.channel import OUTPUT_LINES, Channel, describe_end, start_worker
+from modules.channel import DYING_SECONDS, OUTPUT_LINES, Channel, describe_end, start_worker, within
 from modules.child import Child
 from modules.reasons import Reason
 from probes.readings import Readings, unchecked
 
-_CRASHING_SECONDS = 1.0
 _PATIENCE = 2.0  # seconds for which one card may keep the next waiting
 _LEFT_OUT_SECONDS = 300.0
 _CALL = "the library"
@@ -125,22 +123,20 @@ class LibraryWorker:
         assert self._channel
         self._requests += 1
         patience = min(_PATIENCE, deadline / 2 / max(len(cards), 1))
-        asking = asyncio.create_task(_follow(self._channel, self._requests, patience, cards, progress))
+        exchange, hung = _follow(self._channel, self._requests, patience, cards, progress), False
         try:
-            await asyncio.wait([asking], timeout=began + deadline - time.monotonic())
-        finally:
-            if hung := asking.cancel():
-                await asyncio.wait([asking])  # the loop must forget the channel before it is closed
+            await within(began + deadline - time.monotonic(), exchange)
+        except TimeoutError:
+            hung = True
         self._keep_output()
         if hung or (progress.complete and progress.stuck):
             return SourceError("library-hung", f"{path} did not answer in {deadline:g} s")
-        asking.result()
         if progress.complete:
             return None
         if progress.error is not None:
             await self._end()
             return SourceError("library-failed", progress.error)
-        status = await self._child.wait(_CRASHING_SECONDS) or 0
+        status = await self._child.wait(DYING_SECONDS) or 0
         self._keep_output()
         await self._end()
         return SourceError("library-crashed", f"{path} crashed its worker ({describe_end(status)})")

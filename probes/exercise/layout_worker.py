@@ -16,14 +16,14 @@ from probes.chroot import change_root
 from probes.layouts import Answer, Layout
 from probes.text import real_name, safe_name
 from probes.vendors import module_of
+from probes.worker_output import take_stdout
 
 
 def main(vendor: str, root: str, path: str) -> None:
     module, driver = module_of(vendor, "mig_driver"), None
     assert module
     requests = msgspec.json.Decoder(tuple[str, Layout | None])
-    with os.fdopen(os.dup(1), "wb", buffering=0) as answers:
-        os.dup2(2, 1)  # keeps the library's output out of the answers
+    with take_stdout() as answers:
         for address, wanted in map(requests.decode, sys.stdin):
             try:
                 if driver is None:
@@ -33,7 +33,8 @@ def main(vendor: str, root: str, path: str) -> None:
                 answer = driver.advance(address, wanted) if wanted else driver.survey(address)
             except Exception as error:
                 answer = Answer(None, "error", f"{path}: {error}")
-            answers.write(msgspec.json.encode(replace(answer, message=safe_name(answer.message))) + b"\n")
+            answer = replace(answer, message=safe_name(answer.message))
+            print(msgspec.json.encode(answer).decode(), file=answers)
     os._exit(0)  # a library's own clean-up can hang
 
 

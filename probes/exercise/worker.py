@@ -14,6 +14,7 @@ from importlib import import_module
 from probes.exercise import CheckError, InconclusiveError
 from probes.exercise.bench import Bench
 from probes.vendors import apis
+from probes.worker_output import take_stdout
 
 
 def main(api: str | None = None) -> None:
@@ -22,8 +23,7 @@ def main(api: str | None = None) -> None:
     is_foreign = module is not None and not module.startswith("probes.")
     inconclusive = (Exception, SystemExit) if is_foreign else (OSError, MemoryError)
     bench = None
-    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)  # keeps a library's output out of the answers
+    with take_stdout() as answers:
         for line in sys.stdin:
             name, *arguments = json.loads(line)
             try:

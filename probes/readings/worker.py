@@ -20,11 +20,11 @@ from probes.chroot import change_root
 from probes.readings import Readings, unchecked
 from probes.text import real_name, safe_name
 from probes.vendors import sources
+from probes.worker_output import take_stdout
 
 
 def main(source: str, root: str, path: str) -> None:
-    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)  # keeps the library's output out of the answers
+    with take_stdout() as answers:
         reader = sources()[source].load()
         # Loading can hang. The agent sends its first request only after arranging that we exit with it.
         if not (first := sys.stdin.readline()):

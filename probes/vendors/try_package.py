@@ -15,6 +15,7 @@ from probes.vendors import packages
 from probes.vendors.exporter import Exported
 from probes.vendors.failure import PackageError
 from probes.vendors.guards import GuardedSource, exporter_in, imported, reader_in
+from probes.worker_output import take_stdout
 
 _NEEDED = {"library": ("Library",), "tool": ("only", "parse"), "sysfs": ("add_readings",), "api": ("Api",)}
 
@@ -47,8 +48,7 @@ def _attempts(vendor: str) -> Iterator[Callable[[], object]]:
 
 
 def main(vendor: str) -> None:
-    with os.fdopen(os.dup(1), "w", buffering=1) as answers:
-        os.dup2(2, 1)  # keeps the package's output out of the answers
+    with take_stdout() as answers:
         for attempt in _attempts(vendor):
             try:
                 attempt()

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 
 import msgspec
 
-from modules.channel import Channel, describe_end, start_worker
+from modules.channel import DYING_SECONDS, Channel, describe_end, start_worker
 from modules.child import Child
 from probes.facts import VendorFacts
 from probes.layouts import Answer, Layout
 from probes.root import HostRoot
 
-_DYING_SECONDS = 1.0
 _stuck: dict[str, Child] = {}  # by card address, the workers that survived SIGKILL
 
 
@@ -42,7 +40,7 @@ async def ask_cards(
         try:
             for address in left:
                 if (answer := await _ask(channel, address, cards[address], deadline)) is None:
-                    status = await child.wait(_DYING_SECONDS)
+                    status = await child.wait(DYING_SECONDS)
                     how = f"did not answer in {deadline:g} s" if status is None else describe_end(status)
                     answers[address] = _error(f"{library.path}: {how}")
                     break
@@ -55,19 +53,9 @@ async def ask_cards(
 
 
 async def _ask(channel: Channel, address: str, wanted: Layout | None, deadline: float) -> Answer | None:
-    async def exchange() -> Answer | None:
-        with suppress(ConnectionError, msgspec.DecodeError):
-            await channel.send(msgspec.json.encode((address, wanted)).decode())
-            return msgspec.json.decode(await channel.line(), type=Answer)
-        return None
-
-    asking = asyncio.create_task(exchange())
-    try:
-        await asyncio.wait([asking], timeout=deadline)
-    finally:
-        if hung := asking.cancel():
-            await asyncio.wait([asking])  # asyncio must unregister the socket before it is closed
-    return None if hung else asking.result()
+    with suppress(TimeoutError):
+        return await channel.ask(msgspec.json.encode((address, wanted)).decode(), Answer, deadline)
+    return None
 
 
 def _error(message: str) -> Answer:
