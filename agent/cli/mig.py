@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,8 @@ import msgspec
 from agent.cli import render
 from agent.cli.control import NoAgentError, amend_memory, ask
 from agent.cli.options import cluster_options, kubelet_options, option, output_option, with_settings
-from agent.cli.reload import AGENT_PATIENCE, chosen_options, eviction_options, subject_here
+from agent.cli.progress import follow
+from agent.cli.reload import chosen_options, eviction_options, subject_here
 from agent.cli.render_layout import warn
 from agent.configuration.schema import ReloadOptions
 from agent.configuration.settings import Settings, SettingsError
@@ -21,8 +21,6 @@ from agent.maintenance.layout.assess import Plan, assess
 from agent.maintenance.layout.journal import obstacle
 from agent.reporting.documents import Json
 from probes.vendors import files_named, shipped
-
-_POLL = 0.3
 
 
 @click.command()
@@ -130,23 +128,13 @@ def _draw(report: Json) -> None:
 
 
 def _follow(settings: Settings, vendor: str, name: str, output: str) -> int:
-    """Prints progress until the change ends. Ctrl-C only stops watching: the change is in the journal."""
-    said, heard_at = "", time.monotonic()
-    while True:
-        try:
-            status, heard_at = ask(settings, "GET", "/layout", vendor=vendor), time.monotonic()
-        except NoAgentError as error:
-            if time.monotonic() - heard_at > AGENT_PATIENCE:
-                raise OSError(f"{error}; the change goes on when an agent starts") from None
-            line = "waiting for the agent to return"
-        else:
-            asked, verdict = status["asked"], status["verdict"]
-            if verdict and verdict["state"] != "waiting":
-                break
-            line = verdict["message"] if verdict else "waiting for the agent to start"
-        if line != said:
-            click.echo(f"{time.strftime('%H:%M:%S')} {render.printable(said := line)}", err=True)
-        time.sleep(_POLL)
+    def progress(status: Json) -> str | None:
+        if not (verdict := status["verdict"]):
+            return "waiting for the agent to start"
+        return verdict["message"] if verdict["state"] == "waiting" else None
+
+    status = follow("the change", partial(ask, settings, "GET", "/layout", vendor=vendor), progress)
+    asked, verdict = status["asked"], status["verdict"]
     if not asked or asked["name"] != name:
         raise OSError(f"{name} is no longer asked for: {verdict['message']}")
     text = f"{'done' if verdict['state'] == 'ready' else 'failed'}: {verdict['message']}. {verdict['remedy']}"

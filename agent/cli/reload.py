@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import secrets
 import shlex
-import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -23,6 +22,7 @@ from agent.cli.options import (
     output_option,
     with_settings,
 )
+from agent.cli.progress import follow
 from agent.cluster.api import Api
 from agent.configuration.schema import ReloadOptions
 from agent.configuration.settings import Settings, SettingsError
@@ -30,8 +30,6 @@ from agent.daemon.once import remembered, scan_once
 from agent.maintenance.assess import Plan, Subject
 from agent.reporting.documents import Json
 
-_POLL = 0.3
-AGENT_PATIENCE = 180.0  # how long to wait for the agent's supervisor to restart it
 _DOING = {
     "turn": "checking",  # the stored name of the first step, which waits for a Lease where one is needed
     "withdraw": "raising the wait flags and withdrawing the devices",
@@ -208,23 +206,13 @@ def _draw(plan: Json) -> None:
 
 
 def _follow(settings: Settings, vendor: str, token: str, output: str) -> int:
-    """Prints progress until the reload ends. Ctrl-C only stops watching: the reload is in the journal."""
-    said, heard_at = "", time.monotonic()
-    while True:
-        try:
-            answer, heard_at = ask(settings, "GET", "/reload"), time.monotonic()
-        except NoAgentError as error:
-            if time.monotonic() - heard_at > AGENT_PATIENCE:
-                raise OSError(f"{error}; the reload goes on when an agent starts") from None
-            line = "waiting for the agent to return"
-        else:
-            running, outcome = answer["reload"], answer["outcomes"].get(vendor)
-            if not running or running["token"] != token or running["stranded"]:
-                break
-            line = f"{_DOING[running['step']]}: {running['progress']}".removesuffix(": ")
-        if line != said:
-            click.echo(f"{time.strftime('%H:%M:%S')} {render.printable(said := line)}", err=True)
-        time.sleep(_POLL)
+    def progress(answer: Json) -> str | None:
+        running = answer["reload"]
+        if not running or running["token"] != token or running["stranded"]:
+            return None
+        return f"{_DOING[running['step']]}: {running['progress']}".removesuffix(": ")
+
+    outcome = follow("the reload", partial(ask, settings, "GET", "/reload"), progress)["outcomes"].get(vendor)
     if not outcome or outcome["token"] != token:
         raise OSError("the agent has no record of how the reload ended; see `accelnode status`")
     render.emit(
