@@ -173,6 +173,36 @@ def test_a_card_that_has_gone_is_named(healthy):
     assert diagnose(healthy, config="vendors: {nvidia: {exclude: 47:00.0}}")[0] == []
 
 
+def test_a_port_that_is_down_shows_its_physical_state_only_if_it_has_one(healthy):
+    def evidence():
+        (finding,) = healthy.decide().state.findings
+        return finding.evidence
+
+    physical_state = PORT_STATE.replace("/state", "/phys_state")
+    healthy.write(PORT_STATE, "1: DOWN")
+    healthy.write(physical_state, "2: Polling")
+    assert evidence() == f"this port of {NIC} is DOWN (Polling)"
+    healthy.remove(physical_state)
+    assert evidence() == f"this port of {NIC} is DOWN"
+
+
+@pytest.mark.parametrize(
+    ("registered", "cause"), [((), "the directory hangs"), (("nvidia.com/gpu",), "the kubelet refused")]
+)
+def test_the_verdict_and_the_state_file_give_the_same_cause_for_a_failed_registration(
+    healthy, registered, cause
+):
+    errors = {"kubelet.sock": "the directory hangs", "nvidia.com/gpu": "the kubelet refused"}
+    kubelet = KubeletFacts("kubelet.sock", present=True, registered=frozenset(registered), errors=errors)
+    decision = healthy.decide(kubelet=kubelet)
+    verdict = decision.state.components["nvidia.device-plugin"]
+    assert (verdict.reason, verdict.message) == (
+        "not-registered",
+        f"nvidia.com/gpu cannot be registered: {cause}",
+    )
+    assert decision.memory.boot.unregistered["nvidia.com/gpu"] == cause
+
+
 def test_a_library_mismatch_stops_new_allocations(healthy):
     kubelet = KubeletFacts("kubelet.sock", present=True)
     assert healthy.decide(kubelet=kubelet).state.offers["nvidia"].healthy == 1

@@ -29,11 +29,12 @@ def _ports(context: Context, nic: Place, *, needed: bool) -> Iterator[Finding]:
             "info" if not context.is_cabled(nic.device, port) else "error" if needed else "warning"
         )
         cause = "Start a subnet manager" if port.state == "INIT" else "Check its cable and `ip link`"
+        physical = f" ({port.physical_state})" if port.physical_state else ""
         yield Finding(
             "rdma-port-down",
             severity,
             port.name,
-            f"this port of {address} is {port.state} ({port.physical_state or '?'})",
+            f"this port of {address} is {port.state}{physical}",
             f"{cause}. If it is meant to be unused, list it in vendors.{nic.device.vendor}.exclude.",
             address,
         )
