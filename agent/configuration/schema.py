@@ -15,6 +15,7 @@ from agent.configuration.rdma_pools import RdmaConfig
 from probes.devices import SiteFacts
 from probes.document import Deferred, Document, Section, shaped, shortened, suggest
 from probes.fault_rules import FaultCode, FaultSeverity
+from probes.globs import matches
 from probes.profile import LabelFamily, Profile, Replicas
 from probes.shapes import LABEL_NAME, HostPath, LabelKey, ModuleName, ResourceName, VendorName
 from probes.vendors import files_named
@@ -72,6 +73,11 @@ class VendorConfig(SiteFacts, frozen=True, kw_only=True):
                 f"installCommand: {shortened(self.install_command[0])!r} is no program's name. No shell "
                 "runs, so give a list, such as [apt-get, install, --yes, PACKAGE]"
             )
+
+    def replicas_of(self, resource: str, default: int) -> int:
+        """The count of the first glob in `replicasByResource` that matches."""
+        counts = (count for glob, count in self.replicas_by_resource.items() if matches(resource, [glob]))
+        return next(counts, default)
 
 
 class ModulesConfig(Section, frozen=True):

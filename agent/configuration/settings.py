@@ -25,7 +25,7 @@ from agent.configuration.schema import DEFAULT_USAGE_DIR, Config, MonitorsConfig
 from agent.configuration.snapshot_paths import without_host_paths
 from agent.configuration.text import ConfigText, kept_copy, read_at_start, read_text
 from agent.fleet.keys import NAME_PATTERN
-from agent.persistence.memory import NodeChoice
+from agent.persistence.memory import Memory, NodeChoice
 from agent.snapshot.context import CONFIG, TOPOLOGY
 from probes.document import Document, DocumentError
 from probes.nccl_topology import StatedPlace, read_topology_file
@@ -116,6 +116,10 @@ class Settings(Struct, frozen=True):
 
     def following(self, choice: NodeChoice) -> Settings:
         return replace(self, config=self.by_node.config_for(choice), choice=choice) if self.by_node else self
+
+    def lacks_node(self, memory: Memory) -> bool:
+        """Whether there is a Node that has never been read, so that its labels may yet change the policy."""
+        return self.cluster is not None and (memory.node_labels is None or not self.choice.known)
 
     @property
     def host_cdi_dir(self) -> str | None:

@@ -327,8 +327,7 @@ class Daemon:
 
     def _awaits_node(self, memory: Memory) -> bool:
         """Whether a first start still waits for the Node, which may say to keep off a driver."""
-        unknown = self.cluster is not None and (memory.node_labels is None or not self.settings.choice.known)
-        return unknown and time.monotonic() - self._started < _FIRST_NODE_PATIENCE
+        return self.settings.lacks_node(memory) and time.monotonic() - self._started < _FIRST_NODE_PATIENCE
 
     def _next_scan(self, decision: Decision) -> float:
         waiting = any(verdict.state == "waiting" for verdict in decision.state.components.values())

@@ -30,8 +30,7 @@ class ToolkitService:
     def _wanted(self) -> ToolkitConfig | None:
         """The configuration to apply. None until the Node is read: a runtime restart cannot be undone."""
         agent, config = self._agent, self._agent.settings.config.container_toolkit
-        unread = agent.cluster and (agent.memory.node_labels is None or not agent.settings.choice.known)
-        if agent.state is None or unread:
+        if agent.state is None or agent.settings.lacks_node(agent.memory):
             return None
         vendors = {
             vendor.name

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from agent.configuration.schema import Config
-from agent.decide.partitions import partitions_of
+from agent.decide.partitions import partition_resource, partitions_of
 from agent.persistence.memory import Card
 from agent.state import Labels
 from probes.facts import Device, HostFacts, VendorFacts
-from probes.globs import matches
 from probes.profile import Profile
 from probes.readings import WHOLE
 from probes.vendors.labeller import LabelledCard, LabelledHost, labeller_of
@@ -38,10 +39,9 @@ def labelled_host(
 def replicas_of(profile: Profile, config: Config, shape: str | None = None) -> int:
     """The replica count of the vendor's main resource, or of a shape's resource under `mixed`."""
     name = config.resource_name(profile) or ""
-    if shape and profile.resource and (template := profile.resource.partition_name):
-        name = f"{name.partition('/')[0]}/{template.format(shape=shape.replace('+', '.'))}"
-    by_glob = config.vendor(profile.name).replicas_by_resource
-    return next((count for glob, count in by_glob.items() if matches(name, [glob])), config.replicas(profile))
+    if shape and profile.resource and profile.resource.partition_name:
+        name = partition_resource(replace(profile.resource, name=name), shape)
+    return config.vendor(profile.name).replicas_of(name, config.replicas(profile))
 
 
 def partition_labels(facts: HostFacts, published: Labels) -> set[str]:

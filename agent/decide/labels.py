@@ -10,6 +10,7 @@ from typing import get_args
 from agent.allocation.offer import filled
 from agent.configuration.schema import Config
 from agent.decide.ids import variables_of
+from agent.decide.label_text import sanitise
 from agent.decide.labellers import labelled_host, replicas_of
 from agent.fleet.keys import DOMAIN, HEALTH, NODE_GROUP
 from agent.persistence.memory import Card, Memory, Reload
@@ -25,12 +26,6 @@ from probes.vendors.labeller import MAX_LENGTH, labeller_of
 
 _NFD = "feature.node.kubernetes.io/"
 _MODES = {"0302": "compute", "0300": "graphics"}
-
-
-def sanitise(text: str, limit: int = MAX_LENGTH) -> str:
-    """A label value as GPU Feature Discovery makes it: invalid characters dropped, words joined by `-`."""
-    words = re.sub(r"[^-A-Za-z0-9_. ]", "", text).split()
-    return "-".join(words).strip("-_.")[:limit].rstrip("-_.")
 
 
 def wanted_labels(

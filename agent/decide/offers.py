@@ -14,15 +14,14 @@ from msgspec.structs import replace
 from agent.allocation.offer import Offer, OfferedDevice
 from agent.configuration.schema import Config
 from agent.decide.ids import on_host, unit_ids, variables_of
-from agent.decide.labels import sanitise
+from agent.decide.label_text import sanitise
 from agent.decide.layouts import REPARTITIONING
 from agent.decide.list_size import too_many
-from agent.decide.partitions import Partition, partitions_of
+from agent.decide.partitions import Partition, partition_resource, partitions_of
 from agent.persistence.memory import Card, Memory
 from agent.state import DeviceState, VendorState
 from modules.verdict import Verdict, failed
 from probes.facts import Device, Unit, VendorFacts
-from probes.globs import matches
 from probes.profile import Profile, Resource
 
 _REPLICA = "::"
@@ -46,7 +45,7 @@ def resource_of(profile: Profile, config: Config) -> Resource | None:
     names = (name, *wanted.resource_by_model.values(), default.name, *default.name_by_device.values())
     # Other names are aliases, since only one resource may own a card. Pools can share a NIC, so need none.
     prefixed = default.partition_name not in (None, "{shape}")  # a bare * would take the whole domain
-    partitions = [_partition_resource(replace(default, name=name), "*")] if prefixed else []
+    partitions = [partition_resource(replace(default, name=name), "*")] if prefixed else []
     aliases = (*names, *(f"{each}.shared" for each in names), *partitions, *default.aliases)
     return replace(
         default,
@@ -96,7 +95,7 @@ def card_group(
     for card, each, whole in cards_of(state, memory):
         mode = card.traits.get("shape") if resource.partition_name else None
         name = (
-            (mode and wanted.partition_strategy == "mixed" and _partition_resource(resource, mode))
+            (mode and wanted.partition_strategy == "mixed" and partition_resource(resource, mode))
             or _model_resource(wanted.resource_by_model, card, each)
             or resource.name_for(card.traits.get("deviceId"))
             or resource.name
@@ -113,14 +112,13 @@ def card_group(
             shapes |= {"whole cards"} if partitions is None else {part.shape for part in partitions}
         for part in partitions or ():
             mixed = wanted.mig_strategy == "mixed"
-            own = _partition_resource(resource, part.shape) if mixed else name
+            own = partition_resource(resource, part.shape) if mixed else name
             units.setdefault(own, []).append(_partition(whole, part))
     offers, trouble = [], None
     # Until a card has an id, its resource is listed empty.
     due = {resource.name_for(card.function.device_id) or resource.name for card in vendor.cards}
     for name, some in sorted(units.items()) or [(each, []) for each in sorted(due or [resource.name])]:
-        own_count = (count for glob, count in wanted.replicas_by_resource.items() if matches(name, [glob]))
-        replicas = next(own_count, resource.replicas)
+        replicas = wanted.replicas_of(name, resource.replicas)
         shared = replicas > 1
         name += ".shared" * (shared and wanted.rename_shared)
         key = f"vendors.{vendor.name}.replicas"
@@ -186,11 +184,6 @@ def is_model(model: str, pattern: str) -> bool:
     """Whether the glob matches the model, spelt as in `accelnode probe` or as in its label."""
     spellings = model.replace("\xa0", " "), sanitise(model)
     return any(fnmatchcase(spelling.lower(), pattern.lower()) for spelling in spellings)
-
-
-def _partition_resource(resource: Resource, shape: str) -> str:
-    name = (resource.partition_name or "{shape}").format(shape=sanitise(shape.replace("+", ".")) or shape)
-    return f"{resource.name.partition('/')[0]}/{name}"
 
 
 def _partition(whole: OfferedDevice, part: Partition) -> OfferedDevice:

@@ -7,8 +7,10 @@ import zlib
 
 from msgspec import Struct
 
+from agent.decide.label_text import sanitise
 from agent.persistence.memory import Card
 from probes.facts import Device
+from probes.profile import Resource
 from probes.readings import WHOLE
 
 _LISTED = re.compile(r"(?a)(?<!\S)([\w/]+),([a-z0-9][-\w.+]{0,30}),(\w[-\w]{0,54})(?!\S)")
@@ -40,3 +42,9 @@ def partitions_of(device: Device | None, card: Card) -> list[Partition] | None:
         for name, shape, uuid in _LISTED.findall(listing)
         if (nodes := existing.get(name))
     ]
+
+
+def partition_resource(resource: Resource, shape: str) -> str:
+    """The resource of one shape under a `mixed` strategy, such as nvidia.com/mig-1g.10gb."""
+    name = (resource.partition_name or "{shape}").format(shape=sanitise(shape.replace("+", ".")) or shape)
+    return f"{resource.name.partition('/')[0]}/{name}"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.decide.labels import sanitise
+from agent.decide.label_text import sanitise
 from agent.reporting.documents import labels_json
 from tests.support.host import NVIDIA
 
