@@ -6,7 +6,7 @@ from tests.soak import processes
 _SLACK = {"processes": 0, "descriptors": 6, "threads": 8, "MiB": 16}
 
 
-def _usage():
+def usage():
     family = processes.others()
     return {
         "processes": len(family),
@@ -20,13 +20,13 @@ class Growth:
     """The baseline is the usage at the first `rest` step, before any fault."""
 
     def __init__(self):
-        self.first = self.last = {}
+        self.first = {}
 
     def objections(self):
-        self.last = _usage()
-        self.first = self.first or self.last
+        last = usage()
+        self.first = self.first or last
         for name, slack in _SLACK.items():
-            if self.last[name] > self.first[name] + slack:
+            if last[name] > self.first[name] + slack:
                 sizes = (f"{each.command[-40:]}: {each.kibibytes >> 10} MiB" for each in processes.others())
-                growth = f"from {self.first[name]} to {self.last[name]} {name}"
+                growth = f"from {self.first[name]} to {last[name]} {name}"
                 yield f"the agent has grown {growth} ({'; '.join(sizes)})"

@@ -24,7 +24,8 @@ _PROGRESS_SECONDS = 60
 class HostProcess:
     def __init__(self, options, number, faults, scratch):
         self._options, self._number, self._faults = options, number, faults
-        self._output = options.output.resolve() / f"host-{number}"
+        # A replay must not overwrite the logs of the failure that it is to explain.
+        self._output = options.output.resolve() / f"{'host' if options.replay is None else 'replay'}-{number}"
         shutil.rmtree(self._output, ignore_errors=True)
         for directory in (self._output, scratch / str(number)):
             directory.mkdir(parents=True)

@@ -34,6 +34,19 @@ def others():
     return sorted((each for each in found if each.pid != os.getpid()), key=lambda each: each.pid)
 
 
+def dump():
+    """Each process's memory map and where its threads wait in the kernel, as text."""
+    lines = []
+    for each in others():
+        directory = Path("/proc", str(each.pid))
+        lines.append(str(each))
+        with suppress(OSError):  # it has ended
+            for task in directory.glob("task/*"):
+                lines.append(f"thread {task.name} waits in {(task / 'wchan').read_text()}")
+            lines.append((directory / "smaps").read_text())
+    return "\n".join(lines)
+
+
 def orphans(agent):
     """What earlier agents have left running. Those that have ended are reaped."""
     inherited = (each for each in others() if each.parent == os.getpid() and each.pid != agent)

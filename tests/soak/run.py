@@ -13,7 +13,7 @@ from itertools import cycle
 from pathlib import Path
 
 from tests.soak import checks, processes
-from tests.soak.growth import Growth
+from tests.soak.growth import Growth, usage
 from tests.soak.host import write
 from tests.soak.model import Model
 from tests.soak.plan import Plan
@@ -59,6 +59,8 @@ class Run:
         progress = {"faults": self._faults, "checks": self._checks, "failure": failure}
         write(self._output / "progress.json", json.dumps(progress))
         write(self._output / "status.json", json.dumps(self._status, indent=2))
+        if failure:
+            write(self._output / "processes.txt", processes.dump())
 
     def _note(self, text):
         print(time.strftime("%T"), text, file=self._steps)
@@ -77,7 +79,7 @@ class Run:
             self._note(f"  for {time.monotonic() - began:.0f} s, {last[0]}")
         if at_rest:
             wait_until(self._growth.objections)
-            self._note(f"  usage: {self._growth.last}")
+        self._note(f"  usage: {usage()}")
         self._watch()
         self._model.checked()
         self._checks += 1
