@@ -94,6 +94,8 @@ def channel_to(socket: Path) -> grpc.aio.Channel:
         ("grpc.default_authority", "localhost"),  # the default is the socket's path, which servers may refuse
         ("grpc.max_receive_message_length", _MAX_REPLY_BYTES),
         ("grpc.use_local_subchannel_pool", 1),  # a shared one would keep a dead kubelet's back-off
+        # While a server stops, transparent retries can spin until the deadline, taking hundreds of MiB.
+        ("grpc.enable_retries", 0),
     ]
     return grpc.aio.insecure_channel(f"unix:{socket}", options)
 

@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from agent.concurrency.tasks import first_of
-from agent.kubelet.wire import call, device_plugin
+from agent.kubelet.wire import call, device_plugin, pod_resources
 from tests.support.kubelet import _serve
 from tests.support.waiting import becomes
 
@@ -50,3 +50,23 @@ def test_a_call_that_fails_leaves_no_connection(socket, no_collector, method, de
         await asyncio.to_thread(becomes, lambda: connections(socket), 0, 10)
 
     asyncio.run(fail())
+
+
+def test_a_call_to_a_kubelet_that_is_stopping_fails_and_is_not_retried(short_path):
+    """gRPC would retry without pause or limit, and keep the memory of each attempt until the deadline."""
+    no_streams = bytes.fromhex("000006 04 00 00000000  0003 00000000")  # SETTINGS_MAX_CONCURRENT_STREAMS: 0
+    go_away = bytes.fromhex("000008 07 00 00000000  00000000 00000000")
+
+    async def refuse(_, writer):
+        writer.write(no_streams)
+        await asyncio.sleep(0.1)  # so that the call waits on this connection, unsent
+        writer.write(go_away)
+        writer.close()
+
+    async def ask():
+        async with await asyncio.start_unix_server(refuse, path := short_path / "kubelet.sock"):
+            await call(path, "/v1.PodResourcesLister/List", pod_resources.Empty(), pod_resources.PodList, 10)
+
+    with pytest.raises(grpc.RpcError) as failure:
+        asyncio.run(ask())
+    assert failure.value.code() == grpc.StatusCode.UNAVAILABLE
