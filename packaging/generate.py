@@ -93,7 +93,7 @@ def values_schema() -> str:
 
 
 def _schema_of(kind: inspect.Type) -> dict[str, Any]:
-    """A type's JSON schema. String patterns are left to the agent, because Helm's Go cannot read them."""
+    """A type's JSON schema. String patterns are left to the agent: Helm's Go regexps cannot parse them."""
     match kind:
         case inspect.Metadata(type=inner) | inspect.UnionType(types=(inner, inspect.NoneType())):
             return _schema_of(inner)

@@ -1,7 +1,7 @@
 """Human-readable reports. Each is drawn from the same JSON that `-o json` prints.
 
 The kubectl plugin also runs the `render*` modules, off the node and on the JSON of any release. So they
-import only each other, and treat a field that the first release lacked as optional.
+import nothing that reads a host, and treat a field that the first release lacked as optional.
 """
 
 from __future__ import annotations

@@ -29,7 +29,7 @@ from probes.root import HostRoot
 @with_settings
 def run(settings: Settings, require_live: bool, or_sample: bool) -> int:
     """Run the agent: load, verify, label and serve until stopped."""
-    signal.signal(signal.SIGHUP, lambda *_: None)  # ignored until the daemon is up and rereads the file
+    signal.signal(signal.SIGHUP, lambda *_: None)  # ignored until the daemon installs its own handler
     kernel_files.start(wait=False)  # the helper process starts while the rest is imported
     with importing():
         from agent.daemon.process import run_daemon

@@ -21,8 +21,8 @@ class ByNode(Struct, frozen=True):
     plugin_configs: Mapping[str, NamedConfigs]  # by vendor
 
     def choose(self, labels: Mapping[str, str], last: NodeChoice | None) -> NodeChoice:
-        # Sharing appends -SHARED to the product label. Ignore that, or a group that shares cards would
-        # unmatch.
+        # Sharing appends -SHARED to the product label. Strip it, or a group that selects on the product and
+        # turns sharing on would stop matching its own nodes.
         unshared = {key: value.removesuffix("-SHARED") for key, value in labels.items()}
         group = next((group.name for group in self.groups if group.matches(unshared)), None)
         asked = {

@@ -145,7 +145,7 @@ class _SharedDocument(Document):
         self.ignored: list[str] = []
 
     def _as_yaml(self, text: str) -> str:
-        """Rewrites JSON's surrogate pairs, which libyaml refuses, as YAML's escapes for past U+FFFF."""
+        """Rewrites JSON's surrogate pairs, which libyaml refuses, as YAML escapes. Lone ones give U+FFFD."""
         return _SURROGATES.sub(_yaml_escape, text)
 
     def _slip(self, lines: list[str], row: int) -> tuple[int, str] | None:

@@ -44,7 +44,7 @@ _KUBERNETES_CONDITIONS = ("memorypressure", "diskpressure", "pidpressure", "netw
 
 
 class PluginConfigs(Section, frozen=True):
-    directory: str = ""  # required; it has a default because the chart fills it in
+    directory: str = ""  # required, but not by the chart's schema: the chart fills it in
     default: str | None = None
     fallback_strategies: tuple[Literal["named", "single", "empty"], ...] = ("named", "single")
 

@@ -44,7 +44,10 @@ def device_json(device: Device) -> Json:
 
 
 def probe_json(host: HostRoot, device: Device, *, old: bool = False) -> Json:
-    """The device, with details too costly for every scan. Those are skipped for an `old`, hung card."""
+    """The device, plus its ports' GUIDs and P_Keys, which are too costly to read in every scan.
+
+    `old` means that the card has stopped answering, so they are not read.
+    """
     ports = []
     for port in device.ports:
         entry = host.at(f"{device.function.path}/infiniband/{port.device}/ports/{port.number}")

@@ -45,7 +45,10 @@ class Step(NamedTuple):
 
 
 def judge(status: Json, drain_on: NodeHealth, *, has_agent: bool) -> Verdict:
-    """Whether the status shows a fault. Unknown while a component is waiting or a driver is on hold."""
+    """Whether the status shows a fault.
+
+    With none, the answer is unknown while a driver is on hold, or a driver, fabric or health component waits.
+    """
     health, parts = status.get("health"), [(v["name"], v["components"]) for v in status["vendors"]]
     if health and rank(health) <= rank(drain_on):
         first, *more = status.get("troubles") or [

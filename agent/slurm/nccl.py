@@ -46,7 +46,7 @@ def _twins(pair: Pair, topology: Topology) -> Iterator[Place]:
 
 
 def _ports(pair: Pair) -> Iterator[str]:
-    """The pair's ports that are not down, or all if every one is: the file outlasts a loose cable."""
+    """The NIC's ports that are not down. If all are down, all stay, as nccl.conf outlasts a loose cable."""
     nic = pair.nic.device
     if pair.nearer or not nic.ports:
         yield from [pair.nearer.name] if pair.nearer else nic.rdma_devices

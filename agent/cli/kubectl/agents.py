@@ -51,7 +51,10 @@ class _Pod(Section, frozen=True):
 
     @property
     def is_agent(self) -> bool:
-        """Judged by the spec, as labels vary with the Helm release. `hostPID` implies root on the node."""
+        """Whether this is an agent's pod. Judged by the spec, because labels vary with the Helm release.
+
+        Requiring `hostPID` keeps an unprivileged pod from posing as the agent.
+        """
         runs = (each.name == _CONTAINER and each.args[:1] == ("run",) for each in self.spec.containers)
         return self.spec.host_pid and any(runs)
 

@@ -1,4 +1,4 @@
-"""The plugin's entry point. Exits 1 on an unhealthy result or an unreachable cluster, 2 on bad usage."""
+"""The plugin's entry point. Exits 1 if a command fails or the cluster is unreachable, 2 on bad usage."""
 
 from __future__ import annotations
 
