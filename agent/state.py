@@ -80,7 +80,7 @@ class AskedLayout(Struct, frozen=True):
     name: str
     by: Literal["label", "command", "config"]
     answers: bool = False  # the agent, and not the vendor's own program, writes the layout's state label
-    can_check: bool = False  # the driver is up and not held, so the cards' layout can be read
+    can_check: bool = False  # the driver is up, and no installer, hold or opt-out keeps the agent off it
 
 
 class VendorState(Struct, frozen=True):
@@ -90,7 +90,7 @@ class VendorState(Struct, frozen=True):
     components: Mapping[Component, Verdict]
     gpudirect: GpuDirect | None  # None: the vendor has no accelerator here, or no way to do it
     offers: tuple[Offer, ...] = ()
-    readable: bool = False  # the driver is up and not held, so the cards may be sampled
+    readable: bool = False  # the cards may be sampled: the driver is up, and readings are not off or paused
     resources: Mapping[str, Verdict] = {}  # by resource, the state of its device plugin
     cdi: CdiSpec | None = None
     annotations: Mapping[str, str] = {}  # for the Node
@@ -285,7 +285,8 @@ class KubeletFacts(Struct, frozen=True):
     # `registered`, plus resources that are registering or have just lost their registration
     engaged: frozenset[str] = frozenset()
     published: Mapping[str, frozenset[str]] = {}  # resource -> every id that we have listed for it
-    errors: Mapping[str, str] = {}  # resource -> why it is not registered
+    # Resource -> why it is not registered. An error of the kubelet's directory has `socket` as its key.
+    errors: Mapping[str, str] = {}
     listeners: Mapping[str, str] = {}  # another plugin's socket -> its process
     runtime: Runtime | None = None
 

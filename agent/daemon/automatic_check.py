@@ -81,7 +81,7 @@ def _has_ports(agent: Agent) -> bool:
 
 
 async def _check(agent: Agent, run_dir: Path, versions: Versions) -> str | None:
-    """Runs the check, and returns why it gave no report, if so. Each of its tests has its own deadline."""
+    """Runs the check, and returns why it gave no report, or None. No deadline here: each test has one."""
     given = {**agent.settings.options, "run_dir": str(run_dir)}
     variables = {f"ACCELNODE_{name.upper()}": value for name, value in given.items() if value}
     # Keep the working directory, as options may be relative paths. The child imports this installation.

@@ -62,7 +62,7 @@ class ClaimService:
         self._endpoint.publish(state.claimable.values())
 
     def _publish_slices(self) -> None:
-        """Publishes only once the kubelet's feature gate is known, or each restart would write them twice."""
+        """Waits until the kubelet's feature gate is known, or each restart would write the slices twice."""
         if self._state is None or self._gate.is_on is None:
             return
         named = with_resources(self._state, self._agent.settings.config)

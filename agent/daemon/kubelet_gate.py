@@ -36,7 +36,7 @@ class KubeletGate:
         self._on_change = on_change
 
     async def run(self) -> None:
-        """Reads it at the start, and for each kubelet that registers us."""
+        """Reads the feature gate at the start, and again whenever a kubelet registers the DRA driver."""
         state = self._agent.state
         await self._read(kubelet_runs=state is not None and state.attributed is not None)
         while True:

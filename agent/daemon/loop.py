@@ -61,7 +61,7 @@ class Daemon:
     def __init__(
         self, settings: Settings, state_dir: Path, run_dir: Path, only: Collection[str] = ()
     ) -> None:
-        """With `only`, no other vendor's modules are loaded."""
+        """With `only`, it is a temporary agent that acts for those vendors and for what `_involved` adds."""
         self.state: NodeState | None = None
         self.metrics = Metrics()
         self.cycles = Broadcast()
@@ -80,7 +80,7 @@ class Daemon:
         memory = store.load() if store.path.exists() else resume(settings.host, recorded.memory, uptime())
         self.memory = memory.in_boot(read_boot_id(settings.host))
         self.cluster: ClusterService | None = None
-        # As in the file, before the Node's labels choose among them.
+        # The settings as the file has them, before the Node's labels choose among them.
         self._written = self._config_file.settings
         self.settings = settings = self._written.following(self._choice())
         self._observer = settings.observer(hurried=True)

@@ -69,7 +69,7 @@ class Services:
         self.configure(config)
 
     def _kubelet_service(self, paths: KubeletPaths) -> KubeletService:
-        # Protobuf imports its pure-Python messages beside the compiled ones that it uses.
+        # Protobuf imports its pure-Python messages although it uses the compiled ones, so defer that import.
         defer("google.protobuf.internal.python_message")
         from agent.kubelet.service import KubeletService
 
@@ -138,7 +138,7 @@ class Services:
         await in_thread(self.log.read)
         jobs = [self._after_the_kubelet(self.telemetry.run), self.log.run(self._wake), self.toolkit.run()]
         if self.kubelet:
-            await self.kubelet.scan()  # and so must other plugins, and the pods that hold devices
+            await self.kubelet.scan()  # finds other plugins and pods' devices before the first offer
             jobs.append(self.kubelet.run())
         elif agent.settings.kubelet:
             jobs.append(self._serve_first_kubelet(agent.settings.kubelet))

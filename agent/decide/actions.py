@@ -1,4 +1,4 @@
-"""What is to be done to the host next: at most one action for each vendor."""
+"""What can be done to the host next. The daemon runs one of these actions at a time for each vendor."""
 
 from __future__ import annotations
 

@@ -56,7 +56,7 @@ def assign_ids(
 
 def _ids(resource: Resource | None, device: Device, card: Card, booked: Container[str]) -> list[str]:
     units = device.units or (None,)
-    # An id made from the minor number is never reused, as another card may have that number now.
+    # Do not keep a stored id that was made from the minor number: another card may have that number now.
     by_number = resource is not None and "{minor}" in (resource.id or "")
     own = (not by_number and card.id) or device.identity.uuid or str(device.address)
     ids = []

@@ -27,7 +27,8 @@ class OtherPlugins(Struct):
     def verdict_on(self, vendor: str, group: OfferGroup, kubelet: KubeletFacts) -> Verdict | None:
         """Why the group is left to another plugin, or None if it is ours to serve.
 
-        A resource is taken back only after that plugin has been gone for a while with the kubelet running.
+        Without `takeOver`, a resource is taken back only after that plugin has been gone for a while with the
+        kubelet running.
         """
         resource, seen = group.resource.name, _find_other_plugin(group, kubelet)
         hami, take_over = any(offer.assigned for offer in group.offers), self.config.vendor(vendor).take_over

@@ -25,7 +25,8 @@ class Partition(Struct, frozen=True):
     def key(self) -> str:
         """A name such as 1g-10gb-5e0c7a11 that identifies the instance, whatever its position in a list.
 
-        The shape is included, since the driver derives the UUID from the card and the placement alone.
+        The shape is included, since the driver derives the UUID from the card and the placement alone, so an
+        instance of another shape can get the same UUID.
         """
         digest = zlib.crc32(f"{self.uuid},{self.shape}".encode())
         return f"{re.sub('[^a-z0-9]+', '-', self.shape.lower())}-{digest:08x}"

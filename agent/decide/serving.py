@@ -207,7 +207,7 @@ def _has_role(vendor: VendorFacts, *roles: Role) -> bool:
 
 
 def _with_one_offer_each(states: Sequence[VendorState]) -> list[VendorState]:
-    """Merges the vendors' copies of each pool, so that a slot withheld for one vendor's test is so in all."""
+    """Merges the vendors' copies of each pool: a slot withheld for one vendor's test is withheld in all."""
     offers: dict[str, Offer] = {}
     for offer in (offer for state in states for offer in state.offers):
         before = offers.get(offer.name, offer).devices

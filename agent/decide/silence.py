@@ -83,7 +83,10 @@ def unidentified_cards(facts: HostFacts, memory: Memory) -> dict[str, list[str]]
 def with_unread_labels(
     wanted: Labels, facts: HostFacts, memory: Memory, profiles: Sequence[Profile], vendors: Set[str]
 ) -> dict[str, dict[str, str]]:
-    """Keeps the published labels of the unread `vendors`, and the host's labels while a read is missing."""
+    """Keeps the published labels of the unread `vendors`, and the host's labels while a read is missing.
+
+    A wait flag that is in `wanted` still takes its new value.
+    """
     labels = {family: dict(keys) for family, keys in wanted.items()}
     silences = *facts.silent_cards.values(), *facts.silent_parts.values()
     if not vendors and all(silence.answered for silence in silences):

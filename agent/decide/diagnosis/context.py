@@ -43,7 +43,7 @@ class Context(Struct, frozen=True):
     exporter_failures: Mapping[str, str] = {}
 
     def in_use(self) -> Iterator[tuple[VendorFacts, VendorState]]:
-        """The vendors that are not disabled or passed through."""
+        """The vendors that the agent manages: not disabled, opted out, or left with no card for pods."""
         for vendor, state in zip(self.facts.vendors, self.vendors, strict=True):
             if state.components["driver"].state != "skipped":
                 yield vendor, state

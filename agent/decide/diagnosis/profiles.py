@@ -38,7 +38,10 @@ def _of_note(note: Note) -> Finding:
 
 
 def _programs(context: Context) -> Iterator[Finding]:
-    """Findings about undelivered driver files that containers.py misses: NIC vendors, and no own runtime."""
+    """Reports undelivered driver files in the two cases that containers.py does not cover.
+
+    Those are a NIC vendor, and `delivery: runtime` for a vendor that has no runtime of its own.
+    """
     for vendor, state in context.in_use():
         container = vendor.profile.container
         if not (container.programs and state.cdi):
