@@ -17,7 +17,8 @@ from probes.versions import LIBRARY_DIRECTORIES, Library, installations
 
 # Where the loaders of RHEL and Debian look without a cache, so that no hook has to run ldconfig.
 LOADER_DIRECTORIES = ("/usr/lib64", f"/usr/lib/{os.uname().machine}-linux-gnu")
-_BEHIND_THE_IMAGE = ("/usr/lib64", "/usr/lib")  # for `imageLinks`; Debian's loader tries /usr/lib last
+# Where `imageLinks` go. Debian's loader tries /usr/lib last, so an image's own link still wins.
+_BEHIND_THE_IMAGE = ("/usr/lib64", "/usr/lib")
 PROGRAM_DIRECTORIES = (
     *("/usr/bin", "/bin", "/usr/local/bin", "/usr/sbin", "/sbin", "/usr/local/sbin"),
     *("/opt/bin", "/run/current-system/sw/bin"),  # Flatcar, NixOS

@@ -183,7 +183,8 @@ class VendorFacts(Struct, frozen=True, dict=True):
     unusable_files: tuple[Unusable, ...] = ()
     wants_hooks: bool = False
     hook_program: HookProgram | None = None  # looked for only if hooks are wanted
-    silence: Silence | None = None  # set if the scan is overdue: all but `devices` is then stale or unread
+    # Set if the vendor's scan, or its read of `driver`, is stuck. All but `devices` may be stale or unread.
+    silence: Silence | None = None
     # By minor, for when only the library maps minors to cards.
     numbered_nodes: Mapping[int, tuple[DeviceNode, ...]] = {}
     imex_channels: Mapping[int, DeviceNode] = {}  # those that are configured; `shared_nodes` has them too

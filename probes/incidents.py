@@ -22,7 +22,7 @@ _OF_A_PROCESS = re.compile(r".{0,15}\[[0-9]")  # "name[pid]: segfault at"
 _CUT_EARLY = re.compile(r"(.{1,15})(?=\1)")
 _DEVICE = r"[\w.-]+ (?P<address>[0-9a-f]{4,}:[0-9a-f:.]{7})(?::pcie[0-9]+)?: "
 _END_OF_A_DEVICE = re.compile(r"\.[0-7](?::pcie[0-9]+)?: ")
-# Of a regular expression. A token is an escape, a set or one character.
+# These three parse a regular expression, for `leading_text`. A token is an escape, a set or one character.
 _TOKEN = re.compile(r"(?s)\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.")
 _FLAGS_OR_COMMENT = re.compile(r"\(\?[-aiLmsux#]")
 _PLAIN_START = re.compile(r"(?:(?:[-\w :,=/]|\\[][().])(?![*?{]))+")

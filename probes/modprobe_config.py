@@ -37,7 +37,7 @@ class Rule(Struct, frozen=True):
 class ModprobeConfig(Struct, frozen=True):
     forbidden: Mapping[str, str]  # module -> the place that forbids it; `forbids` handles wildcards too
     options: Mapping[str, str]
-    renamed: frozenset[str]  # the names that have an `alias` or `install` rule
+    renamed: frozenset[str]  # the names that have an `alias` or `install` rule and are not forbidden
     aliases: tuple[Rule, ...] = ()
     installs: tuple[Rule, ...] = ()
     softdeps: tuple[Rule, ...] = ()
@@ -107,7 +107,7 @@ def _directives(files: Mapping[str, bytes]) -> Iterator[tuple[str, list[str]]]:
 
 
 def split_directives(data: bytes) -> Iterator[tuple[int, list[str]]]:
-    """The number and words of each line of two or more words. A continued line has its last number."""
+    """The line number and words of each directive. One continued with a backslash gets its last line's."""
     pending: list[str] = []
     for number, line in enumerate(data.decode("utf-8-sig", "surrogateescape").splitlines(), 1):
         pending.append(line.removesuffix("\\"))

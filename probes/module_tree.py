@@ -24,7 +24,7 @@ Aliases = tuple[tuple[str, str], ...]  # a pattern, and its module
 
 
 class ModuleTree(Struct, frozen=True, dict=True):
-    """One `/lib/modules/<release>`. The indexes are kept as text, as a few lookups do not repay parsing."""
+    """One `/lib/modules/<release>`. modules.dep is kept as text, as a few lookups do not repay parsing."""
 
     root: str
     directory: str

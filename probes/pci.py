@@ -216,8 +216,8 @@ def _without_unlinked_vfs(functions: dict[str, PciFunction]) -> dict[str, PciFun
 
 
 def _read_locked(host: HostRoot, function: PciFunction) -> dict[str, object]:
-    """Reads what can change without an event. The first two wait for the device's lock, as in a reset."""
-    # With no driver bound, this is the only sign that the card is meant for a VM.
+    """Reads what can change without an event. The first two files need the device lock, held in a reset."""
+    # With no driver bound, driver_override is the only sign that the card is meant for a VM.
     needed = () if function.driver else ["driver_override"]
     files = "driver_override", "sriov_numvfs", "numa_node", "sriov_totalvfs"
     override, active_vfs, node, total_vfs = host.inside(function.path).texts(files, needed=needed)

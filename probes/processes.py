@@ -32,7 +32,7 @@ class Process(Struct, frozen=True):
 
 
 def read_process(host: HostRoot, pid: int) -> Process | None:
-    """One process's name and owner. Avoids psutil, as the idle daemon uses this to name another plugin."""
+    """One process's name and owner. Avoids psutil, as the idle daemon calls this to name device plugins."""
     entry = host.at(f"/proc/{pid}")
     status, cgroups = entry.fields("status", ":"), entry.text("cgroup") or ""
     if "Name" not in status:
@@ -51,7 +51,7 @@ def read_process(host: HostRoot, pid: int) -> Process | None:
 
 
 def find_users(host: HostRoot, nodes: Collection[DeviceNode]) -> list[Process]:
-    """The processes that hold any of the nodes. Matches by device number, as containers have their own."""
+    """The processes that hold any of the nodes. Matches by device number, as containers have other nodes."""
     users = {process.pid: process for some in find_users_by_node(host, nodes).values() for process in some}
     return [users[pid] for pid in sorted(users)]
 

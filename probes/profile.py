@@ -124,7 +124,7 @@ class DisplayRule(CardFilter, frozen=True, kw_only=True):
 
 
 class Limit(CardFilter, frozen=True, kw_only=True):
-    """Cards that cannot do GPUDirect RDMA, that may not, or that cannot do it by DMA-BUF."""
+    """Cards that cannot do GPUDirect RDMA, whose support is unknown, or that cannot do it by DMA-BUF."""
 
     effect: LimitEffect
     why: str
@@ -133,7 +133,7 @@ class Limit(CardFilter, frozen=True, kw_only=True):
 class DataDirect(Section, frozen=True):
     """What the maker prescribes for the switch that a `data-direct` function shares with an accelerator."""
 
-    # A field that its NIC has with the same value.
+    # The VPD field that has the same value in a Data Direct function and in its NIC.
     vpd_keyword: Annotated[str, shaped(r"[A-Z0-9]{2}", "a VPD keyword")]
     function_port: AcsBits
     accelerator_port: AcsBits

@@ -189,7 +189,7 @@ class HostRoot(Struct, frozen=True):
         return self.texts([path], needed=[path] if needed else ())[0]
 
     def texts(self, paths: Sequence[str], *, needed: Container[str] = ()) -> list[str | None]:
-        """Each file's text, or None. List as `needed` the files whose absence would hide a problem.
+        """Each file's text, or None. List as `needed` those for which unreadable must not pass for absent.
 
         In a strict root, a needed file that exists and cannot be read raises NoAnswerError, as if it blocked.
         """

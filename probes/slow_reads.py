@@ -110,9 +110,10 @@ class SlowReads:
 
 
 def _run_all(reads: Mapping[K, Callable[[], T]], deadline: float) -> dict[K, Future[T]]:
-    """Runs the reads until all end, or none makes progress for `deadline`, so a slow machine misses none.
+    """Runs the reads until all end, or none makes progress for `deadline`.
 
-    One thread runs the reads in order. While every thread is blocked, their number doubles.
+    So a machine that is only slow misses no deadline. One thread runs the reads in order. While every thread
+    is blocked, their number doubles.
     """
     futures: dict[K, Future[T]] = {key: Future() for key in reads}
     queue, clocks = deque(reads), list[int]()

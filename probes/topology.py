@@ -159,7 +159,7 @@ def shares_a_switch(accelerator: Place, nic: OtherNic) -> bool:
 
 
 def _on_two_sockets(a: Place, b: Place, sockets: Mapping[int, int]) -> bool:
-    """Whether two places on different NUMA nodes are also on different sockets. A CPU may have several."""
+    """Whether two places on different NUMA nodes are also on different sockets, which may span nodes."""
     if a.hidden or b.hidden or a.numa_node is None or b.numa_node is None:
         return False
     return a.numa_node not in sockets or sockets[a.numa_node] != sockets.get(b.numa_node)

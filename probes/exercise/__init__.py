@@ -1,4 +1,4 @@
-"""Tests that act on a card or a NIC. They run only in a worker process, which `accelnode check` starts."""
+"""Code that acts on a card or a NIC, only in workers: the tests of `accelnode check`, and MIG changes."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ class Loopback:
 
     @contextmanager
     def imported(self, descriptor: int, offset: int, address: int, size: int) -> Iterator[Region]:
-        """Registers a DMA-BUF as a memory region that transfers address as `address`."""
+        """Registers a DMA-BUF as a memory region. Transfers refer to its start as `address`."""
         if not hasattr(self._library, "ibv_reg_dmabuf_mr"):
             raise InconclusiveError("this host's libibverbs is older than DMA-BUF")
         arguments = self._domain, c_uint64(offset), c_size_t(size), c_uint64(address), descriptor, _RELAXED

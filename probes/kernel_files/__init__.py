@@ -1,8 +1,8 @@
 """Reads sysfs and procfs through a helper process, with a deadline.
 
-Such a read can wait for a driver's lock, and no signal ends that wait. A process with a thread in it cannot
-exit: it keeps its locks and sockets, and its parent waits for it. So the helper waits in our place, and it
-holds nothing of ours.
+Such a read can wait for a driver's lock, and no signal ends that wait. A process cannot exit while one of
+its threads is stuck there: it keeps its locks and sockets, and its parent waits for it. So the helper waits
+in our place, and it holds nothing of ours.
 """
 
 from __future__ import annotations

@@ -47,7 +47,7 @@ class Readings:
         return self.checked and "index" in self.traits and not self.faults
 
     def note_failure(self, call: str, answer: str, *, health: bool) -> None:
-        """Records a failed call, but not an unsupported one. Set `health` if it could have shown a fault."""
+        """Records a failed call. Not for an unsupported one. Set `health` if it could have shown a fault."""
         self.errors += call not in self.failures
         self.failures.setdefault(call, answer)
         self.checked &= not health

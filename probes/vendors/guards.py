@@ -133,7 +133,7 @@ def reader_in(module: str) -> VendorReader:
 
 
 class GuardedSource(ModuleType):
-    """Wraps a package's source module of any kind. Using it raises nothing but PackageError."""
+    """Wraps a package's source module of any kind. Using it raises only PackageError or NoAnswerError."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

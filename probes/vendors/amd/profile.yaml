@@ -50,7 +50,7 @@ driver:
     - {file: /etc/modprobe.d/blacklist-amdgpu-by-operator.conf, installer: *operator}
     - {file: /etc/modprobe.d/amdgpu-blacklist.conf, installer: *operator}
   pauses:
-    # This label stays while the operator manages the driver. Its default namespaces end in amd-gpu.
+    # This label stays while the operator manages the driver. It names the namespace, by default *amd-gpu.
     - {installer: *operator, label: kmm.node.kubernetes.io/version-module.*amd-gpu*, untilLoaded: true}
     # The cards are about to go to virtual machines.
     - {installer: *operator, label: gpu.operator.amd.com/*.driver, values: ["?f-passthrough"]}

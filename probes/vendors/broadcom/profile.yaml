@@ -92,7 +92,7 @@ rdma:
     - unrecoverable_err
     - res_tx_pci_err
     - res_rx_pci_err
-    # Older drivers have the first five. Newer ones count the same under the names that mlx5 uses.
+    # Older drivers have the next five. Newer ones count the same under mlx5's names, the last five.
     - to_retransmits
     - seq_err_naks_rcvd
     - rnr_naks_rcvd

@@ -83,7 +83,7 @@ def _agreed(cards: Sequence[LabelledCard], trait: str) -> str | None:
 
 
 def _whole_gpus(host: LabelledHost) -> Labels:
-    """The `gpu.*` values on a host with MIG. They describe the model still offered whole, counting all."""
+    """The `gpu.*` values on a host with MIG: the model still offered whole. Its MIG cards count too."""
     whole = [card for card in host.cards if card.shapes is None]
     models = {card.product for card in whole or host.cards}
     product = models.pop() if len(models) == 1 else None if None in models else "mixed"
