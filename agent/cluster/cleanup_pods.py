@@ -1,4 +1,7 @@
-"""Runs a cleanup pod on every Node that an agent has marked, and waits: Helm can wait only for a Job."""
+"""Runs a cleanup pod on every Node that an agent has marked, and waits for them.
+
+The chart's Job does this, because Helm would not wait for a DaemonSet in a hook.
+"""
 
 from __future__ import annotations
 

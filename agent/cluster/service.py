@@ -104,7 +104,7 @@ class ClusterService:
 
     def _relisted(self, node: Json | None) -> None:
         known_missing, self._listed = self._listed and self.node is None, True
-        # A list overrides the version check, since etcd may have been restored to an older one.
+        # A list overrides the version check, since etcd may have been restored from a backup.
         self.node = None
         self._see(node)
         if node is None and not known_missing:

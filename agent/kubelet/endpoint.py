@@ -1,4 +1,4 @@
-"""One resource's socket: a gRPC server that answers from the latest offer and from nothing else."""
+"""One resource's socket: a gRPC server that answers from the latest offer, and from HAMi's choice if any."""
 
 from __future__ import annotations
 

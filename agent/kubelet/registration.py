@@ -99,7 +99,7 @@ class Registration:
             return True
         # Five minutes after its stream ends the kubelet forgets a resource, and restarts no container of it.
         held = any(each.resource == resource for each in seen.holdings)
-        # The kubelet would also drop another plugin that now has the resource when our stream ends.
+        # If another plugin has the resource now, the end of our stream would make the kubelet drop it.
         counted = seen.checkpointed if seen.allocatable is None else seen.allocatable
         taken = seen.other_sockets and (self.endpoint.offer.yielded or counted.get(resource))
         return not (held or taken)

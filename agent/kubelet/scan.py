@@ -254,7 +254,7 @@ def _entries(directory: Path) -> list[Path]:
 
 
 def listener(path: Path) -> int | None:
-    """The pid that listens on a socket, 0 if unknown, or None if none does, as after a plugin is killed."""
+    """The listener's pid, 0 if unknown, or None if there is none: a killed plugin leaves its socket."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

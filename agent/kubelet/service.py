@@ -32,7 +32,7 @@ _SCAN_WHEN_IN_USE = 15.0
 _SCAN_WHEN_CONTESTED = 5.0
 _KUBELET_START = 2.0  # for this long after a kubelet's socket, pod-resources may still be coming up
 _HEAD_START = 1.0
-_RUNTIME_PATIENCE = 0.25  # at the agent's start
+_RUNTIME_PATIENCE = 0.25  # how long `scan` waits for the container runtime to answer
 
 
 class KubeletService:

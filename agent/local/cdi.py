@@ -48,8 +48,7 @@ def _hook(hook: CdiHook) -> dict[str, Any]:
 def _edits(nodes: Iterable[str], mounts: Iterable[Mount], env: Mapping[str, str]) -> dict[str, Any]:
     edits = {
         "env": [f"{key}={value}" for key, value in env.items()],
-        # No major and minor numbers: the runtime reads them from the host, so a reload cannot make them
-        # stale.
+        # No major or minor number: the runtime reads them from the host, so a reload leaves none stale.
         "deviceNodes": [{"path": path, "permissions": "rw"} for path in nodes],
         "mounts": [
             {

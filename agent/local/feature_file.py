@@ -10,8 +10,7 @@ from agent.state import OWN_FAMILY, Labels
 
 
 def publish_features(path: Path, labels: Labels, config: LabelsConfig) -> None:
-    # Without the Node we cannot tell whether a family's real owner writes it, so `auto` families are left
-    # out.
+    # `auto` families are left out: without the Node we cannot tell whether their real owner writes them.
     families = {OWN_FAMILY, *(family for family, mode in config.families.items() if mode == "on")}
     pairs = sorted(pair for family in families for pair in labels.get(family, {}).items())
     data = "".join(["# Written by accelnode.\n", *(f"{key}={value}\n" for key, value in pairs)]).encode()

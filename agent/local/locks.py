@@ -24,7 +24,7 @@ class FileLock:
 
     @property
     def held(self) -> bool:
-        """Whether we hold the lock. Not once its file is deleted, as another process could lock a new one."""
+        """Whether we hold the lock. False once its file is deleted: another process could lock a new one."""
         try:
             return self._descriptor is not None and os.path.samestat(
                 os.fstat(self._descriptor), self.path.stat()

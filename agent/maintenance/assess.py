@@ -39,7 +39,7 @@ class Plan(Section, frozen=True):
     loaded_version: str | None = None
     new_version: str | None = None
     pods: tuple[str, ...] = ()
-    services: tuple[str, ...] = ()  # those of them that are running get stopped and restarted
+    services: tuple[str, ...] = ()  # the driver's services; the running ones are stopped and restarted
     modules: tuple[str, ...] = ()
     install: tuple[str, ...] = ()  # the install command; with one, the new version is not known in advance
 

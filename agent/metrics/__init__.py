@@ -1,3 +1,3 @@
-"""Prometheus metrics. A scrape reads the latest node state and nothing else."""
+"""Prometheus metrics. A scrape serves the latest node state and samples, and never reads a device."""
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -18,7 +18,7 @@ class _Reading(Section, frozen=True):
 
 
 class FieldsFile(Section, frozen=True):
-    prefixes: tuple[str, ...]  # messages name the first
+    prefixes: tuple[str, ...]  # of the fields' names; error messages show only the first
     fields: dict[str, _Reading]
     label_fields: dict[str, str] = {}  # field -> the trait that it shows
     legacy_fields: dict[str, str] = {}  # an older release's name -> the field that it is served from

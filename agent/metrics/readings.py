@@ -115,7 +115,7 @@ class Measured(Struct, frozen=True):
 
     @property
     def values(self) -> Mapping[str, float]:
-        """The readings. An instance has its own, plus the shared ones of its card: clocks, heat and power."""
+        """The readings. An instance has its own, plus those that its card does not divide, such as power."""
         if self.instance is None:
             return self.readings.values
         shared = {name: value for name, value in self.readings.values.items() if name not in DIVIDED}

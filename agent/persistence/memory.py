@@ -145,7 +145,7 @@ class LayoutStatus(Section, frozen=True):
     name: str = ""
     verdict: Verdict | None = None
     released: dict[str, int | None] = {}  # by address, the driver binding during which a card may be offered
-    # By address, a layout that did not take effect; it is not retried automatically.
+    # By address, the layout last tried, until it is seen to hold. It is not retried automatically.
     attempted: dict[str, Layout] = {}
     failure: Verdict | None = None  # how that change ended
 
@@ -153,7 +153,7 @@ class LayoutStatus(Section, frozen=True):
 class KeptLayout(Section, frozen=True):
     commanded: str | None = None  # the layout that `accelnode mig` asked for
     held: dict[str, Layout] = {}  # by address, the layout that the card's pods got their partitions from
-    answers: bool = False  # the vendor's own layout manager was not running at the last check
+    answers: bool = False  # the vendor's own layout manager was not in charge at the last check
     # A layout change's Lease; "marked" if it is marked as failed.
     lease: Literal["taken", "marked"] | None = None
 
@@ -266,7 +266,7 @@ class Memory(Section, frozen=True):
     format_version: int = FORMAT_VERSION
     cards: dict[str, Card] = {}  # by PCI address
     rivals: dict[str, str] = {}  # resource -> the other plugin that it was left to
-    # The Node's labels that pause the agent or opt out. None: the Node was never seen.
+    # The Node's labels that announce an installer's work or opt out. None: the Node was never seen.
     node_labels: dict[str, str] | None = None
     node_annotations: dict[str, str] = {}  # the Node's annotations that hold a driver or ask for a reload
     holds: dict[str, Hold] = {}  # by vendor, or `all`

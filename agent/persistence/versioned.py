@@ -23,7 +23,10 @@ class _Header(Section, frozen=True):
 
 
 def decode_stored(data: bytes, kind: type[T], version: int) -> T:
-    """Decodes a stored file, or raises ValueError. The version goes first: another may not fit `kind`."""
+    """Decodes a stored file, or raises ValueError.
+
+    The version is checked first, because a file of another version may not fit `kind`.
+    """
     try:
         found = msgspec.json.decode(data, type=_Header).format_version
         if found == version:

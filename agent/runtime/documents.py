@@ -31,7 +31,7 @@ _SLIPS = {
 
 
 class ConfigFile(Struct, frozen=True, dict=True):
-    path: str  # relative to the host's root
+    path: str  # as seen on the host, not from inside the agent's pod
     syntax: Syntax
     data: bytes | None  # None: there is no such file
 

@@ -37,7 +37,7 @@ _MAX_FAILURES = 50
 
 
 def fingerprint(plan: Plan, wanted: Wanted, running: Runtime | None) -> str:
-    """Identifies an attempt. A failed one is retried only if the settings, file or runtime version change."""
+    """Identifies an attempt by its settings, file and runtime version. The daemon repeats no failed one."""
     return str(digest(repr((wanted, plan.after.path, plan.after.data, running and running.version)).encode()))
 
 
@@ -62,7 +62,7 @@ async def check_unit(host: HostRoot, name: str) -> None:
 
 async def begin(host: HostRoot, journal: Journal, name: str, plan: Plan, wanted: Wanted, mark: str) -> None:
     await check_unit(host, name)
-    # This restart also applies an earlier edit that had none, so a failure has to undo that edit.
+    # An earlier edit may still be waiting for this restart. Then a failure has to undo that edit.
     waiting = [each for each in journal.record.changes[-1:] if each.after == digest(plan.after.data)]
     pending = PendingRestart(name, wanted, mark, waiting[0] if waiting else None)
     if plan.edits:

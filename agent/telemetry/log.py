@@ -100,7 +100,10 @@ class LogFollower:
         return LogBatch(incidents, self._stored, self._log.readable)
 
     async def run(self, on_incident: Callable[[], None]) -> None:
-        """Follows the log. Only `on_incident` is rate-limited: unread records would be overwritten."""
+        """Follows the log, and rate-limits `on_incident`.
+
+        Reading never pauses for that limit, because the kernel would overwrite the unread records.
+        """
         called_at = -math.inf
         try:
             while True:

@@ -129,7 +129,10 @@ class Sampler:
     def _from_sysfs(
         self, vendor: VendorFacts, cards: list[Device], known: Mapping[str, Readings]
     ) -> dict[str, Readings]:
-        """Adds sysfs readings for the cards that answer. Prometheus would take a stale one for fresh."""
+        """Adds sysfs readings to `known`, and returns the cards that answer in time.
+
+        An earlier reading is never reused, because Prometheus would take it for a fresh one.
+        """
         host, telemetry = replace(self._host, strict=True), vendor.profile.telemetry
         own = telemetry.source if telemetry.kind == "sysfs" else None
 

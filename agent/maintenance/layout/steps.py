@@ -95,6 +95,7 @@ class Steps(Struct, frozen=True):
         return None
 
     async def _uncordon(self) -> str | None:
-        if self.change.disturbs and not self.subject.memory.reload:  # a reload lifts the cordon itself
+        # A reload lifts the cordon itself, once it has verified the driver.
+        if self.change.disturbs and not self.subject.memory.reload:
             await write_node(self.subject, cordon.uncordon)
         return None

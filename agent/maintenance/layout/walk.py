@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 _POLL = 2.0
 _RETRY = 60.0  # seconds, after an objection that may be temporary, such as a process with a card open
-# Seconds that `apply` waits for the driver to release processes, and `verify` for a first sample.
+# Seconds that `apply` waits for ended processes to release a card, and `verify` for a first sample.
 _PATIENCE = {"apply": 30.0, "verify": 90.0}
 
 
