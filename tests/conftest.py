@@ -11,6 +11,7 @@ from agent.reporting import logs
 from tests.support.agent import Agent
 from tests.support.host import FakeHost
 from tests.support.kubelet import FakeKubelet
+from tests.support.nvml_traits import StandIn
 
 settings.register_profile("seeded", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -70,3 +71,9 @@ def kubelet(short_path):
     kubelet.start()
     yield kubelet
     kubelet.stop()
+
+
+@pytest.fixture(scope="module")
+def nvml(tmp_path_factory):
+    with StandIn(tmp_path_factory.mktemp("nvml")) as library:
+        yield library

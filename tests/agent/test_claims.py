@@ -9,15 +9,15 @@ from agent.cluster.node import Node
 from agent.cluster.slices import slice_writes
 from agent.decide.claims import objection
 from agent.persistence.memory import Claim
-from agent.state import Holding, KubeletFacts
+from agent.state import Holding
 from probes.runtime import Runtime
 from probes.utf8 import cut_to_bytes
 from tests.support import paired
+from tests.support.allocation import KUBELET
 from tests.support.host import uuid_of
 
 DRA = "allocation: {mode: dra}"
 GPU, NIC = "nvidia-0000-03-00-0", "mellanox-0000-04-00-0"
-KUBELET = KubeletFacts("kubelet.sock", present=True, allocatable={})
 NODE = Node.from_json({"metadata": {"name": "node", "uid": "uid", "resourceVersion": "1"}})
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from agent.state import Holding, KubeletFacts
 from tests.support import paired
 from tests.support.agent import accelnode, report
+from tests.support.allocation import install_library
 from tests.support.captures import snapshot_of
 from tests.support.host import FakeHost, uuid_of
 from tests.support.paired import GPU, NIC, PORT, SWITCH, TO_GPU, TO_NIC, UPDATES, acs, link, put, sysfs
@@ -52,8 +53,7 @@ def blacklisted(host):
 
 
 def new_library(host):
-    host.write("/usr/lib64/libnvidia-ml.so.580.82.07")
-    host.link("/usr/lib64/libnvidia-ml.so.1", "/usr/lib64/libnvidia-ml.so.580.82.07")
+    install_library(host, "/usr/lib64", "libnvidia-ml.so.580.82.07", "libnvidia-ml.so.1")
 
 
 def switches(host, uptime=9999, process="bash"):

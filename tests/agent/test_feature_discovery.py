@@ -10,7 +10,7 @@ from agent.reporting.documents import labels_json
 from probes.document import DocumentError
 from tests.support.allocation import served, usable
 from tests.support.host import NVIDIA, PROFILES
-from tests.support.nvml_traits import StandIn
+from tests.support.instances import write_capability
 
 FIRST, SECOND = "0000:0f:00.0", "0000:47:00.0"
 H100 = "NVIDIA-H100-80GB-HBM3"
@@ -28,12 +28,6 @@ SMALL = {
 }
 
 
-@pytest.fixture(scope="module")
-def nvml(tmp_path_factory):
-    with StandIn(tmp_path_factory.mktemp("nvml")) as library:
-        yield library
-
-
 @pytest.fixture
 def read(host, nvml):
     """A function that gives two GPUs their MIG devices (None: MIG off) and returns NVML's traits of each."""
@@ -47,10 +41,7 @@ def read(host, nvml):
         for gpu, each in enumerate(traits.values()):
             names = [entry.partition(",")[0] for entry in each.get("partitions", "").split() if "," in entry]
             for number, path in enumerate(path for name in names for path in (name.partition("/")[0], name)):
-                minor = 100 * gpu + number
-                file = f"/proc/driver/nvidia/capabilities/gpu{gpu}/mig/{path}/access"
-                host.write(file, f"DeviceFileMinor: {minor}")
-                host.write(f"/dev/nvidia-caps/nvidia-cap{minor}")
+                write_capability(host, path, 100 * gpu + number, gpu)
         return traits
 
     return read

@@ -24,6 +24,7 @@ from probes.root import HostRoot
 from tests.support import agent as installed
 from tests.support.allocation import KUBELET
 from tests.support.host import uuid_of
+from tests.support.instances import write_capability
 from tests.support.mig import layout_file, set_layout
 from tests.support.sampling import LIVE, build_library, set_trouble
 from tests.support.waiting import eventually
@@ -119,9 +120,7 @@ class Node:
         listed = [each.split(",") for each in self.sample.devices[GPU].traits["partitions"].split()]
         paths = sorted({path for name, *_ in listed for path in (name, name.partition("/")[0])})
         for minor, path in enumerate(paths, 10):
-            access = f"/proc/driver/nvidia/capabilities/gpu0/mig/{path}/access"
-            self.host.write(access, f"DeviceFileMinor: {minor}")
-            self.host.write(f"/dev/nvidia-caps/nvidia-cap{minor}")
+            write_capability(self.host, path, minor)
         return [uuid for *_, uuid in listed]
 
 

@@ -8,10 +8,8 @@ from agent.decide.intents import remember_node, with_hold
 from agent.maintenance.reload import cancel
 from agent.persistence.memory import RELOAD_STEPS, Hold, Reload
 from agent.reporting.documents import labels_json
-from agent.state import KubeletFacts
+from tests.support.allocation import KUBELET
 from tests.support.host import PROFILES
-
-KUBELET = KubeletFacts("kubelet.sock", present=True, allocatable={})
 
 
 @pytest.fixture

@@ -18,12 +18,9 @@ from agent.telemetry.log import LogFollower
 from probes import kernel_log
 from probes.kernel_log import KernelLog, parse_records
 from probes.root import HostRoot
+from tests.support.faults import xid
 from tests.support.host import PROFILES
 from tests.support.kmsg import Kmsg
-
-
-def xid(number, bus=15):
-    return f"NVRM: Xid (PCI:0000:{bus:02x}:00): {number}, pid=7062"
 
 
 def records(numbers, text="harmless"):

@@ -13,6 +13,7 @@ from probes.readings import Readings
 from tests.support.agent import accelnode
 from tests.support.allocation import GPU, KUBELET, findings, usable
 from tests.support.host import uuid_of
+from tests.support.instances import write_capability
 
 CARD = "0000:0f:00.0"
 STATE = "nvidia.com/mig.config.state"
@@ -26,9 +27,8 @@ def state_of(host, config=ON, **situation):
 
 
 def add_instance(host):
-    for path, minor in (("gi1", 12), ("gi1/ci0", 13)):
-        host.write(f"/proc/driver/nvidia/capabilities/gpu0/mig/{path}/access", f"DeviceFileMinor: {minor}")
-        host.write(f"/dev/nvidia-caps/nvidia-cap{minor}")
+    write_capability(host, "gi1", 12)
+    write_capability(host, "gi1/ci0", 13)
 
 
 def test_the_label_wins_over_a_command_and_that_over_the_configuration(host):

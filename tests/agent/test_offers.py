@@ -5,12 +5,10 @@ from msgspec.structs import replace
 
 from agent.kubelet import answers
 from agent.kubelet.wire import device_plugin as wire
-from agent.state import Holding, KubeletFacts
+from agent.state import Holding
 from modules.verify import Firmware, verify_device
+from tests.support.allocation import GPU, KUBELET, env, nodes
 from tests.support.host import uuid_of
-
-KUBELET = KubeletFacts("kubelet.sock", present=True, allocatable={})
-GPU = "nvidia.com/gpu"
 
 
 def state_of(host, config="", now=1000.0, **kubelet):
@@ -25,11 +23,7 @@ def allocate(state, vendor, *ids):
     (answer,) = answers.allocate(
         state.offers[vendor], wire.AllocateRequest(containers=[{"ids": ids}])
     ).containers
-    return (
-        {spec.host_path.removeprefix("/dev/") for spec in answer.devices},
-        {pair.key: pair.value for pair in answer.env},
-        [(mount.host_path, mount.read_only) for mount in answer.mounts],
-    )
+    return nodes(answer), env(answer), [(mount.host_path, mount.read_only) for mount in answer.mounts]
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ from probes.vendors.nvidia.plugin_config import LABEL, read
 from tests.support.agent import accelnode
 from tests.support.faults import FIRST, sampled
 from tests.support.host import PROFILES, uuid_of
+from tests.support.instances import write_capability
 from tests.support.waiting import becomes
 
 SLICED = """\
@@ -89,7 +90,7 @@ def test_a_named_configuration_brings_its_imex_channel_and_is_remembered(gpus, m
 def test_time_slicing_carries_over_for_whole_cards_and_for_each_mig_profile(gpus, mount):
     parts = "gi1/ci0,1g.5gb,MIG-a gi2/ci0,3g.20gb,MIG-b"
     for minor, path in enumerate(("gi1", "gi1/ci0", "gi2", "gi2/ci0")):
-        gpus.write(f"/proc/driver/nvidia/capabilities/gpu0/mig/{path}/access", f"DeviceFileMinor: {minor}")
+        write_capability(gpus, path, minor, node=False)
     samples = sampled({FIRST: Readings(traits={"partitions": parts})})
     state = served(gpus, mount({"a100": SLICED, "whole": ""}), "a100", samples)
     assert counts(state) == {

@@ -10,6 +10,7 @@ from agent.kubelet.answers import RefusedError, device_list
 from agent.state import Holding
 from tests.support.allocation import GPU, answer, env, findings, nodes, offer_of, served, usable
 from tests.support.host import uuid_of
+from tests.support.instances import write_capability
 
 FIRST, SECOND = "0000:0f:00.0", "0000:47:00.0"
 A100, T4 = uuid_of(0), uuid_of(1)
@@ -95,12 +96,9 @@ def partition(host, gpu, *shapes):
     """Creates MIG devices, and returns what NVML says of them."""
     listed = []
     for instance, shape in enumerate(shapes, 1):
-        for path, minor in ((f"gi{instance}", 0), (f"gi{instance}/ci0", 1)):
-            minor += 100 * gpu + 10 * instance
-            host.write(
-                f"/proc/driver/nvidia/capabilities/gpu{gpu}/mig/{path}/access", f"DeviceFileMinor: {minor}"
-            )
-            host.write(f"/dev/nvidia-caps/nvidia-cap{minor}")
+        minor = 100 * gpu + 10 * instance
+        write_capability(host, f"gi{instance}", minor, gpu)
+        write_capability(host, f"gi{instance}/ci0", minor + 1, gpu)
         listed.append(f"gi{instance}/ci0,{shape},MIG-{gpu}-{instance}")
     return {"partitions": " ".join(listed)}
 

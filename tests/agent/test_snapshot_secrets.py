@@ -5,16 +5,15 @@ import re
 import tarfile
 
 import pytest
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent.cli.main import accelnode
 from agent.snapshot.free_text import without_secrets
 from agent.snapshot.settings_files import stored_topology
 from probes.install_rules import outline, parse_install
 from probes.modprobe_config import outline_file
 from probes.nccl_topology import parse_topology
+from tests.support.cli import in_process
 
 REPORTS = ["probe"], ["topo"], ["doctor"], ["labels"], ["load", "--dry-run"], ["status"]
 SECRET = re.compile(rb"\w*hush\w*")
@@ -53,13 +52,9 @@ devices:  # hush
 TOPOLOGY = '<system><!-- hush --><cpu numaid="1" host_hash="hush"><pci busid="0000:0f:00.0"/></cpu></system>'
 
 
-def run(*arguments):
-    return CliRunner().invoke(accelnode, list(map(str, arguments)), catch_exceptions=False).stdout
-
-
 def saved(host, *options):
     file = host.root.with_name("host.tar")
-    run("snapshot", file, "--host-root", host.root, *options)
+    in_process("snapshot", file, "--host-root", host.root, *options)
     return file
 
 
@@ -110,8 +105,10 @@ def planted(host, tmp_path, monkeypatch):
 def test_no_report_depends_on_what_is_left_out(host, planted):
     file = saved(host, *planted)
     assert SECRET.findall(file.read_bytes()) == []
-    reports = [run(*command, "-o", "json", "--host-root", file) for command in REPORTS]
-    assert reports == [run(*command, "-o", "json", "--host-root", host.root, *planted) for command in REPORTS]
+    reports = [in_process(*command, "-o", "json", "--host-root", file).stdout for command in REPORTS]
+    assert reports == [
+        in_process(*command, "-o", "json", "--host-root", host.root, *planted).stdout for command in REPORTS
+    ]
     for sign in ("a.conf:6", "a.conf:7", "kernel command line", "the major 200", "nvidia.com/card", "Talos"):
         assert sign in "".join(reports)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 import msgspec
 import pytest
-from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
@@ -23,6 +22,7 @@ from agent.state import Holding, KubeletFacts
 from probes.readings import Readings
 from tests.support import paired
 from tests.support.agent import accelnode
+from tests.support.cli import in_process
 from tests.support.faults import FIRST, SECOND, cycle, log, sampled, xid
 from tests.support.host import FakeHost, uuid_of
 from tests.support.platforms import bridges
@@ -59,11 +59,6 @@ def crowd(host):
 @pytest.fixture(scope="module")
 def crowded(tmp_path_factory):
     return crowd(FakeHost(tmp_path_factory.mktemp("crowded")))
-
-
-def in_process(*arguments):
-    """Runs a command as if into a pipe, in this process to save the startup time."""
-    return CliRunner().invoke(program, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.mark.parametrize(

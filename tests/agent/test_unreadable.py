@@ -15,7 +15,9 @@ from probes.observer import Observer
 from probes.recording import Recording
 from probes.root import HostRoot
 from probes.unknown import Unreadable, Unsupported
+from tests.support.allocation import install_library
 from tests.support.host import NVIDIA, PROFILES
+from tests.support.instances import write_capability
 
 GPU = "0000:0f:00.0"
 KUBELET = KubeletFacts("kubelet.sock", present=True)
@@ -79,8 +81,7 @@ def upgraded_module(host):
 
 def upgraded_library(host):
     host.add_gpu()
-    host.write("/usr/lib64/libnvidia-ml.so.580.82.07")
-    host.link("/usr/lib64/libnvidia-ml.so.1", "/usr/lib64/libnvidia-ml.so.580.82.07")
+    install_library(host, "/usr/lib64", "libnvidia-ml.so.580.82.07", "libnvidia-ml.so.1")
 
 
 def stale_node(host):
@@ -119,10 +120,8 @@ def blacklisted_at_boot(host):
 
 def partitioned(host):
     host.add_gpu()
-    for minor, instance in enumerate(("gi1", "gi1/ci0"), 12):
-        host.write(
-            f"/proc/driver/nvidia/capabilities/gpu0/mig/{instance}/access", f"DeviceFileMinor: {minor}"
-        )
+    write_capability(host, "gi1", 12, node=False)
+    write_capability(host, "gi1/ci0", 13, node=False)
 
 
 def left_out_by_the_driver(host):

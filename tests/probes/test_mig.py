@@ -7,19 +7,12 @@ from hypothesis import strategies as st
 from probes.readings import MIB
 from probes.vendors.nvidia.mig_names import device_name, profile_name
 from probes.vendors.nvidia.nvml_vgpu import host_driver
-from tests.support.nvml_traits import StandIn
 
 CARD = "0002:03:00.0"
 LISTED = (
     "gi1/ci0,3g.40gb,MIG-1ab00000-0001-4000-8000-000000000203 "
     "gi3/ci0,1g.10gb+me,MIG-1ab00000-0003-4000-8000-000000000203"
 )
-
-
-@pytest.fixture(scope="module")
-def nvml(tmp_path_factory):
-    with StandIn(tmp_path_factory.mktemp("nvml")) as library:
-        yield library
 
 
 @pytest.mark.parametrize(
