@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sized
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -257,9 +257,9 @@ class Document:
         if isinstance(kind, inspect.StructType):
             return self._struct(node, kind, place, base)
         if isinstance(kind, inspect.DictType):
-            return self._mapping(node, kind, place, base or {})
+            return self._of_length(self._mapping(node, kind, place, base or {}), kind, place)
         if isinstance(kind, inspect.VarTupleType):
-            return tuple(self._items(node, kind, place))
+            return self._of_length(tuple(self._items(node, kind, place)), kind, place)
         if isinstance(kind, inspect.Metadata) and (separator := (kind.extra or {}).get("separator")):
             return tuple(
                 word for text in self._decode(node, kind.type, place) for word in separator.split(text)
@@ -267,6 +267,13 @@ class Document:
         if not isinstance(node, yaml.ScalarNode):
             raise self.error(place, "expected a single value, not a list or a mapping")
         return self._scalar(node.value.strip(), kind, place)
+
+    def _of_length(self, entries: Sized, kind: inspect.DictType | inspect.VarTupleType, place: str) -> Sized:
+        if kind.min_length and len(entries) < kind.min_length:
+            raise self.error(place, f"has {len(entries)} entries, and needs at least {kind.min_length}")
+        if kind.max_length is not None and len(entries) > kind.max_length:
+            raise self.error(place, f"has {len(entries)} entries, more than the limit of {kind.max_length}")
+        return entries
 
     def _defer(self, node: yaml.Node, place: str) -> Deferred:
         """Keeps the node for `part`. Its values are counted now, so that the limits cover the whole file."""

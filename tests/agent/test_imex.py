@@ -99,3 +99,9 @@ def test_a_named_configuration_gives_channels_or_leaves_ours():
 def test_a_channel_is_a_minor_number(channel):
     with pytest.raises(DocumentError, match=r"imex\.channelIDs\[0\]"):
         parse_config(config(f"channelIDs: [{channel}]"))
+
+
+def test_there_are_at_most_64_channels():
+    assert len(parse_config(config(f"channelIDs: {[*range(64)]}")).vendors["nvidia"].imex.channel_ids) == 64
+    with pytest.raises(DocumentError, match=r"imex\.channelIDs: has 65 entries, more than the limit of 64"):
+        parse_config(config(f"channelIDs: {[*range(65)]}"))

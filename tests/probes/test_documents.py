@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from agent.configuration.schema import Config
 from probes.document import Document, DocumentError
-from probes.profile import Profile
+from probes.profile import CdiHooks, Profile
 from probes.text_files import decode_text
 from probes.vendors import load_profiles
 from tests.support.host import parse_config
@@ -238,3 +238,14 @@ def test_a_new_profile_must_say_what_it_matches(tmp_path):
 )
 def test_a_document_says_whether_it_is_empty(data, empty):
     assert Document("config.yaml", data).empty is empty
+
+
+@pytest.mark.parametrize("env", ["{}", "{DEBUG: }"])
+def test_a_hook_needs_a_variable_or_it_would_get_the_containers(env):
+    def hooks(env):
+        text = f"programs: /bin/hook\nversionMarker: v\noldest: '1'\ncommands: [[run]]\nenv: {env}"
+        return Document("acme.yaml", text.encode()).decode(CdiHooks)
+
+    assert hooks("{DEBUG: '0'}").env == {"DEBUG": "0"}
+    with pytest.raises(DocumentError, match=r"acme\.yaml:5: env: has 0 entries, and needs at least 1"):
+        hooks(env)
