@@ -44,7 +44,8 @@ def start(
 ) -> int:
     """Have each node evict the driver's users, run its installCommand if it has one, and reload.
 
-    Nodes that are waiting or reloading are skipped, so running it again retries the nodes that failed.
+    Nodes that are waiting or reloading are skipped. Running it again retries the nodes that failed, and
+    without --version it also reloads those that are done.
     """
     job = Rollout(client.current(), vendor, selector, names)
     nodes = job.nodes()

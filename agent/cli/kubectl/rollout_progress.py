@@ -93,7 +93,7 @@ class Rollout(Struct):
             return [lease for namespace in sorted(filter(None, said)) for lease in items(namespace)]
         except PluginError as error:
             if not self.warned:
-                render.warn(f"a node whose Lease has expired cannot be reached: {error}")
+                render.warn(f"an expired Lease will go unnoticed: {error}")
             self.warned = True
             return None
 
