@@ -10,6 +10,7 @@ driver:
   image: ""
   command: [nvidia-driver, init]
   # Where OFED's headers come from, for peer memory: container, host or none.
+  # auto is container if OFED runs in one, and otherwise host.
   ofed: auto
   readyCheck: test -d /run/nvidia/driver/usr && nvidia-smi
   readyFile: /run/nvidia/validations/.driver-ctr-ready
