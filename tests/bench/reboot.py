@@ -21,9 +21,6 @@ ExecStartPre=/bin/sh -ec 'cd /sys/kernel/debug/sched; echo WAKEUP_PREEMPTION >fe
 def reboot(node):
     """Returns the reason why the kubelet rejected the pod, or None once the pod runs again."""
 
-    def boot_id():
-        return node.sh("cat /proc/sys/kernel/random/boot_id")
-
     def outcome():
         pod = node.pod(POD)
         if pod["status"]["phase"] == "Failed":
@@ -33,7 +30,7 @@ def reboot(node):
     if POD not in node.pods():
         node.create_pod(POD, {"nvidia.com/gpu": 1}, "ls /dev/nvidiactl", restartPolicy="Always")
     node.life(POD)
-    before = boot_id()
+    before = node.boot_id()
     # An orderly shutdown would wait 90 s for the pod's sandbox, which ignores SIGTERM.
     node.sh("sync; (sleep 1; sync; systemctl reboot --force --force) >/dev/null 2>&1 &")
     # Asking the guest would take its one processor from the two that race.

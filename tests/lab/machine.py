@@ -208,6 +208,9 @@ class Guest:
         checkpoint = json.loads(self.sh("cat /var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"))
         return set(checkpoint["Data"]["RegisteredDevices"].get(resource) or ())
 
+    def boot_id(self):
+        return self.sh("cat /proc/sys/kernel/random/boot_id")
+
     def is_healthy(self):
         status = self.status()
         assert status["ready"], status["condition"]

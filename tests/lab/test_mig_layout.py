@@ -22,9 +22,6 @@ SPLIT = ALLOCATABLE | {GPU: "1", HALF: "2"}
 
 
 def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_instance(node, cluster):
-    def boot_id():
-        return node.sh("cat /proc/sys/kernel/random/boot_id")
-
     def ask(name, allocatable):
         cluster.kubectl("label", "node", "lab", "--overwrite", f"{LABEL}={name}")
         becomes(lambda: node.component("nvidia.mig").get("message"), f"the layout {name} is in place")
@@ -69,14 +66,14 @@ def test_a_mig_layout_changes_under_a_pod_survives_a_reboot_and_gives_a_pod_one_
             )
         )
 
-        first, uid = boot_id(), node.pod("half")["metadata"]["uid"]
+        first, uid = node.boot_id(), node.pod("half")["metadata"]["uid"]
         # Pod sandboxes ignore SIGTERM, and systemd would wait 90 s for them.
         node.write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=15s\n")
         cluster.kubectl("delete", "pod", stays)
         node.sh("systemctl daemon-reload; sync; systemctl --no-block reboot")
-        soon(lambda: boot_id() != first)
+        soon(lambda: node.boot_id() != first)
         node.sh("mount -t 9p -o trans=virtio share /mnt")
-        becomes(lambda: cluster.node()["status"]["nodeInfo"]["bootID"], boot_id())
+        becomes(lambda: cluster.node()["status"]["nodeInfo"]["bootID"], node.boot_id())
         ask("second-in-two", SPLIT)
         assert device in node.registered_ids(HALF)
         assert "evict" not in json.dumps(node.pod("half")["status"]).lower()

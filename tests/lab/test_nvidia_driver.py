@@ -100,7 +100,7 @@ def test_doctor_reports_the_kernel_line_that_its_own_scan_caused(node):
         # Give doctor a fresh state, whose log cursor is past every kernel line so far.
         last = node.sh("dd if=/dev/kmsg iflag=nonblock 2>/dev/null | grep -o '^[0-9]*,[0-9]*' | tail -n 1")
         boot = {
-            "id": node.sh("cat /proc/sys/kernel/random/boot_id"),
+            "id": node.boot_id(),
             "log": {"next": int(last.split(",")[1]) + 1},
         }
         node.write("/tmp/fresh/state.json", json.dumps({"formatVersion": 1, "boot": boot}))

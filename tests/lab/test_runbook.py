@@ -146,9 +146,6 @@ def test_each_alert_has_a_command_that_shows_its_card(runbook):
 
 
 def test_the_gate_holds_through_the_reboot_that_replaces_a_card(runbook, node, cluster):
-    def boot_id():
-        return node.sh("cat /proc/sys/kernel/random/boot_id")
-
     def started():
         """The DaemonSets whose container has run in this boot."""
         tasks, found = node.sh("ctr -n k8s.io tasks list --quiet").split(), set()
@@ -173,13 +170,13 @@ def test_the_gate_holds_through_the_reboot_that_replaces_a_card(runbook, node, c
     assert "on hold" in cluster.plugin("hold", "lab", "mellanox", "--reason=a slow driver; $(reboot)").stdout
     assert flags() == {"false"}
 
-    first = boot_id()
+    first = node.boot_id()
     # Pod sandboxes ignore SIGTERM, and systemd would wait 90 s for them.
     node.write("/etc/systemd/system.conf.d/lab.conf", "[Manager]\nDefaultTimeoutStopSec=15s\n")
     node.sh("systemctl daemon-reload; sync; systemctl --no-block reboot")
     becomes(flags, {"true"})
     assert cluster.node()["status"]["nodeInfo"]["bootID"] == first
-    soon(lambda: boot_id() != first)
+    soon(lambda: node.boot_id() != first)
     node.sh("mount -t 9p -o trans=virtio share /mnt")
     becomes(lambda: cluster.labels().get("accelnode.io/nvidia.wait"), "false")
     soon(

@@ -129,18 +129,15 @@ def bad_config(node, cluster, dice):
 
 
 def reboot(node, cluster, dice):
-    def boot_id():
-        return node.sh("cat /proc/sys/kernel/random/boot_id")
-
-    first = boot_id()
+    first = node.boot_id()
     cluster.kubectl("delete", "pod", "witness")
     node.sh("sync; systemctl --no-block reboot")
     becomes(lambda: cluster.labels()["accelnode.io/wait"], "true")
     assert cluster.node()["status"]["nodeInfo"]["bootID"] == first
-    soon(lambda: boot_id() != first)
+    soon(lambda: node.boot_id() != first)
     node.sh("mount -t 9p -o trans=virtio share /mnt")
     soon(lambda: cluster.node()["status"]["nodeInfo"]["bootID"] != first and node.is_healthy())
-    assert json.loads(node.sh("cat /run/accelnode/ready/all"))["bootId"] == boot_id()
+    assert json.loads(node.sh("cat /run/accelnode/ready/all"))["bootId"] == node.boot_id()
     node.start_pod("witness", *WITNESS)
 
 
