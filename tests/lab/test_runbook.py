@@ -71,6 +71,10 @@ def runbook(agentless, cluster, tmp_path_factory):
     objects = [each for each in yaml.safe_load_all(manifest.read_text()) if each["kind"] != "Namespace"]
     everything = {"apiVersion": "v1", "kind": "List", "items": objects}
     cluster.kubectl("delete", "--ignore-not-found", "-f", "-", stdin=everything)
+    # The lab's own agent has left its condition, on which the runbook's `kubectl wait` would return at once.
+    patch = json.dumps({"status": {"conditions": [{"type": "AcceleratorsReady", "$patch": "delete"}]}})
+    cluster.kubectl("patch", "node", "lab", "--subresource=status", f"--patch={patch}")
+    assert not cluster.condition()
     try:
         yield Runbook(cluster, tmp_path_factory.mktemp("runbook"))
     finally:
@@ -100,8 +104,12 @@ def condition(cluster):
 
 def test_from_the_first_install_to_a_pod_on_a_gpu(runbook, cluster):
     title = "From the first install to a pod on a GPU"
+    runbook.next(title)
+    runbook.next(title)
+    # Unlike the condition, the first health verdict also waits for peer memory and the first samples.
+    becomes(lambda: cluster.labels().get("accelnode.io/health"), "ok")
     printed = [runbook.next(title) for _ in list(runbook.left[title])]
-    assert re.search(r"(?m)^lab +ok .*2 x NVIDIA H100 80GB HBM3", printed[2])
+    assert re.search(r"(?m)^lab +ok .*2 x NVIDIA H100 80GB HBM3", printed[0])
     assert f"driver={OLD}" in printed[-2]
     assert condition(cluster) == ("False", "NoFault")
 
